@@ -11,7 +11,7 @@ from detectron2.utils import comm
 
 from d2_syncbn import SyncBNTrainer, audit_bn, build_precise_bn_hook
 from d2_syncbn.cli.common import load_config
-from d2_syncbn.core.layers import running_stats
+from d2_syncbn.core.batch_norm.kinds import running_stats
 
 from .common import changed, data_folder, now, on_ranks, pretrained, show
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from d2_syncbn import PaddedTrainingSampler, build_train_loader, update_bn_stats
 from d2_syncbn.cli.common import load_config
-from d2_syncbn.core.layers import running_stats
+from d2_syncbn.core.batch_norm.kinds import running_stats
 from d2_syncbn.data.train_loader import training_dicts
 from d2_syncbn.modeling.bn_forward import choose_forward
 

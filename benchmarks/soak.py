@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_flatten
 
-from d2_syncbn.data.synthetic import draw_dataset
+from d2_syncbn.cli.demo.shapes import draw_dataset
 
 from .common import show
 

@@ -13,8 +13,8 @@ from detectron2.utils.events import EventStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from d2_syncbn.core.distributed import sum_over
-from d2_syncbn.core.layers import live_bn_layers
+from d2_syncbn.core.batch_norm.kinds import live_bn_layers
+from d2_syncbn.core.comm.collectives import sum_over
 from d2_syncbn.engine.parallel import parallelize
 from d2_syncbn.engine.step import Step
 

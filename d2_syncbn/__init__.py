@@ -10,50 +10,50 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .config import add_syncbn_config as add_syncbn_config
-    from .core.audit import audit_bn as audit_bn
-    from .core.convert import convert_sync_batchnorm as convert_sync_batchnorm
-    from .core.convert import revert_sync_batchnorm as revert_sync_batchnorm
-    from .core.debug import debug_sync_batchnorm as debug_sync_batchnorm
-    from .core.gather import gather_samples as gather_samples
-    from .core.groups import new_sync_group as new_sync_group
-    from .core.precise_bn import update_bn_stats as update_bn_stats
-    from .core.sampler import PaddedSampler as PaddedSampler
-    from .core.sync_batch_norm import SyncBatchNorm as SyncBatchNorm
+    from .core.batch_norm.convert import convert_sync_batchnorm as convert_sync_batchnorm
+    from .core.batch_norm.convert import revert_sync_batchnorm as revert_sync_batchnorm
+    from .core.batch_norm.debug import debug_sync_batchnorm as debug_sync_batchnorm
+    from .core.batch_norm.layer import SyncBatchNorm as SyncBatchNorm
+    from .core.comm.gather import gather_samples as gather_samples
+    from .core.comm.groups import new_sync_group as new_sync_group
+    from .core.precise_bn.audit import audit_bn as audit_bn
+    from .core.precise_bn.estimator import update_bn_stats as update_bn_stats
+    from .core.sampling.sampler import PaddedSampler as PaddedSampler
     from .data.catalog import register_voc as register_voc
     from .data.samplers import SAMPLER_REGISTRY as SAMPLER_REGISTRY
     from .data.samplers import PaddedTrainingSampler as PaddedTrainingSampler
     from .data.test_loader import build_test_loader as build_test_loader
     from .data.train_loader import build_train_loader as build_train_loader
-    from .engine.launch import launch as launch
-    from .engine.precise_bn import HOOK_REGISTRY as HOOK_REGISTRY
-    from .engine.precise_bn import DistributedPreciseBN as DistributedPreciseBN
-    from .engine.precise_bn import build_precise_bn_hook as build_precise_bn_hook
+    from .engine.hooks.precise_bn import HOOK_REGISTRY as HOOK_REGISTRY
+    from .engine.hooks.precise_bn import DistributedPreciseBN as DistributedPreciseBN
+    from .engine.hooks.precise_bn import build_precise_bn_hook as build_precise_bn_hook
     from .engine.trainer import SyncBNTrainer as SyncBNTrainer
     from .evaluation.build import build_evaluator as build_evaluator
     from .evaluation.voc import VOCEvaluator as VOCEvaluator
+    from .launcher.launch import launch as launch
     from .modeling.sync_groups import SYNC_GROUP_REGISTRY as SYNC_GROUP_REGISTRY
     from .modeling.sync_groups import build_sync_group as build_sync_group
 
 _MODULES = {
-    "audit_bn": "core.audit",
-    "convert_sync_batchnorm": "core.convert",
-    "revert_sync_batchnorm": "core.convert",
-    "debug_sync_batchnorm": "core.debug",
-    "gather_samples": "core.gather",
-    "new_sync_group": "core.groups",
-    "update_bn_stats": "core.precise_bn",
-    "PaddedSampler": "core.sampler",
-    "SyncBatchNorm": "core.sync_batch_norm",
+    "audit_bn": "core.precise_bn.audit",
+    "convert_sync_batchnorm": "core.batch_norm.convert",
+    "revert_sync_batchnorm": "core.batch_norm.convert",
+    "debug_sync_batchnorm": "core.batch_norm.debug",
+    "gather_samples": "core.comm.gather",
+    "new_sync_group": "core.comm.groups",
+    "update_bn_stats": "core.precise_bn.estimator",
+    "PaddedSampler": "core.sampling.sampler",
+    "SyncBatchNorm": "core.batch_norm.layer",
     "add_syncbn_config": "config",
     "register_voc": "data.catalog",
     "SAMPLER_REGISTRY": "data.samplers",
     "PaddedTrainingSampler": "data.samplers",
     "build_test_loader": "data.test_loader",
     "build_train_loader": "data.train_loader",
-    "launch": "engine.launch",
-    "HOOK_REGISTRY": "engine.precise_bn",
-    "DistributedPreciseBN": "engine.precise_bn",
-    "build_precise_bn_hook": "engine.precise_bn",
+    "launch": "launcher.launch",
+    "HOOK_REGISTRY": "engine.hooks.precise_bn",
+    "DistributedPreciseBN": "engine.hooks.precise_bn",
+    "build_precise_bn_hook": "engine.hooks.precise_bn",
     "SyncBNTrainer": "engine.trainer",
     "build_evaluator": "evaluation.build",
     "VOCEvaluator": "evaluation.voc",

@@ -14,7 +14,7 @@ torch.set_num_threads(1)
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """A drawn VOC-format folder."""
-    from d2_syncbn.data.synthetic import draw_dataset
+    from d2_syncbn.cli.demo.shapes import draw_dataset
 
     root = tmp_path_factory.mktemp("shapes")
     draw_dataset(root, {"trainval": 10, "test": 5})

@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ImportError as error:
         print(error, file=sys.stderr)
         return 1
-    from ..engine.failure import Failure, Preempted, RankError
+    from ..launcher.failure import Failure, Preempted, RankError
 
     try:
         import_module(f".{args.command.replace('-', '_')}", __name__).run(args)

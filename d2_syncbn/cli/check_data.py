@@ -10,10 +10,9 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.detection_utils import check_image_size, read_image
 
 from ..config import editable_copy
-from ..core.errors import InputError
+from ..core.errors import InputError, problems_of
 from ..data.catalog import prepare_dataset
-from ..data.voc_folder import list_splits
-from ..engine.preflight import problems_of
+from ..data.voc.folder import list_splits
 from .common import load_yaml_config
 
 

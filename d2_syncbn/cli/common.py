@@ -14,8 +14,8 @@ from detectron2.utils.file_io import PathManager
 from ..compat import silence_iopath
 from ..config import add_syncbn_config
 from ..core.errors import InputError
-from ..engine.launch import start
-from ..engine.rank import Task
+from ..launcher.launch import start
+from ..launcher.rank import Task
 
 silence_iopath()  # here, so that it also holds in ranks that are spawned
 

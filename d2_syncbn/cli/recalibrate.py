@@ -16,15 +16,15 @@ from detectron2.utils.logger import setup_logger
 from tabulate import tabulate
 from torch import Tensor, nn
 
-from ..core.distributed import failing_together, get_rank
+from ..core.batch_norm.kinds import live_bn_layers, running_stats
+from ..core.batch_norm.moments import distance
+from ..core.comm.collectives import failing_together, get_rank
 from ..core.errors import InputError, some
-from ..core.layers import live_bn_layers, running_stats
-from ..core.moments import distance
 from ..data.samplers import PaddedTrainingSampler
 from ..data.train_loader import TrainLoader, training_dicts
 from ..engine.checkpoint import SafeCheckpointer, write_atomically
+from ..engine.hooks.precise_bn import recalibrate
 from ..engine.loop import seed_run
-from ..engine.precise_bn import recalibrate
 from ..engine.preflight import check_weights, config_checks, run_checks
 from ..engine.trainer import SyncBNTrainer
 from ..modeling.build import build_model, inference_config

@@ -9,7 +9,7 @@ from detectron2.config import CfgNode
 from detectron2.engine import default_setup
 from detectron2.evaluation import verify_results
 
-from ..core.distributed import get_rank
+from ..core.comm.collectives import get_rank
 from ..engine.checkpoint import SafeCheckpointer
 from ..engine.lazy import LazyTrainer, build_lazy_model, evaluate_lazy
 from ..engine.preflight import Check, check_weights, config_checks, run_checks

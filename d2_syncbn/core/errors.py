@@ -1,7 +1,9 @@
 """Errors that the user can mend, and the pieces of their messages."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+Check = Callable[[], object]
 
 
 class InputError(ValueError):
@@ -14,6 +16,16 @@ class PeerError(RuntimeError):
 
 class PeerInputError(InputError, PeerError):
     """The echo of another rank's `InputError`."""
+
+
+def problems_of(checks: Iterable[Check]) -> list[str]:
+    problems = []
+    for check in checks:
+        try:
+            check()
+        except InputError as problem:
+            problems.append(str(problem))
+    return list(dict.fromkeys(problems))
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

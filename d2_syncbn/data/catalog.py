@@ -13,7 +13,7 @@ from detectron2.utils.file_io import PathManager
 from ..compat import get_logger
 from ..config import editable_copy
 from ..core.errors import InputError
-from .voc import find_class_names, read_voc
+from .voc.reader import find_class_names, read_voc
 
 logger = get_logger(__name__)
 

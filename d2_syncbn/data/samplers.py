@@ -13,10 +13,10 @@ from torch.utils.data import Sampler
 
 from .. import compat
 from ..config import check_choice, editable_copy
-from ..core.distributed import get_rank, get_world_size
-from ..core.draw import check_sampler, draw_chunks, forward_epoch
+from ..core.comm.collectives import get_rank, get_world_size
 from ..core.errors import InputError
-from ..core.rng import derive_seed, shared_seed
+from ..core.sampling.draw import check_sampler, draw_chunks, forward_epoch
+from ..core.sampling.seeds import derive_seed, shared_seed
 
 SAMPLER_REGISTRY = Registry("SAMPLER")
 SAMPLER_REGISTRY.__doc__ = """

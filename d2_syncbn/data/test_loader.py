@@ -8,7 +8,7 @@ from detectron2.data import DatasetFromList, build_detection_test_loader
 from torch.utils.data import Dataset
 
 from ..config import editable_copy
-from ..core.sampler import PaddedSampler
+from ..core.sampling.sampler import PaddedSampler
 from .catalog import prepare_dataset
 from .workers import ShieldedLoader, map_record
 

@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..compat import get_logger, stock_sampler_names
 from ..config import editable_copy, look_up
-from ..core.distributed import get_rank, get_world_size
+from ..core.comm.collectives import get_rank, get_world_size
 from ..core.errors import InputError, check_version
-from ..core.rng import derive_seed, preserved_rng, seed_rng, seeded_rng, shared_seed
+from ..core.sampling.seeds import derive_seed, preserved_rng, seed_rng, seeded_rng, shared_seed
 from .catalog import prepare_dataset
 from .samplers import SAMPLER_REGISTRY, PaddedTrainingSampler, aspect_ratio_groups, check_batch_size
 from .workers import ShieldedLoader, map_record, shielding

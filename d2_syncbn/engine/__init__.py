@@ -1,1 +1,5 @@
 """Launching, training, hooks and checkpoints."""
+
+from ..aliases import add_moved_modules
+
+add_moved_modules(__name__)

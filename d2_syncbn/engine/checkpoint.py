@@ -12,9 +12,9 @@ import torch
 from detectron2.checkpoint import DetectionCheckpointer
 
 from ..compat import get_logger
-from ..core.distributed import all_gather_objects, failing_together, get_rank
+from ..core.batch_norm.kinds import is_sharded
+from ..core.comm.collectives import all_gather_objects, failing_together, get_rank
 from ..core.errors import InputError, some
-from ..core.layers import is_sharded
 from .parallel import unshard
 
 logger = get_logger(__name__)

@@ -15,10 +15,10 @@ from ..data.catalog import adopt
 from ..data.test_loader import build_test_loader
 from ..evaluation.run import run_evaluation
 from ..modeling.build import make_invariant, use_our_sync_bn
-from ..modeling.invariant import TWINS
+from ..modeling.invariant.parts import TWINS
+from .hooks.precise_bn import precise_bn_seed
 from .loop import Loop, seed_run
 from .parallel import parallelize
-from .precise_bn import precise_bn_seed
 from .step import Step
 
 

@@ -12,21 +12,21 @@ from detectron2.solver import LRMultiplier
 from detectron2.utils.events import EventStorage, EventWriter
 
 from ..compat import get_logger, saved_step_state
-from ..core.distributed import (
+from ..core.batch_norm.kinds import live_bn_layers, unwrap
+from ..core.comm.collectives import (
     all_gather_objects,
     failing_together,
     get_rank,
     get_world_size,
 )
 from ..core.errors import InputError, check_version
-from ..core.layers import live_bn_layers, unwrap
-from ..core.rng import derive_seed, seed_rng, shared_seed
+from ..core.sampling.seeds import derive_seed, seed_rng, shared_seed
 from ..data.train_loader import TrainLoader
+from ..launcher.failure import Preempted
+from ..launcher.stop import StopRequest
 from .checkpoint import SafeCheckpointer
-from .failure import Preempted
-from .hooks import AuditBN, SaveBeforeLongPass, SaveCheckpoints
+from .hooks.standard import AuditBN, SaveBeforeLongPass, SaveCheckpoints
 from .step import Step
-from .stop import StopRequest
 
 logger = get_logger(__name__)
 

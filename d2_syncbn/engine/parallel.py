@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..config import check_choice
-from ..core.distributed import get_rank, get_world_size
+from ..core.comm.collectives import get_rank, get_world_size
 
 MODES = ("DDP", "FSDP")
 

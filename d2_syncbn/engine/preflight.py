@@ -1,42 +1,27 @@
 """Finding all that is wrong with a config before the model is built."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 from detectron2 import modeling
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from .. import compat
 from ..config import check_choice, look_up
-from ..core.distributed import failing_together, get_world_size
-from ..core.errors import InputError
-from ..core.groups import check_group_size
-from ..data.catalog import is_voc, prepare_dataset
+from ..core.comm.collectives import failing_together, get_world_size
+from ..core.comm.groups import check_group_size
+from ..core.errors import Check, InputError, problems_of
+from ..data.checks import HAVE_ROI_HEADS, check_dataset
 from ..data.samplers import SOURCES, check_batch_size
 from ..data.train_loader import sampler_entry
 from ..evaluation.build import evaluator_type
 from ..modeling.build import register_parts
-from ..modeling.invariance_check import check_invariant_config
+from ..modeling.invariant.check import check_invariant_config
 from ..modeling.sync_groups import SYNC_GROUP_REGISTRY
+from .hooks.precise_bn import check_num_iter, hook_entry
 from .parallel import MODES
-from .precise_bn import check_num_iter, hook_entry
 from .step import AMP_DTYPES
-
-Check = Callable[[], object]
-
-_HAVE_ROI_HEADS = ("GeneralizedRCNN", "PanopticFPN", "RankInvariantRCNN")
-
-
-def problems_of(checks: Iterable[Check]) -> list[str]:
-    problems = []
-    for check in checks:
-        try:
-            check()
-        except InputError as problem:
-            problems.append(str(problem))
-    return list(dict.fromkeys(problems))
 
 
 def run_checks(checks: Iterable[Check]) -> None:
@@ -56,7 +41,7 @@ def config_checks(
         (modeling.META_ARCH_REGISTRY, model.META_ARCHITECTURE, "MODEL.META_ARCHITECTURE"),
         (SYNC_GROUP_REGISTRY, sync.GROUP, "MODEL.SYNC_BN.GROUP"),
     ]
-    if model.META_ARCHITECTURE in _HAVE_ROI_HEADS:
+    if model.META_ARCHITECTURE in HAVE_ROI_HEADS:
         names.append((modeling.BACKBONE_REGISTRY, model.BACKBONE.NAME, "MODEL.BACKBONE.NAME"))
         names.append((modeling.ROI_HEADS_REGISTRY, model.ROI_HEADS.NAME, "MODEL.ROI_HEADS.NAME"))
     checks: list[Check] = [partial(look_up, *name) for name in names]
@@ -67,7 +52,7 @@ def config_checks(
         checks += _training_checks(cfg)
     if data:
         datasets = [*(cfg.DATASETS.TRAIN if training else ()), *cfg.DATASETS.TEST]
-        checks += [partial(_check_dataset, cfg, name) for name in datasets]
+        checks += [partial(check_dataset, cfg, name) for name in datasets]
     if evaluators:
         checks += [partial(evaluator_type, name) for name in cfg.DATASETS.TEST]
     return checks
@@ -99,33 +84,4 @@ def check_weights(path: str, key: str, *, required: bool = False) -> None:
         raise InputError(
             f"{key} is {path!r}, which is not a file. Give a checkpoint (convert-weights makes one "
             'from MoCo, torchvision or timm weights), or "" to train from scratch.'
-        )
-
-
-def _check_dataset(cfg: CfgNode, name: str) -> None:
-    prepare_dataset(cfg, name)
-    metadata = MetadataCatalog.get(name)
-    for key in ("json_file", "image_root"):
-        path = metadata.get(key)
-        if path and "://" not in str(path) and not os.path.exists(path):
-            raise InputError(
-                f"The data set {name!r} needs {path}, which does not exist. Put it there, or for "
-                "a built-in name set DETECTRON2_DATASETS."
-            )
-    load: list[Check] = []
-    # Reading a VOC folder checks its files. A COCO file tells its classes only once it is loaded.
-    if is_voc(name) or (metadata.get("json_file") and metadata.get("thing_classes") is None):
-        load.append(partial(DatasetCatalog.get, name))
-    if problems := problems_of([*load, partial(_check_class_count, cfg, name)]):
-        raise InputError("\n".join(problems))
-
-
-def _check_class_count(cfg: CfgNode, name: str) -> None:
-    classes = MetadataCatalog.get(name).get("thing_classes")
-    nodes = {"RetinaNet": "RETINANET", **dict.fromkeys(_HAVE_ROI_HEADS, "ROI_HEADS")}
-    node = nodes.get(cfg.MODEL.META_ARCHITECTURE)
-    if classes and node and len(classes) != (count := cfg.MODEL[node].NUM_CLASSES):
-        raise InputError(
-            f"MODEL.{node}.NUM_CLASSES is {count}, and the data set {name!r} has {len(classes)} "
-            f"classes. Set it to {len(classes)}."
         )

@@ -12,7 +12,7 @@ from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 
 from ..config import check_choice
-from ..core.distributed import all_gather_objects
+from ..core.comm.collectives import all_gather_objects
 from .parallel import device_of, load_optimizer_state
 
 AMP_DTYPES = ("auto", "float16", "bfloat16")

@@ -11,25 +11,25 @@ from torch import nn
 
 from ..compat import get_logger
 from ..config import editable_copy
-from ..core.debug import debug_sync_batchnorm
-from ..core.distributed import get_rank, get_world_size
+from ..core.batch_norm.debug import debug_sync_batchnorm
+from ..core.batch_norm.kinds import live_bn_layers
+from ..core.comm.collectives import get_rank, get_world_size
 from ..core.errors import InputError
-from ..core.layers import live_bn_layers
-from ..core.rng import preserved_rng
+from ..core.sampling.seeds import preserved_rng
 from ..data.test_loader import build_test_loader
 from ..data.train_loader import build_train_loader
 from ..evaluation.build import build_evaluator
 from ..evaluation.run import run_evaluation
 from ..modeling.build import apply_sync_bn_config, build_model
-from .loop import Loop, seed_run
-from .parallel import parallelize
-from .precise_bn import (
+from .hooks.precise_bn import (
     DistributedPreciseBN,
     PreciseBN,
     build_precise_bn_hook,
     hook_entry,
     precise_bn_config,
 )
+from .loop import Loop, seed_run
+from .parallel import parallelize
 from .preflight import config_checks, run_checks
 from .step import Step
 

@@ -6,8 +6,8 @@ from typing import Any
 from detectron2.data import DatasetCatalog
 from detectron2.evaluation import COCOEvaluator, DatasetEvaluator, DatasetEvaluators
 
-from ..core.distributed import failing_together, get_rank
-from ..core.gather import gather_on_main
+from ..core.comm.collectives import failing_together, get_rank
+from ..core.comm.gather import gather_on_main
 from ..data.test_loader import PADDING_KEY
 
 

@@ -6,9 +6,9 @@ from typing import Any
 from detectron2.evaluation import inference_on_dataset, print_csv_format
 from torch import nn
 
-from ..core.distributed import all_gather_objects, get_rank
+from ..core.batch_norm.kinds import is_sharded
+from ..core.comm.collectives import all_gather_objects, get_rank
 from ..core.errors import InputError
-from ..core.layers import is_sharded
 from ..data.test_loader import PADDING_KEY
 from .count_once import SkipPadding
 

@@ -11,9 +11,9 @@ from detectron2.utils.file_io import PathManager
 from tabulate import tabulate
 
 from ..compat import get_logger
-from ..core.distributed import failing_together, get_rank
+from ..core.comm.collectives import failing_together, get_rank
+from ..core.comm.gather import gather_on_main
 from ..core.errors import InputError
-from ..core.gather import gather_on_main
 from ..data.catalog import voc_ground_truth
 from .count_once import without_padding
 from .voc_metric import Boxes, average_precisions

@@ -5,10 +5,10 @@ from typing import Any
 from detectron2 import modeling
 from torch import nn
 
-from ..core.layers import is_sharded, live_bn_layers, own_type, unwrap
-from ..core.precise_bn import Forward
+from ..core.batch_norm.kinds import is_sharded, live_bn_layers, own_type, unwrap
+from ..core.precise_bn.estimator import Forward
 from .cpu_kernels import fast_cpu_kernels
-from .invariant import RankInvariantRCNN
+from .invariant.parts import RankInvariantRCNN
 
 # Each of these runs its backbone once, on ``preprocess_image(batch).tensor``. Types are compared
 # exactly, since a subclass may do otherwise.

@@ -7,11 +7,11 @@ from torch.distributed import ProcessGroup
 
 from ..compat import get_logger
 from ..config import editable_copy
-from ..core.convert import convert_layers
-from ..core.layers import is_synced
-from ..core.sync_batch_norm import SyncBatchNorm
-from .invariance_check import TWIN_KEYS, TWIN_NAMES, check_invariant_config, check_invariant_model
-from .invariant import TWINS, RankInvariantRCNN, RankInvariantRPN
+from ..core.batch_norm.convert import convert_layers
+from ..core.batch_norm.kinds import is_synced
+from ..core.batch_norm.layer import SyncBatchNorm
+from .invariant.check import TWIN_KEYS, TWIN_NAMES, check_invariant_config, check_invariant_model
+from .invariant.parts import TWINS, RankInvariantRCNN, RankInvariantRPN
 from .roi_heads import Res5ROIHeadsExtraNorm
 from .sync_groups import build_sync_group
 

@@ -9,7 +9,7 @@ from detectron2 import modeling
 from detectron2.modeling.roi_heads import Res5ROIHeads
 from torch import Tensor, nn
 
-from ..core.layers import own_type
+from ..core.batch_norm.kinds import own_type
 
 
 @contextmanager

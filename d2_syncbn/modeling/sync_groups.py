@@ -10,8 +10,8 @@ from torch.distributed import ProcessGroup
 
 from ..compat import get_local_group, get_logger
 from ..config import editable_copy, look_up
-from ..core.distributed import all_gather_objects, get_world_size
-from ..core.groups import check_group_size, new_sync_group
+from ..core.comm.collectives import all_gather_objects, get_world_size
+from ..core.comm.groups import check_group_size, new_sync_group, ranks_by_machine
 
 logger = get_logger(__name__)
 
@@ -20,14 +20,6 @@ SYNC_GROUP_REGISTRY.__doc__ = """
 Groups for MODEL.SYNC_BN.GROUP. An entry is called as ``entry(cfg)`` on every rank, and returns
 that rank's process group, usually from `new_sync_group`.
 """
-
-
-def ranks_by_machine(machine: object) -> list[list[int]]:
-    """Group the ranks that pass the same ``machine``. Every rank must call this."""
-    machines: dict[object, list[int]] = {}
-    for rank, key in enumerate(all_gather_objects(machine)):
-        machines.setdefault(key, []).append(rank)
-    return list(machines.values())
 
 
 def _machines() -> list[list[int]]:

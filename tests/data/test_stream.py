@@ -14,7 +14,7 @@ from reference import identical
 from torch.utils.data import SubsetRandomSampler
 
 from d2_syncbn import SAMPLER_REGISTRY, PaddedTrainingSampler, build_train_loader
-from d2_syncbn.data.synthetic import draw_dataset
+from d2_syncbn.cli.demo.shapes import draw_dataset
 
 
 def take(loader, count):

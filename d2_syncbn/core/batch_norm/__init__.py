@@ -1,0 +1,1 @@
+"""The synchronised layer, its arithmetic, and converting models to it and back."""

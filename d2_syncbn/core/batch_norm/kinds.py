@@ -1,0 +1,76 @@
+"""Telling the kinds of BN layers and wrappers apart, without importing their libraries."""
+
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+
+from .layer import SyncBatchNorm
+
+__all__ = ["BatchNorm"]
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    while isinstance(model, DistributedDataParallel | nn.DataParallel):
+        model = model.module
+    return model
+
+
+def has_base(module: nn.Module, *names: str) -> bool:
+    return any(cls.__name__ in names for cls in type(module).__mro__)
+
+
+def own_type(module: nn.Module) -> type:
+    """Without the subclass that FSDP makes."""
+    return type(module).__bases__[-1] if has_base(module, "FSDPModule") else type(module)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(has_base(m, "FSDPModule", "FullyShardedDataParallel") for m in model.modules())
+
+
+def is_synced(module: nn.Module) -> bool:
+    """Whether this is a SyncBN layer. Other libraries' layers are known by their class names."""
+    return hasattr(module, "running_mean") and any(
+        "Sync" in cls.__name__ for cls in type(module).__mro__
+    )
+
+
+def has_known_forward(layer: nn.Module) -> bool:
+    """Whether the layer does batch normalisation and nothing else."""
+    owner = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
+    naive = owner.__name__ == "NaiveSyncBatchNorm" and owner.__module__.startswith("detectron2.")
+    known = naive or owner in (BatchNorm, nn.SyncBatchNorm, SyncBatchNorm)
+    return known and "forward" not in vars(layer)
+
+
+def weighting_of(layer: nn.Module) -> str:
+    if has_base(layer, "NaiveSyncBatchNorm"):
+        return "samples" if getattr(layer, "_stats_mode", "") == "N" else "ranks"
+    return getattr(layer, "weighting", "elements")
+
+
+def group_of(layer: nn.Module) -> ProcessGroup | None:
+    return getattr(layer, "process_group", None)
+
+
+def live_bn_layers(model: nn.Module) -> dict[str, BatchNorm]:
+    """The layers whose running statistics a forward would update, by name."""
+    return {
+        name: layer
+        for name, layer in unwrap(model).named_modules()
+        if isinstance(layer, BatchNorm)
+        and layer.training
+        and layer.track_running_stats
+        and layer.running_mean is not None
+    }
+
+
+def running_stats(model: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
+    """The running mean and variance of every layer that has them, frozen ones included."""
+    stats = {}
+    for name, layer in unwrap(model).named_modules():
+        mean, var = getattr(layer, "running_mean", None), getattr(layer, "running_var", None)
+        if isinstance(mean, Tensor) and isinstance(var, Tensor):
+            stats[name] = (mean, var)
+    return stats

@@ -1,0 +1,148 @@
+"""Process groups for synchronised layers."""
+
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from ..errors import InputError, some
+from .collectives import (
+    all_gather_objects,
+    current_job,
+    first_disagreement,
+    get_rank,
+    get_world_size,
+    is_distributed,
+)
+
+Partition = list[tuple[int, ...]]
+
+
+def new_sync_group(
+    group_size: int | None = None, *, ranks: Sequence[Sequence[int]] | None = None
+) -> ProcessGroup | None:
+    """Split the world into groups and return this rank's. Every rank must call this.
+
+    Groups are cached, so asking twice makes no new communicators.
+
+    Args:
+        group_size: that many consecutive ranks form a group. The default is the whole world.
+        ranks: in place of a size, one list of ranks for each group, such as ``[[0, 2], [1, 3]]``.
+
+    Returns:
+        The group, or None when torch.distributed is not initialised.
+    """
+    partition: Partition = []
+    problem = None
+    try:
+        partition = _partition(group_size, ranks, get_world_size())
+    except InputError as error:
+        problem = str(error)
+    partitions, problems = zip(*all_gather_objects((partition, problem)))
+    if any(problems):
+        raise InputError(next(filter(None, problems)))
+    if (other := first_disagreement(partitions)) is not None:
+        raise InputError(
+            f"Ranks passed different arguments to new_sync_group: rank 0 asked for the groups "
+            f"{partitions[0]} and rank {other} for {partitions[other]}. Pass the same arguments, "
+            "naming all groups, on every rank."
+        )
+    if not is_distributed():
+        return None
+    if len(partition) == 1:
+        return dist.group.WORLD
+    job = current_job()
+    for members in partition:
+        if members not in job.made:
+            group = dist.new_group(list(members), timeout=job.timeout)
+            job.made.add(members)
+            if get_rank() in members:
+                job.groups[members] = group
+    return job.groups[next(members for members in partition if get_rank() in members)]
+
+
+def ranks_by_machine(machine: object) -> list[list[int]]:
+    """Group the ranks that pass the same ``machine``. Every rank must call this."""
+    machines: dict[object, list[int]] = {}
+    for rank, key in enumerate(all_gather_objects(machine)):
+        machines.setdefault(key, []).append(rank)
+    return list(machines.values())
+
+
+def check_group_size(size: object, world_size: int, name: str = "group_size") -> None:
+    divisors = [n for n in range(1, world_size + 1) if world_size % n == 0]
+    if size not in divisors:
+        raise InputError(
+            f"{name} is {size!r}, which does not divide {world_size} ranks. "
+            f"Use one of {some(divisors, 16)}."
+        )
+
+
+def _partition(size: int | None, ranks: Sequence[Sequence[int]] | None, world: int) -> Partition:
+    if ranks is None:
+        size = world if size is None else size
+        check_group_size(size, world)
+        return [tuple(range(start, start + size)) for start in range(0, world, size)]
+    if size is not None:
+        raise InputError("new_sync_group takes group_size or ranks. Pass one of them, not both.")
+    try:
+        partition = sorted(tuple(sorted(map(operator.index, members))) for members in ranks)
+    except TypeError:
+        raise InputError(
+            f"ranks is {ranks!r}. Pass one list of ranks for each group, as in [[0, 1], [2, 3]]."
+        ) from None
+    counts = Counter(rank for members in partition for rank in members)
+    faults: dict[str, list[Any]] = {
+        "overlapping ranks": [rank for rank, count in counts.items() if count > 1],
+        "missing ranks": [rank for rank in range(world) if rank not in counts],
+        "ranks outside the world": [rank for rank in counts if not 0 <= rank < world],
+        "empty groups": [list(members) for members in partition if not members],
+    }
+    if found := "; ".join(f"{name}: {some(bad)}" for name, bad in faults.items() if bad):
+        raise InputError(
+            f"ranks={ranks!r} has {found}. Put each rank from 0 to {world - 1} in one group."
+        )
+    return partition
+
+
+class GroupHandle:
+    """A process group that can be copied and pickled. Only its ranks are stored.
+
+    An unpickled handle looks its group up on first use, so loading runs no collective.
+    """
+
+    def __init__(self, group: ProcessGroup | None = None) -> None:
+        self.ranks: tuple[int, ...] | None = None  # None is the world, whatever its size
+        self._group: ProcessGroup | None = None
+        if group is None or group is dist.group.WORLD:
+            return
+        if not isinstance(group, ProcessGroup):
+            raise InputError(
+                f"process_group is {group!r}, not a group that rank {get_rank()} belongs to. "
+                "Pass what new_sync_group returns."
+            )
+        self.ranks = tuple(dist.get_process_group_ranks(group))
+        self._group = group
+        current_job().groups.setdefault(self.ranks, group)
+
+    def get(self) -> ProcessGroup | None:
+        if self.ranks is None or not is_distributed():
+            return None
+        if self._group is None:
+            self._group = current_job().groups.get(self.ranks)
+        if self._group is None:
+            raise InputError(
+                f"This layer was saved with the group of ranks {list(self.ranks)}, which does not "
+                f"exist on rank {get_rank()}. Call new_sync_group before the first forward, or "
+                "give the model a new group with convert_sync_batchnorm(model, group)."
+            )
+        return self._group
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GroupHandle":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"ranks": self.ranks, "_group": None}

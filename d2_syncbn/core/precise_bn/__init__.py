@@ -1,0 +1,7 @@
+"""Population statistics for BN layers, and comparing them between ranks."""
+
+from functools import partial
+
+from ...aliases import moved_attribute
+
+__getattr__ = partial(moved_attribute, __name__)

@@ -1,0 +1,77 @@
+"""Finding the BN layers whose statistics differ between ranks."""
+
+import hashlib
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ..batch_norm.kinds import running_stats
+from ..batch_norm.moments import distance
+from ..comm.collectives import (
+    all_gather_objects,
+    all_reduce_host,
+    first_disagreement,
+    get_world_size,
+)
+from ..errors import InputError
+
+
+@dataclass(frozen=True)
+class BNAudit:
+    """The result of `audit_bn`. It prints as a table."""
+
+    num_layers: int
+    world_size: int
+    # For each layer that differs, the largest gap between two ranks: of a mean in units of sigma,
+    # and of a variance relative to the smaller one.
+    spread: dict[str, tuple[float, float]]
+
+    @property
+    def identical(self) -> bool:
+        return not self.spread
+
+    @property
+    def differing_layers(self) -> list[str]:
+        return list(self.spread)
+
+    @property
+    def max_spread(self) -> tuple[float, float]:
+        means, variances = zip((0.0, 0.0), *self.spread.values())
+        return max(means), max(variances)
+
+    def __str__(self) -> str:
+        head = (
+            f"BN audit: {len(self.spread)} of {self.num_layers} layers differ between "
+            f"{self.world_size} ranks."
+        )
+        if self.identical:
+            return head
+        width = max(len(name) for name in ("layer", *self.spread))
+        rows = [f"{name:{width}}  {m:12.2e}  {v:14.2e}" for name, (m, v) in self.spread.items()]
+        return "\n".join([head, f"{'layer':{width}}  mean (sigma)  var (relative)", *rows])
+
+
+def audit_bn(model: nn.Module) -> BNAudit:
+    """Compare all running statistics between ranks, bit for bit. Every rank must call this."""
+    stats = {
+        name: torch.stack([mean.detach().cpu().double(), var.detach().cpu().double()])
+        for name, (mean, var) in running_stats(model).items()
+    }
+    layouts = all_gather_objects([(name, pair.shape) for name, pair in stats.items()])
+    if (other := first_disagreement(layouts)) is not None:
+        raise InputError(
+            f"Ranks 0 and {other} have different BN layers. Pass the same model on every rank."
+        )
+    digests = all_gather_objects(
+        {name: hashlib.blake2b(pair.numpy().tobytes()).digest() for name, pair in stats.items()}
+    )
+    differing = [name for name in stats if any(d[name] != digests[0][name] for d in digests)]
+    spread = {}
+    if differing:
+        flat = torch.cat([stats[name] for name in differing], dim=1)
+        extremes = torch.stack([flat, -flat]).nan_to_num(torch.inf, torch.inf, -torch.inf)
+        widths = [stats[name].shape[1] for name in differing]
+        for name, (high, low) in zip(differing, all_reduce_host(extremes, "MAX").split(widths, 2)):
+            spread[name] = distance(high[0], high[1], -low[0], -low[1])
+    return BNAudit(len(stats), get_world_size(), spread)

@@ -1,0 +1,277 @@
+"""Population statistics for BN layers, over the data of all ranks."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+from tqdm import tqdm
+
+from ..batch_norm.kinds import group_of, has_known_forward, is_sharded, is_synced, unwrap
+from ..batch_norm.moments import Moments, pool_layers
+from ..comm import collectives as comm
+from ..errors import InputError, some
+from .recorder import Recorder
+
+Forward = Callable[[Any, Any], object]
+
+_NO_BATCH = object()
+
+
+@dataclass(frozen=True)
+class PreciseBNReport:
+    """What `update_bn_stats` did. It is the same on every rank, and layers are given by name."""
+
+    batches: list[int] = field(default_factory=list)  # counted on each rank
+    counts: dict[str, int] = field(default_factory=dict)  # values per channel of updated layers
+    skipped: list[str] = field(default_factory=list)  # got no usable input; statistics were kept
+    reused: list[str] = field(default_factory=list)  # called more than once in a forward
+    non_finite: dict[str, int] = field(default_factory=dict)  # calls that were left out
+
+    def __str__(self) -> str:
+        text = f"PreciseBN updated {len(self.counts)} layers from {sum(self.batches)} batches."
+        if self.skipped:
+            text += f" No usable input reached {some(self.skipped)}; old statistics were kept."
+        if self.non_finite:
+            text += f" Inputs that were not finite were left out of {some(self.non_finite)}."
+        return text
+
+
+def update_bn_stats(
+    model: nn.Module,
+    data_loader: Iterable[Any],
+    num_iters: int | None = 200,
+    progress: str | None = None,
+    *,
+    forward: Forward | None = None,
+    process_group: ProcessGroup | None = None,
+    sync: bool = True,
+) -> PreciseBNReport:
+    """Set each BN layer's statistics to those of all the values that reach it, on all ranks.
+
+    Every rank of ``process_group`` must call this. If call i brings a layer n_i values per
+    channel with mean m_i and variance v_i, then over all calls on all ranks
+
+        mean = sum(n_i * m_i) / sum(n_i),    var = sum(n_i * (v_i + (m_i - mean)^2)) / sum(n_i).
+
+    The buffers are written in place and end bit-identical on all ranks. Layers in eval mode and
+    all other state, the random generators included, are left as they were. After an error
+    nothing has changed.
+
+    Args:
+        data_loader: this rank's batches. Ranks may have different numbers of them, or none.
+        num_iters: the most batches to take from it. None takes them all.
+        progress: ``"tqdm"`` shows a progress bar on rank 0.
+        forward: called as ``forward(model, batch)`` in place of ``model(batch)``.
+        process_group: the ranks whose data is pooled. The default is the world.
+        sync: False runs no collective, for a caller on one rank. Synced layers then normalise
+            by this rank's batches.
+    """
+    recorder = Recorder(model, sync=sync)
+    team = _Team(process_group, sync and comm.get_world_size(process_group) > 1)
+    error = None
+    try:
+        _check_arguments(model, num_iters, progress, sync)
+    except InputError as bad_input:
+        error = bad_input
+    team.raise_together(error)
+    team.check_same_layers(recorder)
+    if not recorder.layers:
+        _warn(
+            "update_bn_stats found no BN layer in training mode and did nothing. If the model has "
+            "BN layers, call model.train() first."
+        )
+        return PreciseBNReport()
+
+    collective = team.synced and bool(_communicating_layers(model) or is_sharded(model))
+    eager = getattr(model, "_orig_mod", model)  # torch 2.4 cannot suspend torch.compile
+    done = 0
+    hidden = progress is None or (sync and comm.get_rank(process_group) != 0)
+    total = min((n for n in (length_of(data_loader), num_iters) if n is not None), default=None)
+    with recorder.attached(), tqdm(total=total, desc="PreciseBN", disable=hidden) as bar:
+
+        def run(batch: Any, counts: bool) -> None:
+            nonlocal done
+            recorder.begin_batch(counts=counts)
+            if forward is None:
+                eager(batch)
+            else:
+                forward(eager, batch)
+            done += counts
+            bar.update(counts)
+
+        team.run_batches(_take(data_loader, num_iters), run, collective=collective)
+    report = _write_statistics(recorder, team, done)
+    _warn_about(report, num_iters)
+    return report
+
+
+@dataclass
+class _Team:
+    """The ranks that share a pass."""
+
+    group: ProcessGroup | None
+    synced: bool
+
+    def gather(self, value: Any) -> list[Any]:
+        return comm.all_gather_objects(value, self.group) if self.synced else [value]
+
+    def raise_together(self, error: Exception | None) -> None:
+        if self.synced:
+            comm.raise_together(error, self.group)
+        elif error is not None:
+            raise error
+
+    def check_same_layers(self, recorder: Recorder) -> None:
+        layouts = self.gather([(name, m.num_features) for name, m in recorder.layers.items()])
+        if (other := comm.first_disagreement(layouts)) is not None:
+            names = sorted({name for name, _ in set(layouts[0]) ^ set(layouts[other])})
+            raise InputError(
+                f"Ranks 0 and {other} do not have the same BN layers in training mode: "
+                f"{some(names)}. Pass the same model, in the same mode, on every rank."
+            )
+
+    def _check_in(self, has_data: bool, error: Exception | None) -> list[bool]:
+        """Tell which ranks still have data, or raise on all if one of them failed."""
+        if not self.synced:
+            self.raise_together(error)
+            return [has_data]
+        flags = torch.zeros(comm.get_world_size(self.group) + 1)
+        flags[comm.get_rank(self.group)], flags[-1] = has_data, error is not None
+        *active, failed = comm.all_reduce_host(flags, group=self.group).bool().tolist()
+        if failed:
+            self.raise_together(error)
+        return active
+
+    def run_batches(
+        self, batches: Iterator[Any], run: Callable[[Any, bool], None], *, collective: bool
+    ) -> None:
+        """Ranks exchange a few flags before each batch, to hear of errors and of who has run out.
+
+        If the forward is ``collective``, a rank without a batch borrows one, with no weight. An
+        error inside such a forward is raised at once and on its own rank only, because the others
+        are waiting in a collective of that forward.
+        """
+        error: Exception | None = None
+        while True:
+            batch = _NO_BATCH
+            try:
+                batch = next(batches, _NO_BATCH) if error is None else batch
+            except Exception as failure:
+                error = failure
+            counts = batch is not _NO_BATCH
+            active = self._check_in(counts, error)
+            if not any(active):
+                return
+            if collective and not all(active):
+                batch = self._lend(batch, lender=active.index(True))
+            try:
+                if batch is not _NO_BATCH:
+                    run(batch, counts)
+            except Exception as failure:
+                if collective:
+                    raise
+                error = failure
+
+    def _lend(self, batch: Any, lender: int) -> Any:
+        with comm.failing_together(self.group):
+            lent = comm.to_bytes(batch) if comm.get_rank(self.group) == lender else b""
+        lent = comm.broadcast_bytes(lent, lender, self.group)
+        return comm.from_bytes(lent, keep_cuda=True) if batch is _NO_BATCH else batch
+
+
+def _take(data_loader: Iterable[Any], num_iters: int | None) -> Iterator[Any]:
+    # A generator, so that a loader that fails to start does so where errors are shared.
+    yield from itertools.islice(data_loader, num_iters)
+
+
+def length_of(data_loader: Iterable[Any]) -> int | None:
+    try:
+        return len(data_loader) if isinstance(data_loader, Sized) else None
+    except TypeError:  # a DataLoader over an endless data set
+        return None
+
+
+def _communicating_layers(model: nn.Module) -> dict[str, nn.Module]:
+    return {n: m for n, m in unwrap(model).named_modules() if m.training and is_synced(m)}
+
+
+def _check_arguments(
+    model: nn.Module, num_iters: int | None, progress: str | None, sync: bool
+) -> None:
+    if num_iters is not None and num_iters < 1:
+        raise InputError(f"num_iters is {num_iters}. Pass 1 or more, or None for the whole loader.")
+    if progress not in (None, "tqdm"):
+        raise InputError(f"progress is {progress!r}. Pass 'tqdm' or None.")
+    if sync or comm.get_world_size() == 1:
+        return
+    collective = [
+        name
+        for name, layer in _communicating_layers(model).items()
+        if not has_known_forward(layer) and comm.get_world_size(group_of(layer)) > 1
+    ]
+    if collective or is_sharded(model):
+        raise InputError(
+            f"With sync=False, {some(collective) or 'FSDP'} would wait for the other ranks. "
+            "Call update_bn_stats on every rank with sync=True."
+        )
+
+
+def _write_statistics(recorder: Recorder, team: _Team, batches: int) -> PreciseBNReport:
+    layers = recorder.layers
+    moments = [
+        recorder.moments.get(layer) or Moments.empty(layer.num_features, torch.device("cpu"))
+        for layer in layers.values()
+    ]
+    if team.synced:
+        moments = pool_layers(moments, team.group)
+    dropped = {name: int(recorder.non_finite.get(layer, 0)) for name, layer in layers.items()}
+    reused = {name for name, layer in layers.items() if layer in recorder.reused}
+    all_batches, all_dropped, all_reused = zip(*team.gather((batches, dropped, reused)))
+    if not any(all_batches):
+        raise InputError(
+            "data_loader gave no batch on any rank. Pass a loader with data; an iterator can be "
+            "used only once."
+        )
+
+    counts = {}
+    for (name, layer), (count, mean, var) in zip(layers.items(), moments):
+        assert layer.running_mean is not None and layer.running_var is not None
+        mean, var = mean.to(layer.running_mean), var.to(layer.running_var)
+        if count > 0 and mean.isfinite().all() and var.isfinite().all():  # half can overflow
+            layer.running_mean.copy_(mean)
+            layer.running_var.copy_(var)
+            counts[name] = int(count)
+    return PreciseBNReport(
+        batches=list(all_batches),
+        counts=counts,
+        skipped=[name for name in layers if name not in counts],
+        reused=[name for name in layers if any(name in names for names in all_reused)],
+        non_finite={name: n for name in layers if (n := sum(d[name] for d in all_dropped))},
+    )
+
+
+def _warn(message: str, stacklevel: int = 3) -> None:
+    warnings.warn(message, stacklevel=stacklevel)
+
+
+def _warn_about(report: PreciseBNReport, num_iters: int | None) -> None:
+    if report.skipped or report.non_finite:
+        _warn(str(report), 4)
+    if report.reused:
+        _warn(
+            f"BN layers were called more than once in a forward, and their calls were pooled: "
+            f"{some(report.reused)}. If the calls see different distributions, such as FPN "
+            "levels, detectron2's CycleBatchNormList may be what you want.",
+            4,
+        )
+    if num_iters is not None and max(report.batches) < num_iters:
+        _warn(
+            f"data_loader ended after {max(report.batches)} of {num_iters} batches. Pass "
+            "num_iters=None if one pass over it is what you want.",
+            4,
+        )

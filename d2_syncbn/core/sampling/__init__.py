@@ -1,0 +1,1 @@
+"""Sharding samplers between ranks, and seeding."""

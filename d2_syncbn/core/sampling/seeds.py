@@ -1,0 +1,56 @@
+"""Seeding and restoring the global random generators."""
+
+import hashlib
+import random
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from ..comm.collectives import all_gather_objects
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that depends only on ``parts``. Saved runs rely on this exact function."""
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def shared_seed(seed: int | None) -> int:
+    """``seed``, or if it is None or negative a fresh one that all ranks draw together."""
+    if seed is not None and seed >= 0:
+        return int(seed)
+    return all_gather_objects(secrets.randbits(31))[0]
+
+
+def seed_rng(seed: int, *, device: bool = False) -> None:
+    """Seed Python, NumPy and torch's CPU generator, and with ``device`` this rank's GPU."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device and torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def preserved_rng(*, device: bool = False) -> Iterator[None]:
+    """Put back on exit the generators that `seed_rng` seeds."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    cuda = torch.cuda.get_rng_state() if device and torch.cuda.is_initialized() else None
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        if cuda is not None:
+            torch.cuda.set_rng_state(cuda)
+
+
+@contextmanager
+def seeded_rng(seed: int, *, device: bool = False) -> Iterator[None]:
+    with preserved_rng(device=device):
+        seed_rng(seed, device=device)
+        yield

@@ -1,0 +1,1 @@
+"""Reading folders in the Pascal VOC format."""

@@ -1,0 +1,200 @@
+"""The PreciseBN hook, and hooks by name."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from detectron2.config import CfgNode, configurable
+from detectron2.engine import HookBase, hooks
+from detectron2.utils.events import EventStorage
+from detectron2.utils.registry import Registry
+from torch import nn
+
+from ...compat import get_logger
+from ...config import editable_copy, look_up
+from ...core.batch_norm.kinds import live_bn_layers
+from ...core.comm.collectives import failing_together
+from ...core.errors import InputError
+from ...core.precise_bn.estimator import PreciseBNReport, length_of, update_bn_stats
+from ...core.sampling.seeds import derive_seed, preserved_rng, shared_seed
+from ...data.train_loader import TrainLoader, build_train_loader
+from ...modeling.bn_forward import choose_forward
+
+logger = get_logger(__name__)
+
+HOOK_REGISTRY = Registry("HOOK")
+HOOK_REGISTRY.__doc__ = """
+Hooks for TEST.PRECISE_BN.NAME. An entry is called as ``entry(cfg, model)`` on every rank, and
+returns a ``HookBase``.
+"""
+
+_MEND = (
+    "Override build_hooks and put it in the stock hook's place: "
+    "[ours if isinstance(h, hooks.PreciseBN) else h for h in super().build_hooks()]."
+)
+
+
+def is_due(iteration: int, period: int, max_iter: int) -> bool:
+    """After every ``period`` steps if that is positive, and after the last."""
+    return iteration + 1 == max_iter or (period > 0 and (iteration + 1) % period == 0)
+
+
+def precise_bn_seed(seed: int | None) -> int:
+    return derive_seed(shared_seed(seed), "precise_bn") % 2**31
+
+
+def precise_bn_config(cfg: CfgNode) -> CfgNode:
+    """``cfg`` with the seed of PreciseBN's own data stream."""
+    cfg = editable_copy(cfg)
+    cfg.SEED = precise_bn_seed(cfg.SEED)
+    return cfg
+
+
+def check_num_iter(num_iter: int) -> None:
+    if num_iter < 1 and num_iter != -1:
+        raise InputError(
+            f"TEST.PRECISE_BN.NUM_ITER is {num_iter}. Use 1 or more, or -1 for one exact pass."
+        )
+
+
+def _from_config(cfg: CfgNode, model: nn.Module, data_loader: Any = None) -> dict[str, Any]:
+    num_iter = cfg.TEST.PRECISE_BN.NUM_ITER
+    check_num_iter(num_iter)
+    if data_loader is None:
+        data_loader = build_train_loader(precise_bn_config(cfg))
+    return {
+        "period": cfg.TEST.EVAL_PERIOD,
+        "model": model,
+        "data_loader": data_loader,
+        "num_iter": None if num_iter == -1 else num_iter,
+    }
+
+
+@HOOK_REGISTRY.register()
+class DistributedPreciseBN(HookBase):
+    """A drop-in for detectron2's ``hooks.PreciseBN`` that pools the data of all ranks.
+
+    Register it on every rank, before the checkpointer and the evaluator. Build it as
+    ``DistributedPreciseBN(cfg, model)`` or with the arguments below.
+
+    Args:
+        period: run after every that many steps, and after the last. 0 is only after the last.
+        data_loader: this rank's batches. A loader with a length starts again for each pass, and
+            any other goes on where the last pass stopped.
+        num_iter: batches a pass. None is one exact pass over a sized loader, or over the data
+            set of `build_train_loader`'s, without its padding.
+    """
+
+    @configurable
+    def __init__(
+        self, period: int, model: nn.Module, data_loader: Iterable[Any], num_iter: int | None
+    ) -> None:
+        if num_iter is not None and num_iter < 1:
+            raise InputError(f"num_iter is {num_iter}. Pass 1 or more, or None for one exact pass.")
+        has_end = isinstance(data_loader, TrainLoader) or length_of(data_loader) is not None
+        if num_iter is None and not has_end:
+            raise InputError(
+                "One exact PreciseBN pass needs to know where the data ends. Use a loader that has "
+                "a len(), or build_train_loader's with PaddedTrainingSampler, or give a number of "
+                "batches."
+            )
+        self._period, self._model = period, model
+        self._data_loader, self._num_iter = data_loader, num_iter
+        self._running: Iterator[Any] | None = None
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, model: nn.Module, data_loader: Any = None) -> dict[str, Any]:
+        return _from_config(cfg, model, data_loader)
+
+    def before_train(self) -> None:
+        with failing_together():  # only rank 0 has the stock checkpointer
+            registered = self.trainer._hooks
+            if any(isinstance(hook, hooks.PreciseBN) for hook in registered):
+                raise InputError(
+                    "DistributedPreciseBN is registered beside detectron2's PreciseBN hook, so "
+                    f"one would overwrite the other's statistics. {_MEND}"
+                )
+            for hook in registered[: registered.index(self) if self in registered else 0]:
+                if isinstance(hook, hooks.PeriodicCheckpointer | hooks.EvalHook):
+                    raise InputError(
+                        f"DistributedPreciseBN is registered after {type(hook).__name__}, which "
+                        f"would see the old statistics; register_hooks appends. {_MEND}"
+                    )
+
+    def after_step(self) -> None:
+        if not is_due(self.trainer.iter, self._period, self.trainer.max_iter):
+            return
+        place = self.state_dict()
+        self.update_stats()
+        # A run that is later given more iterations must go on as if it had never ended.
+        if place and not is_due(self.trainer.iter, self._period, max_iter=0):
+            self.load_state_dict(place)
+
+    def update_stats(self) -> PreciseBNReport:
+        """Run one pass now. Every rank must call this."""
+        if not live_bn_layers(self._model):
+            logger.info("PreciseBN has nothing to do: no BN layer is in training mode.")
+            return PreciseBNReport()
+        try:
+            return recalibrate(self._model, self._batches(), self._num_iter)
+        finally:
+            if isinstance(self._data_loader, TrainLoader):
+                self._data_loader.close()  # its workers would idle until the next pass
+
+    def _batches(self) -> Iterable[Any]:
+        loader = self._data_loader
+        if self._num_iter is None and isinstance(loader, TrainLoader):
+            return loader.every_image_once()
+        if self._num_iter is None or length_of(loader) is not None:
+            return loader
+        if self._running is None:
+            with preserved_rng():  # a DataLoader draws its workers' seed here
+                self._running = iter(loader)
+        return self._running
+
+    def state_dict(self) -> dict[str, Any]:
+        loader = self._data_loader
+        return {"data_loader": loader.state_dict()} if isinstance(loader, TrainLoader) else {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if isinstance(self._data_loader, TrainLoader):
+            self._data_loader.load_state_dict(state_dict["data_loader"])
+
+
+def recalibrate(model: nn.Module, batches: Iterable[Any], num_iter: int | None) -> PreciseBNReport:
+    with EventStorage():  # detectors log to it as they run; this one is thrown away
+        report = update_bn_stats(model, batches, num_iter, "tqdm", forward=choose_forward(model))
+    logger.info(report)
+    return report
+
+
+@HOOK_REGISTRY.register()
+@configurable(from_config=_from_config)
+def PreciseBN(
+    period: int, model: nn.Module, data_loader: Iterable[Any], num_iter: int | None
+) -> HookBase:
+    """detectron2's own hook, which leaves each rank with the statistics of its own batches."""
+    if num_iter is None:
+        raise InputError("detectron2's PreciseBN has no exact pass. Give a positive NUM_ITER.")
+    return hooks.PreciseBN(period, model, data_loader, num_iter)
+
+
+def hook_entry(cfg: CfgNode) -> Any:
+    return look_up(HOOK_REGISTRY, editable_copy(cfg).TEST.PRECISE_BN.NAME, "TEST.PRECISE_BN.NAME")
+
+
+def build_precise_bn_hook(
+    cfg: CfgNode, model: nn.Module, *, data_loader: Iterable[Any] | None = None
+) -> HookBase | None:
+    """The hook that TEST.PRECISE_BN.NAME names. Every rank must call this.
+
+    Args:
+        data_loader: batches to use in place of the config's, as with a custom mapper.
+
+    Returns:
+        None if TEST.PRECISE_BN.ENABLED is off, or the model has no BN layer in training mode.
+    """
+    if not cfg.TEST.PRECISE_BN.ENABLED or not live_bn_layers(model):
+        return None
+    options = {} if data_loader is None else {"data_loader": data_loader}
+    with preserved_rng():
+        return hook_entry(cfg)(cfg, model, **options)

@@ -1,0 +1,1 @@
+"""Starting, watching and ending ranks. Nothing here knows of models or configs."""

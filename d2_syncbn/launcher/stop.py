@@ -1,0 +1,55 @@
+"""Stopping at a point from which the run can resume."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from ..core.comm.collectives import all_reduce_host
+from .failure import Preempted
+
+
+@contextmanager
+def handling(signals: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Install a signal handler for a while. Python allows that only in the main thread."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in signals if is_main}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, signal.SIG_DFL if old is None else old)
+
+
+class StopRequest:
+    """Remembers a SIGTERM or a first Ctrl-C until stopping loses nothing."""
+
+    def __init__(self) -> None:
+        self._requested = False
+        self._all_saved = False
+
+    def listening(self) -> AbstractContextManager[None]:
+        signals = [signal.SIGTERM]
+        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # else our launcher has it
+            signals.append(signal.SIGINT)
+        return handling(signals, self._on_signal)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if self._requested and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._requested = True
+        self.set_all_saved(self._all_saved)
+
+    def set_all_saved(self, all_saved: bool) -> None:
+        """While all training is on disk, as in PreciseBN and evaluation, a stop need not wait."""
+        self._all_saved = all_saved
+        if all_saved and self._requested:
+            self._all_saved = False
+            raise Preempted("Stopped by a signal. All training is saved; continue with --resume.")
+
+    def agreed(self) -> bool:
+        """Whether any rank was asked to stop. Every rank must call this."""
+        return bool(all_reduce_host(torch.tensor([float(self._requested)])))

@@ -1,0 +1,151 @@
+import atexit
+import os
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from commands import free_port, train_command
+from detectors import ROOT, metrics, saved, tiny_config, tiny_options
+from detectron2.utils import comm
+from ranks import error_of, run_ranks
+from reference import identical
+
+from d2_syncbn import SYNC_GROUP_REGISTRY, build_sync_group, launch, new_sync_group
+from d2_syncbn.compat import set_local_group
+from d2_syncbn.launcher.cluster import first_host
+
+
+def _report(folder):
+    place = comm.get_local_rank(), comm.get_local_size(), comm.all_gather(comm.get_rank())
+    Path(folder, str(comm.get_rank())).write_text(repr(place))
+
+
+def test_launch_starts_cpu_ranks(tmp_path):
+    launch(_report, 2, args=(tmp_path,), device="cpu")
+    assert [(tmp_path / str(n)).read_text() for n in range(2)] == [
+        f"({n}, 2, [0, 1])" for n in range(2)
+    ]
+
+
+def _note_the_group_at_exit(folder):
+    world, path = weakref.ref(torch.distributed.group.WORLD), Path(folder, str(comm.get_rank()))
+    atexit.register(lambda: path.write_text("freed" if world() is None else "alive"))
+    cycle = [world()]  # as a trainer's model keeps its group
+    cycle.append(cycle)
+    comm.all_gather(comm.get_rank())
+
+
+def test_a_rank_frees_its_group_before_python_shuts_down(tmp_path):
+    launch(_note_the_group_at_exit, 2, args=(tmp_path,), device="cpu")
+    assert [(tmp_path / str(n)).read_text() for n in range(2)] == ["freed", "freed"]
+
+
+NODE = ("MODEL.SYNC_BN.GROUP", "Node")
+
+
+@pytest.fixture(scope="module")
+def in_pairs(shapes, tmp_path_factory):
+    """What two machines of two ranks must give with Node groups."""
+    folder = tmp_path_factory.mktemp("pairs")
+    pairs = ("MODEL.SYNC_BN.GROUP", "Contiguous", "MODEL.SYNC_BN.GROUP_SIZE", 2)
+    assert "ranks=[0, 1]" in train_command(shapes, folder, *pairs, ranks=4).finish().output
+    return saved(folder)
+
+
+def check_machines(folder, expected):
+    """Each machine has an OUTPUT_DIR of its own, as without a shared file system."""
+    assert identical(saved(folder / "0"), expected) and not list((folder / "1").glob("*.pth"))
+    assert metrics(folder / "0")["bn_audit/differing_layers"] == 0
+
+
+def test_two_machines(shapes, tmp_path, in_pairs):
+    def machines(*flags):
+        flags += ("--num-machines", 2, "--dist-url", f"tcp://127.0.0.1:{free_port()}")
+        return [
+            train_command(shapes, tmp_path / str(n), *NODE, flags=(*flags, "--machine-rank", n))
+            for n in range(2)
+        ]
+
+    for command in machines():
+        command.finish()
+    check_machines(tmp_path, in_pairs)
+    for command in machines("--resume"):
+        assert "Copy it to every machine" in command.finish(1).last_line
+
+
+def test_torchrun_on_two_machines(shapes, tmp_path, in_pairs):
+    script = tmp_path / "train.py"
+    script.write_text("import sys, detectors, d2_syncbn.cli as c; sys.exit(c.main(sys.argv[1:]))")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    train = [script, "train", "--config-file", "demo_R_50_C4_narrow.yaml"]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "tests")))}
+    launchers = []
+    for n in range(2):
+        words = [
+            *torchrun,
+            f"--node-rank={n}",
+            *train,
+            *tiny_options(shapes, tmp_path / str(n)),
+            *NODE,
+        ]
+        launchers.append(subprocess.Popen(list(map(str, words)), env=env))
+    try:
+        assert [launcher.wait(240) for launcher in launchers] == [0, 0]
+    finally:
+        for launcher in launchers:
+            launcher.terminate()
+    check_machines(tmp_path, in_pairs)
+
+
+@pytest.mark.parametrize("tasks", [4, 2], ids=["a-task-per-rank", "a-task-per-machine"])
+def test_joining_a_job_through_slurms_variables(shapes, tmp_path, in_pairs, tasks):
+    job = {"STEP_NUM_TASKS": tasks, "STEP_NUM_NODES": 2, "STEP_NODELIST": "127.0.0.[1-2]"}
+    commands, port = [], str(free_port())
+    for task in range(tasks):
+        node, local = divmod(task, tasks // 2)
+        variables = {**job, "PROCID": task, "NODEID": node, "LOCALID": local}
+        env = {f"SLURM_{k}": str(v) for k, v in variables.items()} | {"MASTER_PORT": port}
+        env["OMP_NUM_THREADS"] = "1"
+        commands.append(
+            train_command(shapes, tmp_path / str(node), *NODE, env=env, prepare=_one_thread)
+        )
+    for command in commands:
+        command.finish()
+    check_machines(tmp_path, in_pairs)
+
+
+def _one_thread():
+    torch.set_num_threads(1)
+
+
+def test_slurm_node_lists():
+    lists = ["gpu7", "gpu[03-05,09],x1", "a1,b[2-3]", "r[1-2]n[08-09]"]
+    assert list(map(first_host, lists)) == ["gpu7", "gpu03", "a1", "r1n08"]
+
+
+@SYNC_GROUP_REGISTRY.register()
+def Lopsided(cfg):
+    return new_sync_group(ranks=[[0, 1, 2], [3]])
+
+
+def _warnings(rank):
+    import logging.handlers
+
+    handler = logging.handlers.BufferingHandler(9)
+    logging.getLogger("detectron2").addHandler(handler)
+    set_local_group(new_sync_group(2))
+    counts = []
+    for name in ("World", "Node", "Lopsided"):
+        build_sync_group(tiny_config("", "", "MODEL.SYNC_BN.GROUP", name))
+        counts.append(sum("straddles" in record.getMessage() for record in handler.buffer))
+    bad = tiny_config("", "", "MODEL.SYNC_BN.GROUP", "Contiguous", "MODEL.SYNC_BN.GROUP_SIZE", 3)
+    return counts, error_of(build_sync_group, bad)
+
+
+def test_a_group_that_straddles_machines_unevenly_is_warned_of():
+    for counts, error in run_ranks(4, _warnings):
+        assert counts == [0, 0, 1] and "GROUP_SIZE is 3, which does not divide 4" in error
