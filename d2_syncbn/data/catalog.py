@@ -59,6 +59,11 @@ def register_voc(
     dirname = os.fspath(dirname)
     if class_names is None:
         class_names = find_class_names(dirname, split)
+    if numbers := [label for label in class_names if not isinstance(label, str)]:
+        raise InputError(
+            f"The class name {numbers[0]!r} is not text. Put it in quotes, as in '{numbers[0]}', "
+            "in DATASETS.VOC.CLASS_NAMES or class_names."
+        )
     MetadataCatalog.get(name).set(
         thing_classes=list(class_names),
         dirname=dirname,

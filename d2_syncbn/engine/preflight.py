@@ -12,7 +12,8 @@ from ..config import check_choice, look_up
 from ..core.comm.collectives import failing_together, get_world_size
 from ..core.comm.groups import check_group_size
 from ..core.errors import Check, InputError, problems_of
-from ..data.checks import HAVE_ROI_HEADS, check_dataset
+from ..data.catalog import prepare_dataset
+from ..data.checks import dataset_checks
 from ..data.samplers import SOURCES, check_batch_size
 from ..data.train_loader import sampler_entry
 from ..evaluation.build import evaluator_type
@@ -22,6 +23,8 @@ from ..modeling.sync_groups import SYNC_GROUP_REGISTRY
 from .hooks.precise_bn import check_num_iter, hook_entry
 from .parallel import MODES
 from .step import AMP_DTYPES
+
+HAVE_ROI_HEADS = ("GeneralizedRCNN", "PanopticFPN", "RankInvariantRCNN")
 
 
 def run_checks(checks: Iterable[Check]) -> None:
@@ -51,8 +54,14 @@ def config_checks(
     if training:
         checks += _training_checks(cfg)
     if data:
-        datasets = [*(cfg.DATASETS.TRAIN if training else ()), *cfg.DATASETS.TEST]
-        checks += [partial(check_dataset, cfg, name) for name in datasets]
+        nodes = {"RetinaNet": "RETINANET", **dict.fromkeys(HAVE_ROI_HEADS, "ROI_HEADS")}
+        node = nodes.get(model.META_ARCHITECTURE)
+        checks += dataset_checks(
+            cfg.DATASETS.TRAIN if training else (),
+            cfg.DATASETS.TEST,
+            prepare=partial(prepare_dataset, cfg),
+            class_count=(f"MODEL.{node}.NUM_CLASSES", model[node].NUM_CLASSES) if node else None,
+        )
     if evaluators:
         checks += [partial(evaluator_type, name) for name in cfg.DATASETS.TEST]
     return checks

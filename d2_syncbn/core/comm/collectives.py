@@ -19,6 +19,9 @@ T = TypeVar("T")
 
 _SMALL_GROUP = 8
 
+# torch 2.14 deprecates the older name.
+gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
 
 @dataclass
 class Job:
@@ -65,15 +68,17 @@ def host_group(group: ProcessGroup | None = None) -> ProcessGroup | None:
     return job.groups["host"]
 
 
-def sum_over(values: Tensor, group: ProcessGroup | None) -> Tensor:
-    """The sum of a small tensor over ``group``, on its own device, in one collective."""
+def sum_over(values: Tensor, group: ProcessGroup | None, layer: object = None) -> Tensor:
+    """The sum of a small tensor over ``group``, on its own device, in one collective.
+
+    ``values`` may be overwritten. ``layer`` is the module that asks, for error messages.
+    """
     size = dist.get_world_size(group)
     if values.device.type == "cpu" and size <= _SMALL_GROUP:
         # gloo's ring all-reduce takes twice the round trips, and for so few bytes they are all.
         parts = values.new_empty(size * values.numel())
-        dist.all_gather_into_tensor(parts, values.flatten(), group=group)
+        gather_into(parts, values.flatten(), group=group)
         return parts.view(size, *values.shape).sum(0)
-    values = values.clone()
     dist.all_reduce(values, group=group)
     return values
 
