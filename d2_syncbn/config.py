@@ -29,6 +29,11 @@ _DEFAULTS: dict[str, Any] = {
     "DATASETS.VOC.CLASS_NAMES": (),
     # 2007 evaluates it with 11-point AP, any other year with all-point AP.
     "DATASETS.VOC.YEAR": 2012,
+    # A name in DATASETS.TRAIN or TEST that is the path of a JSON file is a COCO set. This is the
+    # folder of its images. If empty, they are looked for beside the file.
+    "DATASETS.COCO.IMAGE_ROOT": "",
+    # The share of a set named in both DATASETS.TRAIN and TEST that is kept for testing.
+    "DATASETS.HOLDOUT": 0.0,
     # "DDP", or "FSDP" to shard parameters, gradients and optimizer state.
     "SOLVER.PARALLEL": "DDP",
     # Make a step compute the same losses and gradients on any number of ranks.
