@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 NAMES = ("sync_bn", "accuracy", "budget", "precise_bn", "train_step", "data", "evaluation")
-NAMES += ("parallel", "bccd")
+NAMES += ("parallel", "virtual", "bccd")
 
 
 def main() -> None:

@@ -11,6 +11,17 @@ settings.load_profile("repeatable")
 torch.set_num_threads(1)
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the CPU, and again on a GPU under ``-m gpu``."""
+    return request.param
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """A drawn VOC-format folder."""

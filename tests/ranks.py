@@ -1,4 +1,4 @@
-"""Real gloo ranks for tests, forked from a server that has already imported torch."""
+"""Real ranks for tests, forked from a server that has already imported torch."""
 
 import multiprocessing
 import os
@@ -14,19 +14,28 @@ import torch
 import torch.distributed as dist
 
 if sys.platform == "linux":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["torch._dynamo", "torch.distributed.fsdp", "pytest", "hypothesis", "d2_syncbn.cli.train"]
 )
 
 
-def _rank_main(function, rank, world, folder, args):
+def _backend(device, rank, world):
+    """NCCL if each rank has a GPU of its own. Otherwise ranks share GPUs, which needs gloo."""
+    if device == "cpu":
+        return "gloo"
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    return "nccl" if torch.cuda.device_count() >= world else "gloo"
+
+
+def _rank_main(function, rank, world, folder, args, device):
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     try:
         url, timeout = f"file://{folder}/store", timedelta(seconds=90)
-        dist.init_process_group("gloo", url, timeout, world_size=world, rank=rank)
+        backend = _backend(device, rank, world)
+        dist.init_process_group(backend, url, timeout, world_size=world, rank=rank)
         outcome = True, function(rank, *args)
     except BaseException:
         outcome = False, traceback.format_exc()
@@ -35,11 +44,14 @@ def _rank_main(function, rank, world, folder, args):
     time.sleep(600)  # leaving early would break a slower rank's last collective
 
 
-def run_ranks(world, function, *args, timeout=180):
-    """Every rank's ``function(rank, *args)``. An error or a hang on any rank fails the test."""
+def run_ranks(world, function, *args, timeout=180, device="cpu"):
+    """Every rank's ``function(rank, *args)``. An error or a hang on any rank fails the test.
+
+    With ``device="cuda"``, each rank's current device is its own GPU if there are enough.
+    """
     with tempfile.TemporaryDirectory() as folder:
         processes = [
-            CONTEXT.Process(target=_rank_main, args=(function, rank, world, folder, args))
+            CONTEXT.Process(target=_rank_main, args=(function, rank, world, folder, args, device))
             for rank in range(world)
         ]
         results, deadline = {}, time.monotonic() + timeout

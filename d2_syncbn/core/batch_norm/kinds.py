@@ -9,6 +9,22 @@ from .layer import SyncBatchNorm
 
 __all__ = ["BatchNorm"]
 
+_NAIVE = "detectron2.layers.batch_norm.NaiveSyncBatchNorm"
+_SYNCED = (
+    _NAIVE,
+    "apex.parallel.optimized_sync_batchnorm.SyncBatchNorm",
+    "apex.parallel.sync_batchnorm.SyncBatchNorm",
+    "mmcv.ops.sync_bn.SyncBatchNorm",
+)
+
+
+def _full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _is_instance(module: nn.Module, *full_names: str) -> bool:
+    return any(_full_name(cls) in full_names for cls in type(module).__mro__)
+
 
 def unwrap(model: nn.Module) -> nn.Module:
     while isinstance(model, DistributedDataParallel | nn.DataParallel):
@@ -21,7 +37,7 @@ def has_base(module: nn.Module, *names: str) -> bool:
 
 
 def own_type(module: nn.Module) -> type:
-    """Without the subclass that FSDP makes."""
+    """The module's class, ignoring the subclass that FSDP puts in its place."""
     return type(module).__bases__[-1] if has_base(module, "FSDPModule") else type(module)
 
 
@@ -30,24 +46,21 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 def is_synced(module: nn.Module) -> bool:
-    """Whether this is a SyncBN layer. Other libraries' layers are known by their class names."""
-    return hasattr(module, "running_mean") and any(
-        "Sync" in cls.__name__ for cls in type(module).__mro__
-    )
+    """Whether this is an instance of a known SyncBN class. timm's derives from torch's."""
+    return isinstance(module, SyncBatchNorm | nn.SyncBatchNorm) or _is_instance(module, *_SYNCED)
 
 
 def has_known_forward(layer: nn.Module) -> bool:
     """Whether the layer does batch normalisation and nothing else."""
     owner = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
-    naive = owner.__name__ == "NaiveSyncBatchNorm" and owner.__module__.startswith("detectron2.")
-    known = naive or owner in (BatchNorm, nn.SyncBatchNorm, SyncBatchNorm)
+    known = _full_name(owner) == _NAIVE or owner in (BatchNorm, nn.SyncBatchNorm, SyncBatchNorm)
     return known and "forward" not in vars(layer)
 
 
 def weighting_of(layer: nn.Module) -> str:
-    if has_base(layer, "NaiveSyncBatchNorm"):
+    if _is_instance(layer, _NAIVE):
         return "samples" if getattr(layer, "_stats_mode", "") == "N" else "ranks"
-    return getattr(layer, "weighting", "elements")
+    return layer.weighting if isinstance(layer, SyncBatchNorm) else "elements"
 
 
 def group_of(layer: nn.Module) -> ProcessGroup | None:

@@ -172,7 +172,7 @@ class SyncBatchNorm(AnyDimBatchNorm):
         if synced:
             if self._monitor is not None:
                 self._monitor("forward")
-            moments = pool(moments, self.process_group)
+            moments = pool(moments, self.process_group, self)
         total = moments.weight
         correction = total / (total - 1).clamp(min=1) if weighting == "elements" else 1.0
         self._track(moments.mean, moments.var * correction, moments.is_finite() & (total > 0))
@@ -192,7 +192,7 @@ class SyncBatchNorm(AnyDimBatchNorm):
     def _reduce_gradient_sums(self, sums: Tensor) -> Tensor:
         if self._monitor is not None:
             self._monitor("backward")
-        return sum_over(sums, self.process_group)
+        return sum_over(sums, self.process_group, self)
 
     def _track(self, mean: Tensor, var: Tensor, usable: Tensor) -> None:
         """Update the running statistics if ``usable``, without reading it on the host."""

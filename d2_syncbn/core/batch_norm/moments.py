@@ -122,7 +122,7 @@ def merge(a: Moments, b: Moments) -> Moments:
     return Moments(weight, a.mean + share * delta, var)
 
 
-def pool(local: Moments, group: ProcessGroup | None) -> Moments:
+def pool(local: Moments, group: ProcessGroup | None, layer: object) -> Moments:
     """Merge one batch's moments over ``group`` in one collective. Every rank must call this.
 
     Raw second moments are summed in float64, which leaves a relative error in the variance of
@@ -130,7 +130,7 @@ def pool(local: Moments, group: ProcessGroup | None) -> Moments:
     """
     square = torch.addcmul(local.var, local.mean, local.mean)
     sums = torch.cat([local.weight.new_ones(1), local.mean, square]) * local.weight
-    sums = sum_over(sums, group)
+    sums = sum_over(sums, group, layer)
     weight = sums[0]
     mean, square = (sums[1:] / weight).chunk(2)
     var = torch.addcmul(square, mean, mean, value=-1).clamp(min=0)

@@ -98,7 +98,7 @@ class Recorder:
         if self._sync and is_synced(layer) and get_world_size(group_of(layer)) > 1:
             weight = rank_weight(x, weighting_of(layer)) if self._counts else 0
             moments = moments._replace(weight=torch.full_like(moments.weight, weight))
-            moments = pool(moments, group_of(layer))
+            moments = pool(moments, group_of(layer), layer)
         dtype = stats_dtype(x) if layer.weight is None else layer.weight.dtype
         layer.running_mean, layer.running_var = moments.mean.to(dtype), moments.var.to(dtype)
 
