@@ -31,6 +31,11 @@ class StopRequest:
         self._requested = False
         self._all_saved = False
 
+    @property
+    def requested(self) -> bool:
+        """Whether this process was asked to stop. Other ranks may not have been yet."""
+        return self._requested
+
     def listening(self) -> AbstractContextManager[None]:
         signals = [signal.SIGTERM]
         if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # else our launcher has it
