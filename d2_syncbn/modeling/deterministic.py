@@ -1,0 +1,83 @@
+"""SOLVER.DETERMINISTIC: making a detector's GPU kernels give the same bits in every run."""
+
+import os
+from typing import Any
+
+import torch
+import torch.utils.deterministic
+from detectron2.layers import ROIAlign
+from detectron2.modeling.roi_heads import BaseMaskRCNNHead
+from detectron2.structures import BitMasks, Instances
+from torch import Tensor, nn
+from torchvision.ops import RoIAlign
+
+from .deterministic_check import check_deterministic_model
+from .deterministic_roi_align import roi_align
+
+
+def use_deterministic_kernels() -> None:
+    """Set torch's switches for this process. Call this before the first CUDA operator runs."""
+    # The workspace's size affects which algorithm cuBLAS picks, so an inherited value is replaced.
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.benchmark = False
+    # Filling every new tensor costs a launch, and only helps code that reads before it writes.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def make_deterministic(model: nn.Module) -> None:
+    """Give ``model`` a repeatable ROIAlign, in place. Its state dict does not change.
+
+    Raises:
+        InputError: a module has no repeatable CUDA form. The answer is the same on every device.
+    """
+    check_deterministic_model(model)
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if type(child) in (ROIAlign, RoIAlign):
+                setattr(module, name, DeterministicROIAlign.like(child))
+        hooks = module._forward_pre_hooks.values()
+        if isinstance(module, BaseMaskRCNNHead) and _use_direct_crops not in hooks:
+            module.register_forward_pre_hook(_use_direct_crops)
+
+
+class DeterministicROIAlign(ROIAlign):
+    """detectron2's ``ROIAlign``, with a backward that makes no atomic adds."""
+
+    @classmethod
+    def like(cls, layer: Any) -> "DeterministicROIAlign":
+        new = cls(layer.output_size, layer.spatial_scale, layer.sampling_ratio, layer.aligned)
+        return new.train(layer.training)
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        options = self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned
+        return roi_align(input, rois.to(input.dtype), *options)  # the cast is detectron2's too
+
+
+class _DirectBitMasks(BitMasks):
+    """Bit masks that are cropped by torchvision's kernel in deterministic mode too.
+
+    The stock crop would take torchvision's compiled version, which visits the whole image for
+    every output value.
+    """
+
+    def crop_and_resize(self, boxes: Tensor, mask_size: int) -> Tensor:
+        own_mask = torch.arange(len(boxes), dtype=torch.float32, device=self.device)
+        rois = torch.column_stack([own_mask, boxes.to(own_mask)])
+        crops = roi_align(self.tensor[:, None].float(), rois, mask_size, 1.0, 0, aligned=True)
+        return crops[:, 0] >= 0.5
+
+
+def _use_direct_crops(head: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A mask head's pre-hook. It leaves the caller's instances as they are."""
+    if not head.training or len(args) < 2:
+        return None
+    return args[0], [_with_direct_crops(instances) for instances in args[1]], *args[2:]
+
+
+def _with_direct_crops(instances: Instances) -> Instances:
+    fields = instances.get_fields()
+    if type(masks := fields.get("gt_masks")) is not BitMasks:
+        return instances
+    return Instances(instances.image_size, **{**fields, "gt_masks": _DirectBitMasks(masks.tensor)})

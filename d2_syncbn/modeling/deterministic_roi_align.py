@@ -1,0 +1,124 @@
+"""ROIAlign with a backward that makes no atomic adds. This needs only torch and torchvision.
+
+Bilinear sampling is separable. If the rows of A and B hold each bin's weights along the two axes,
+an ROI's output is ``A X B'`` for a feature map X. So X's gradient is the sum of ``A' G B`` over the
+ROIs, and matrix products add that up in a fixed order.
+"""
+
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+import torchvision  # noqa: F401  # registers torch.ops.torchvision
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+# The most values that one intermediate tensor of the backward holds: 256 MiB in float32.
+MAX_VALUES = 2**26
+# Adaptive samples are more than half a pixel apart, so at most four lie within a pixel's reach.
+# One more on each side allows for rounding.
+_SAMPLES_IN_REACH = 6
+
+
+class _Options(NamedTuple):
+    """In the order of torchvision's operator."""
+
+    scale: float
+    height: int
+    width: int
+    sampling_ratio: int
+    aligned: bool
+
+
+def roi_align(
+    features: Tensor,
+    rois: Tensor,
+    output_size: int | tuple[int, int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor:
+    """torchvision's ``roi_align`` for (N, C, H, W) features and (K, 5) ROIs, with repeatable bits.
+
+    The forward is torchvision's kernel, called directly: under deterministic mode on a GPU, its
+    Python function changes to a slow compiled version. Half-precision input is pooled in float32,
+    as torchvision does under autocast. The backward makes one host sync, to sort ROIs by image.
+    """
+    height, width = (output_size, output_size) if isinstance(output_size, int) else output_size
+    options = _Options(spatial_scale, height, width, sampling_ratio, aligned)
+    dtype = torch.promote_types(features.dtype, torch.float32)
+    return _RoIAlign.apply(features.to(dtype), rois.to(dtype), options).to(features.dtype)
+
+
+class _RoIAlign(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, rois: Tensor, options: _Options) -> Tensor:
+        ctx.save_for_backward(rois)
+        ctx.shape, ctx.options = features.shape, options
+        return torch.ops.torchvision.roi_align(features, rois, *options)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        with torch.autocast(grad.device.type, enabled=False):
+            return (
+                _features_gradient(grad, ctx.saved_tensors[0], ctx.shape, ctx.options),
+                None,
+                None,
+            )
+
+
+def _features_gradient(grad: Tensor, rois: Tensor, shape: torch.Size, options: _Options) -> Tensor:
+    result = grad.new_zeros(shape)
+    images, order = rois[:, 0].long().sort(stable=True)
+    image_of = images.tolist()
+    samples = max(options.sampling_ratio, _SAMPLES_IN_REACH)
+    # `_bin_weights` keeps several tensors of this size alive, so each gets a quarter of the limit.
+    per_roi = samples * max(options.height * shape[2], options.width * shape[3])
+    block = max(1, MAX_VALUES // (4 * per_roi))
+    for first in range(0, len(image_of), block):
+        chosen = order[first : first + block]
+        edges = rois[chosen, 1:] * options.scale - (0.5 if options.aligned else 0.0)
+        rows = _bin_weights(edges[:, 1], edges[:, 3], options.height, shape[2], options)
+        columns = _bin_weights(edges[:, 0], edges[:, 2], options.width, shape[3], options)
+        end = 0
+        for image, run in groupby(image_of[first : first + block]):
+            start, end = end, end + len(list(run))
+            _add_rois(result[image], grad, chosen[start:end], rows[start:end], columns[start:end])
+    return result
+
+
+def _add_rois(total: Tensor, grad: Tensor, chosen: Tensor, rows: Tensor, columns: Tensor) -> None:
+    """Add ``A' G B`` of the ``chosen`` ROIs to one image's (C, H, W) gradient."""
+    count, bins, height = rows.shape
+    width = columns.shape[2]
+    channels = max(1, MAX_VALUES // (max(count * bins, height) * max(width, grad.shape[3])))
+    for part, part_grad in zip(total.split(channels), grad.split(channels, dim=1)):
+        by_row = part_grad.transpose(1, 2).index_select(0, chosen).flatten(1, 2)
+        summed = rows.flatten(0, 1).T @ torch.bmm(by_row, columns).view(count * bins, -1)
+        part += summed.view(height, -1, width).transpose(0, 1)
+
+
+def _bin_weights(low: Tensor, high: Tensor, bins: int, size: int, options: _Options) -> Tensor:
+    """The (ROIs, bins, size) weights of one axis's pixels, for ROIs from ``low`` to ``high``."""
+
+    def count_to(end: int) -> Tensor:
+        return torch.arange(end, dtype=low.dtype, device=low.device)
+
+    length = high - low if options.aligned else (high - low).clamp(min=1)
+    # CUDA divides by a Python number through its reciprocal, which could change the ceiling below.
+    bin_size = (length / torch.full_like(length, bins)).view(-1, 1, 1, 1)
+    bin_start = low.view(-1, 1, 1, 1) + count_to(bins).view(-1, 1, 1) * bin_size
+    pixel = count_to(size).view(-1, 1)
+    if options.sampling_ratio > 0:
+        samples = torch.full_like(bin_size, options.sampling_ratio)
+        index = count_to(options.sampling_ratio)
+    else:
+        samples = bin_size.ceil()
+        first = (pixel - 1 - bin_start) * (samples / bin_size) - 0.5
+        index = first.floor().clamp(min=0) + count_to(_SAMPLES_IN_REACH)
+    position = bin_start + (index + 0.5) * bin_size / samples
+    # A sample up to one pixel outside the map counts as lying on its edge.
+    counts = (index < samples) & (position >= -1) & (position <= size)
+    weight = (1 - (position.clamp(0, size - 1) - pixel).abs()).clamp(min=0)
+    return torch.where(counts, weight / samples, 0).sum(-1)
