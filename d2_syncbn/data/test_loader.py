@@ -1,6 +1,6 @@
 """The test loader, which can give every rank the same number of forwards."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from detectron2.config import CfgNode, configurable
@@ -8,7 +8,7 @@ from detectron2.data import DatasetFromList, build_detection_test_loader
 from torch.utils.data import Dataset
 
 from ..config import editable_copy
-from ..core.sampling.sampler import PaddedSampler
+from ..core.comm.collectives import all_gather_objects, failing_together, get_rank, get_world_size
 from .catalog import prepare_dataset
 from .workers import ShieldedLoader, map_record
 
@@ -19,10 +19,37 @@ class _Samples(Dataset[Any]):
     def __init__(self, records: Any, mapper: Callable[[Any], Any] | None) -> None:
         self.records, self.mapper = records, mapper
 
-    def __getitem__(self, key: tuple[int, bool]) -> Any:
-        index, is_padding = key
-        sample = map_record(self.mapper, self.records[index])
-        return {**sample, PADDING_KEY: True} if is_padding else sample
+    def __getitem__(self, index: int) -> Any:
+        return map_record(self.mapper, self.records[index])
+
+
+class _Padded:
+    """A loader that is filled up to ``length`` with its last batch, or if empty with ``spare``."""
+
+    def __init__(self, loader: Any, length: int, spare: list[Any]) -> None:
+        self._loader, self._length, self._spare = loader, length, spare
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        batch = self._spare
+        for batch in self._loader:
+            yield batch
+        for _ in range(self._length - len(self._loader)):
+            yield [{**sample, PADDING_KEY: True} for sample in batch]
+
+
+def pad_evenly(loader: Any) -> Iterable[list[Any]]:
+    """Give any test loader as many batches as the longest rank's. Every rank must call this."""
+    lengths = all_gather_objects(len(loader))
+    spare: list[Any] = []
+    if min(lengths) == 0 < max(lengths):  # a rank without images borrows a batch
+        lender = lengths.index(max(lengths))
+        with failing_together():
+            spare = next(iter(loader)) if get_rank() == lender else []
+        spare = all_gather_objects(spare)[lender]
+    return loader if len(loader) == max(lengths) else _Padded(loader, max(lengths), spare)
 
 
 def _from_config(cfg: CfgNode, dataset_name: str, *, mapper: Any = None) -> dict[str, Any]:
@@ -47,12 +74,12 @@ def build_test_loader(
     Args:
         pad: repeat images so that all ranks run equally many forwards, as FSDP needs. A repeat
             has ``"is_padding": True``, and our evaluators and trainer leave it out of metrics.
+            Every rank must then make this call.
     """
     if isinstance(dataset, list):
         dataset = DatasetFromList(dataset, copy=False)
-    sampler = PaddedSampler(range(len(dataset)))
-    keys = [(index, sampler.is_padding(position)) for position, index in enumerate(sampler)]
-    keys = [key for key in keys if pad or not key[1]]
-    return ShieldedLoader(
-        _Samples(dataset, mapper), sampler=keys, collate_fn=list, num_workers=num_workers
+    indices = range(get_rank(), len(dataset), get_world_size())
+    loader = ShieldedLoader(
+        _Samples(dataset, mapper), sampler=indices, collate_fn=list, num_workers=num_workers
     )
+    return pad_evenly(loader) if pad else loader

@@ -154,3 +154,13 @@ def test_coco_boxes_and_masks_count_once_behind_a_padded_loader(shapes, tmp_path
     padded, unmarked, stock = ranks[0][1]
     assert repr(padded) == repr(unmarked) == repr(stock) and stock["segm"]["AP"] > 5
     assert all(forwards == 2 and "missing ids: 3, 4" in error for forwards, _, error in ranks)
+
+
+def _padded_lengths(rank):
+    records = [{"image_id": 0}, {"image_id": 1}]
+    batches = list(build_test_loader(records, mapper=None, pad=True))
+    return [(sample["image_id"], "is_padding" in sample) for [sample] in batches]
+
+
+def test_a_rank_without_a_test_image_gets_padding():
+    assert run_ranks(3, _padded_lengths) == [[(0, False)], [(1, False)], [(0, True)]]
