@@ -1,6 +1,17 @@
 """The flags of every command. Nothing slow may be imported here."""
 
 import argparse
+from typing import Any
+
+# The --import values of the command line that was parsed last. Loading a config imports them.
+requested_imports: list[str] = []
+
+
+class _Parser(argparse.ArgumentParser):
+    def parse_args(self, *arguments: Any, **options: Any) -> Any:
+        args = super().parse_args(*arguments, **options)
+        requested_imports[:] = getattr(args, "imports", None) or []
+        return args
 
 
 def _positive(text: str) -> int:
@@ -9,7 +20,18 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _add_import(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        metavar="MODULE",
+        help="a module or .py file that registers data sets, models or config keys; repeatable",
+    )
+
+
 def _add_config(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
+    _add_import(parser)
     parser.add_argument(
         "--config-file",
         default="",
@@ -40,7 +62,7 @@ def _add_launch(parser: argparse.ArgumentParser) -> None:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="d2-syncbn", description="Detection training that does not depend on the rank count."
     )
     commands = parser.add_subparsers(dest="command", required=True)

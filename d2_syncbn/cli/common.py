@@ -3,19 +3,23 @@
 import argparse
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
-from detectron2.config import CfgNode, LazyConfig, get_cfg
+import torch
+from detectron2.config import CfgNode
 from detectron2.utils.file_io import PathManager
 
 from ..compat import silence_iopath
-from ..config import add_syncbn_config
 from ..core.errors import InputError
+from ..extensions import import_extensions
 from ..launcher.launch import start
 from ..launcher.rank import Task
+from .arguments import requested_imports
+from .config_files import read_config
 
 silence_iopath()  # here, so that it also holds in ranks that are spawned
 
@@ -34,31 +38,38 @@ def find_config(name: str) -> str:
 
 
 def load_config(name: str, overrides: list[Any]) -> Any:
-    """A ``CfgNode`` with our keys, or for a .py file a LazyConfig."""
+    """A ``CfgNode`` with our keys, or a LazyConfig from a .py file or from its dump."""
     path = find_config(name)
     if flags := [word for word in overrides if str(word).startswith("--")]:
         raise InputError(f"{flags[0]} comes after the config overrides. Put all flags first.")
-    if path.endswith(".py"):
-        if bad := [word for word in overrides if "=" not in word]:
-            raise InputError(f"{bad[0]!r} is not an override for a .py config. Write key=value.")
-        return LazyConfig.apply_overrides(LazyConfig.load(path), overrides)
-    cfg = get_cfg()
-    add_syncbn_config(cfg)
-    try:
-        cfg.merge_from_file(path)
-        cfg.merge_from_list(overrides)
-    except (AssertionError, KeyError, ValueError, OSError, yaml.YAMLError) as error:
-        raise InputError(
-            f"Cannot load {path} with its overrides: {error}. Check that key and its value; "
-            "overrides are KEY VALUE pairs."
-        ) from None
-    return cfg
+    import_extensions(requested_imports)
+    return read_config(path, overrides)
 
 
 def load_yaml_config(args: argparse.Namespace) -> CfgNode:
-    if args.config_file.endswith(".py"):
+    cfg = load_config(args.config_file, args.opts)
+    if not isinstance(cfg, CfgNode):
         raise InputError(f"{args.command} takes a YAML config, and {args.config_file} is not one.")
-    return load_config(args.config_file, args.opts)
+    return cfg
+
+
+def device_type(device: object) -> str:
+    """The "cuda" of "cuda:1". A name that torch cannot run on is an `InputError`."""
+    with suppress(RuntimeError, AttributeError):
+        kind = torch.device(str(device)).type
+        if kind in ("cpu", "cuda") or getattr(torch, kind).is_available():
+            return kind
+    raise InputError(
+        f"The device is {device!r}, which torch cannot use here. Set MODEL.DEVICE (for a .py "
+        "config, train.device) to cuda or cpu."
+    )
+
+
+def _import_and_run(imports: list[str], main: Callable[..., object], *arguments: Any) -> None:
+    """A spawned rank is a new interpreter, which has to repeat the command's --import."""
+    requested_imports[:] = imports
+    import_extensions(imports)
+    main(*arguments)
 
 
 def start_ranks(
@@ -72,9 +83,10 @@ def start_ranks(
     url: str | None = None,
     timeout: int = 1800,
 ) -> None:
-    device = device.partition(":")[0]
+    device = device_type(device)
     # A command has run no torch operator yet, so it can fork, which saves each rank its imports.
     method = "fork" if device == "cpu" and sys.platform == "linux" else "spawn"
+    main = partial(_import_and_run, list(requested_imports), main)
     task = Task(main, arguments, device, timedelta(seconds=timeout))
     start(task, ranks, machines, machine, url, method)
 

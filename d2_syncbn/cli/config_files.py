@@ -1,0 +1,148 @@
+"""Reading a YAML or LazyConfig file and applying its overrides."""
+
+import difflib
+import inspect
+from typing import IO, Any
+
+import yaml
+from detectron2.config import CfgNode, LazyConfig, get_cfg
+from detectron2.utils.file_io import PathManager
+from omegaconf import DictConfig, OmegaConf
+
+from ..config import add_syncbn_config
+from ..core.errors import InputError
+from ..extensions import add_extension_keys, where_raised
+
+MAX_YAML_BYTES = 4 << 20
+
+
+class _YAMLFiles(CfgNode):
+    """Opens a config and its bases as bytes, so that PyYAML follows their byte-order marks."""
+
+    @classmethod
+    def _open_cfg(cls, filename: str) -> IO[bytes]:
+        with PathManager.open(filename, "rb") as file:
+            if len(file.read(MAX_YAML_BYTES + 1)) > MAX_YAML_BYTES:
+                raise InputError(
+                    f"{filename} is over the limit of {MAX_YAML_BYTES >> 20} MiB for a config. "
+                    "Check that it is the right file."
+                )
+            file.seek(0)
+            root = yaml.compose(file, yaml.SafeLoader)
+        if not isinstance(root, yaml.MappingNode):
+            raise InputError(f"{filename} holds no settings. Write them as lines of KEY: value.")
+        _refuse_repeated_keys(root, filename)
+        return PathManager.open(filename, "rb")
+
+
+def _refuse_repeated_keys(node: yaml.MappingNode, filename: str) -> None:
+    """PyYAML would silently drop the first of two blocks with one name."""
+    lines: dict[str, int] = {}
+    for key, value in node.value:
+        name, line = str(key.value), key.start_mark.line + 1
+        if name in lines and name != "<<":
+            raise InputError(
+                f"{filename} sets {name} on line {lines[name]} and again on line {line}, which "
+                "would discard the first. Merge the two."
+            )
+        lines[name] = line
+        if isinstance(value, yaml.MappingNode):
+            _refuse_repeated_keys(value, filename)
+
+
+def read_config(path: str, overrides: list[Any]) -> Any:
+    """A ``CfgNode`` or a LazyConfig. Any mistake is an `InputError` of one line."""
+    try:
+        loaded = None if path.endswith(".py") else _YAMLFiles.load_yaml_with_base(path, True)
+        is_lazy = loaded is None or {"model", "train"} <= loaded.keys()
+        cfg = LazyConfig.load(path) if is_lazy else _merge_yaml(CfgNode(loaded), path)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"Cannot load {path}: {_explain(error)}") from None
+    try:
+        if is_lazy:
+            _override_lazy(cfg, overrides)
+        elif len(overrides) % 2:
+            raise InputError(
+                f"The overrides end with {overrides[-1]!r}, which leaves a key without a value. "
+                "For a YAML config write KEY VALUE pairs, and quote a value that has spaces."
+            )
+        else:
+            cfg.merge_from_list(overrides)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"Cannot apply the overrides to {path}: {_explain(error)}") from None
+    for key in ("model", "train.device") if is_lazy else ():
+        if OmegaConf.select(cfg, key, throw_on_resolution_failure=False) is None:
+            raise InputError(f"{path} does not define {key}. A LazyConfig needs it.")
+    return cfg
+
+
+def _explain(error: Exception) -> str:
+    advice = "Fix that and try again."
+    if isinstance(error, yaml.reader.ReaderError):
+        advice = "Save the file as UTF-8."
+    elif isinstance(error, yaml.YAMLError):
+        advice = "Indent with spaces, and put a path that has backslashes in single quotes."
+    elif isinstance(error, RecursionError):
+        return "it refers to itself. Check its _BASE_."
+    elif "Non-existent" in str(error):
+        advice = "Check the key's spelling, or --import the module that adds it."
+    elif "Type mismatch" in str(error):
+        advice = "Write a float as 1.0, and a list of one name as ['name']."
+    return f"{where_raised(error)}. {advice}"
+
+
+def _merge_yaml(loaded: CfgNode, path: str) -> CfgNode:
+    cfg = get_cfg()
+    add_syncbn_config(cfg)
+    add_extension_keys(cfg)
+    has_old_keys = "WEIGHT" in loaded.get("MODEL", ()) or "AUG_ON" in loaded.get("TEST", ())
+    if loaded.get("VERSION", cfg.VERSION) == cfg.VERSION and not has_old_keys:
+        cfg.merge_from_other_cfg(loaded)
+    else:
+        cfg.merge_from_file(path)  # which upgrades the keys of an old version
+    return cfg
+
+
+def _override_lazy(cfg: DictConfig, overrides: list[str]) -> None:
+    for override in overrides:
+        key, equals, _ = override.partition("=")
+        if not equals:
+            raise InputError(f"{override!r} is not an override for a .py config. Write key=value.")
+        key = key.lstrip("+")
+        _check_lazy_key(cfg, key)
+        old = OmegaConf.select(cfg, key, throw_on_resolution_failure=False)
+        LazyConfig.apply_overrides(cfg, [override])
+        new = OmegaConf.select(cfg, key)
+        if isinstance(old, int | float) and isinstance(new, str):
+            kind = "true or false" if isinstance(old, bool) else "a number"
+            raise InputError(f"{key} is {new!r}, and the config has {old} there. Give {kind}.")
+
+
+def _check_lazy_key(cfg: DictConfig, key: str) -> None:
+    """An override may add a field, so only a key that is evidently misspelled is refused."""
+    node: Any = cfg
+    for part in key.split("."):
+        if not isinstance(node, DictConfig):
+            return
+        if part not in node.keys():  # noqa: SIM118, since `in` hides a field without a value
+            break
+        node = OmegaConf.select(node, part, throw_on_resolution_failure=False)
+    else:
+        return
+    known, is_closed = [str(name) for name in node], node is cfg
+    if callable(target := node.get("_target_")):
+        parameters = inspect.signature(target).parameters
+        if part in parameters:
+            return
+        known += parameters
+        is_closed = all(p.kind is not p.VAR_KEYWORD for p in parameters.values())
+        if not is_closed:
+            return
+    close = difflib.get_close_matches(part, known, 1, 0.6 if is_closed else 0.85)
+    if close or is_closed:
+        advice = f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(known)}."
+        raise InputError(f"The override {key} names {part}, which the config lacks. {advice}")
