@@ -9,11 +9,13 @@ from detectron2.config import CfgNode, LazyConfig, get_cfg
 from detectron2.utils.file_io import PathManager
 from omegaconf import DictConfig, OmegaConf
 
-from ..config import add_syncbn_config
+from ..config import add_syncbn_config, editable_copy
 from ..core.errors import InputError
 from ..extensions import add_extension_keys, where_raised
 
 MAX_YAML_BYTES = 4 << 20
+
+_MAY_BE_NONE = ("SOLVER.WEIGHT_DECAY_", "SOLVER.BIAS_LR_FACTOR", "SEED")
 
 
 class _YAMLFiles(CfgNode):
@@ -70,6 +72,7 @@ def read_config(path: str, overrides: list[Any]) -> Any:
             )
         else:
             cfg.merge_from_list(overrides)
+            _check_empty_values(cfg, editable_copy(get_cfg()))
     except InputError:
         raise
     except Exception as error:
@@ -105,6 +108,18 @@ def _merge_yaml(loaded: CfgNode, path: str) -> CfgNode:
     else:
         cfg.merge_from_file(path)  # which upgrades the keys of an old version
     return cfg
+
+
+def _check_empty_values(cfg: CfgNode, defaults: CfgNode, prefix: str = "") -> None:
+    """yacs takes a key without a value as None, whatever its type. For text that means ""."""
+    for name, default in defaults.items():
+        key = prefix + name
+        if cfg[name] is None and default is not None and not key.startswith(_MAY_BE_NONE):
+            if not isinstance(default, str | bool) or key == "OUTPUT_DIR":
+                raise InputError(f"{key} has no value. Give it one, or remove the key.")
+            cfg[name] = type(default)()
+        elif isinstance(default, CfgNode):
+            _check_empty_values(cfg[name], default, f"{key}.")
 
 
 def _override_lazy(cfg: DictConfig, overrides: list[str]) -> None:

@@ -38,6 +38,8 @@ def test_yaml_and_its_base_as_windows_saves_them(tmp_path, encoding):
         (YAML + "SOLVER: {BASE_LR: 0.1}", [], "line 2 and again on line 5"),
         ("SOLVER: {MAX_ITR: 1}", [], "SOLVER.MAX_ITR"),
         ("SOLVER: 3", [], "SOLVER"),
+        ("SOLVER:\n  MAX_ITER:\n", [], "SOLVER.MAX_ITER has no value"),
+        ("OUTPUT_DIR:", [], "OUTPUT_DIR has no value"),
         ("VERSION: 3", [], "v3"),
         ("_BASE_: a.yaml", [], "refers to itself"),
         ("_BASE_: gone.yaml", [], "gone.yaml"),
