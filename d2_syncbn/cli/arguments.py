@@ -101,10 +101,12 @@ def build_parser() -> argparse.ArgumentParser:
     add("output", help="the .pth or .pkl file to write")
     add("--prefix", help="the keys' prefix, if the file holds several ResNets")
 
-    check = command("check-data", "Check VOC-format data sets without training.")
+    check = command("check-data", "Check VOC and COCO data sets without training.")
     add = check.add_argument
     add("--voc-root", default="", metavar="DIR", help="a folder to check in place of a config's")
     add("--split", action="append", help="a split of it; repeatable (default: all that it has)")
+    add("--coco-json", action="append", metavar="FILE", help="a COCO file to check; repeatable")
+    add("--image-root", default="", metavar="DIR", help="its images (default: beside the file)")
     add("--decode", action="store_true", help="also decode every image")
     _add_config(check, required=False)
     return parser

@@ -3,11 +3,24 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
+from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
-from ..core.errors import Check, InputError, problems_of
-from .catalog import is_voc
+from ..compat import get_logger
+from ..core.errors import Check, InputError, problems_of, some
+from .catalog import Prepared
+from .entries import COCOEntry, Entry, Records, StockEntry, VOCEntry
+from .holdout import source_of
+from .images import read_header
+from .overlap import ImageSet
+from .text import brief, fold
+
+logger = get_logger(__name__)
+
+_SAMPLED_HEADERS = 200
+_COCO_KEYPOINTS = 17
 
 
 def dataset_checks(
@@ -17,23 +30,63 @@ def dataset_checks(
     prepare: Callable[[str], object],
     class_count: tuple[str, int] | None,
 ) -> list[Check]:
-    """The checks for a run's training and test sets.
+    """The checks for a run's training and test sets, to be run in their order.
 
     Args:
-        prepare: registers a name, or raises an `InputError` that says why it cannot.
+        prepare: registers a name, or raises an `InputError` that says why it cannot. If it returns
+            what `prepare_dataset` does, the held-out part and the model's needs are checked too.
         class_count: the config key that sets the model's number of classes, and its value.
     """
+    images: dict[bool, dict[str, ImageSet]] = {True: {}, False: {}}  # by whether it is for training
 
     def check(name: str) -> None:
-        prepare(name)
-        _check_paths(name)
-        checks: list[Check] = [partial(_check_records, name, training=name in train)]
+        result = prepare(name)
+        prepared = result if isinstance(result, Prepared) else None
+        checks: list[Check] = []
+        for training, names in ((True, train), (False, test)):
+            part = name if prepared is None else prepared.train if training else prepared.test
+            if name in names and (records := load_records(part)) is not None:
+                images[training][part] = found = ImageSet(records)
+                checks.append(partial(_check_images, part, found))
+                checks.append(partial(_check_boxes, part, records, training))
+                if prepared is not None:
+                    checks.append(partial(_check_needs, prepared.cfg, part, records, training))
         if class_count is not None:
             checks.append(partial(_check_class_count, name, *class_count))
+        if prepared is not None and train and test and name == train[0]:
+            _warn_if_holdout_is_unused(prepared.cfg)
         if problems := problems_of(checks):
             raise InputError("\n".join(problems))
 
-    return [partial(check, name) for name in dict.fromkeys([*train, *test])]
+    return [
+        *(partial(check, name) for name in dict.fromkeys([*train, *test])),
+        lambda: _check_same_classes([*images[True], *images[False]], len(images[True])),
+        partial(_check_overlap, images[True], images[False]),
+    ]
+
+
+def _entry(name: str) -> object:
+    return DatasetCatalog.data.get(source_of(name))
+
+
+def load_records(name: str) -> Records | None:
+    """The set's dicts, or None if it is not a list of dicts, as a user's own set may not be."""
+    _check_paths(source_of(name))
+    if name not in DatasetCatalog:
+        return None
+    try:
+        records = DatasetCatalog.get(name)
+    except InputError:
+        raise
+    except (AssertionError, OSError, KeyError, ValueError) as error:
+        if not isinstance(_entry(name), StockEntry):
+            raise
+        raise InputError(
+            f"detectron2 cannot load the data set {name!r} ({type(error).__name__}: "
+            f"{brief(error, 300)}). Check its files, or for a built-in name DETECTRON2_DATASETS."
+        ) from None
+    is_plain = isinstance(records, list) and all(isinstance(record, dict) for record in records)
+    return records if is_plain else None
 
 
 def _check_paths(name: str) -> None:
@@ -47,17 +100,76 @@ def _check_paths(name: str) -> None:
             )
 
 
-def _check_records(name: str, *, training: bool) -> None:
-    """Reading a VOC folder checks its files. A COCO file tells its classes only once it is read."""
-    metadata = MetadataCatalog.get(name)
-    if not (is_voc(name) or (metadata.get("json_file") and metadata.get("thing_classes") is None)):
+def _check_images(name: str, images: ImageSet) -> None:
+    """For detectron2's loaders. Ours check each image, and a user's may name more than files."""
+    if not images.paths and isinstance(_entry(name), Entry):
+        raise InputError(f"The data set {name!r} has no images. Check its files.")
+    if not isinstance(_entry(name), StockEntry):
         return
-    if not any(record.get("annotations") for record in DatasetCatalog.get(name)):
-        use = "learn from" if training else "score against"
+    if images.missing:
         raise InputError(
-            f"The data set {name!r} has no boxes, so there is nothing to {use}. Check that its "
-            "annotation files are in place; `d2-syncbn check-data` shows what was found."
+            f"The data set {name!r} lacks {len(images.missing)} of its images: "
+            f"{some(images.missing)}. Add them, or check the set's image folder."
         )
+    for path in images.paths[:: len(images.paths) // _SAMPLED_HEADERS + 1]:
+        if "://" not in path and read_header(Path(path)).file_name != str(Path(path)):
+            raise InputError(
+                f"{path} is a TIFF with an EXIF rotation, which detectron2's loader applies twice. "
+                "Name the COCO file by its path, or save the images upright."
+            )
+
+
+def _check_boxes(name: str, records: Records, training: bool) -> None:
+    # A built-in test set may have no labels, since it is scored on a server.
+    is_stock_coco = isinstance(_entry(name), StockEntry) and all(
+        "annotations" in r for r in records
+    )
+    is_custom = training or not source_of(name).startswith(("coco_", "lvis_", "cityscapes_"))
+    if not (isinstance(_entry(name), VOCEntry | COCOEntry) or (is_stock_coco and is_custom)):
+        return
+    if all(obj.get("iscrowd") for record in records for obj in record["annotations"]):
+        use = "learn from" if training else "score against"
+        only_crowds = any(record["annotations"] for record in records)
+        advice = (
+            'All its annotations have "iscrowd": 1. Set that to 0 for single objects.'
+            if only_crowds
+            else "Check that its annotation files are in place; `d2-syncbn check-data` shows what "
+            "was found."
+        )
+        raise InputError(
+            f"The data set {name!r} has no boxes, so there is nothing to {use}. {advice}"
+        )
+
+
+def _check_needs(cfg: CfgNode, name: str, records: Records, training: bool) -> None:
+    """Refuse a set that lacks the masks or keypoints that the model learns or predicts."""
+    is_coco = isinstance(_entry(name), COCOEntry)
+    if not (is_coco or (training and isinstance(_entry(name), VOCEntry))):
+        return
+    model, objects = cfg.MODEL, [obj for record in records for obj in record["annotations"]]
+    if training:
+        objects = [obj for obj in objects if not obj.get("iscrowd")]
+    for key, field in (("MASK_ON", "segmentation"), ("KEYPOINT_ON", "keypoints")):
+        if model[key] and (lacking := sum(field not in obj for obj in objects)):
+            raise InputError(
+                f"MODEL.{key} is True, and {lacking} of {len(objects)} objects of {name!r} have "
+                f'no "{field}". Add it, or set MODEL.{key} to False.'
+            )
+    has_run_lengths = any(isinstance(obj.get("segmentation"), dict) for obj in objects)
+    if training and model.MASK_ON and has_run_lengths and cfg.INPUT.MASK_FORMAT != "bitmask":
+        raise InputError(f"{name!r} has run-length masks. Set INPUT.MASK_FORMAT to bitmask.")
+    if model.KEYPOINT_ON and objects:
+        count = len(objects[0]["keypoints"]) // 3
+        if count != model.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS:
+            raise InputError(
+                f"{name!r} has {count} keypoints. Set MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS "
+                f"to {count}."
+            )
+        if not training and (len(cfg.TEST.KEYPOINT_OKS_SIGMAS) or _COCO_KEYPOINTS) != count:
+            raise InputError(
+                f"{name!r} has {count} keypoints. Give TEST.KEYPOINT_OKS_SIGMAS one tolerance for "
+                "each, such as 0.05."
+            )
 
 
 def _check_class_count(name: str, key: str, count: int) -> None:
@@ -66,4 +178,48 @@ def _check_class_count(name: str, key: str, count: int) -> None:
         raise InputError(
             f"{key} is {count}, and the data set {name!r} has {len(classes)} classes. Set it to "
             f"{len(classes)}."
+        )
+
+
+def _check_same_classes(names: list[str], training_count: int) -> None:
+    """A class id must mean the same in every set of a run."""
+    classes = {name: MetadataCatalog.get(name).get("thing_classes") for name in names}
+    named = [name for name in names if classes[name]]
+    for number, name in enumerate(named[1:] if training_count else (), 1):
+        first, other = classes[named[0]], classes[name]
+        if number >= training_count:  # a test set may spell them otherwise
+            first, other = [fold(str(n)) for n in first], [fold(str(n)) for n in other]
+        has_file = any(isinstance(_entry(n), COCOEntry) for n in (named[0], name))
+        if first != other and (has_file or number < training_count or set(first) == set(other)):
+            first, other = (some(map(brief, classes[n]), 10) for n in (named[0], name))
+            raise InputError(
+                f"{named[0]!r} has the classes {first}, and {name!r} has {other}. Give both the "
+                "same classes in the same order."
+            )
+
+
+def _warn_if_holdout_is_unused(cfg: CfgNode) -> None:
+    names = cfg.DATASETS
+    is_applied = any(name in names.TEST or source_of(name) != name for name in names.TRAIN)
+    if names.HOLDOUT and not is_applied:
+        logger.warning("DATASETS.HOLDOUT is ignored, because no set is in both TRAIN and TEST.")
+
+
+def _check_overlap(train: dict[str, ImageSet], test: dict[str, ImageSet]) -> None:
+    for name, images in test.items():
+        if not (shared := images.shared_with(train.values())):
+            continue
+        for other, theirs in train.items():
+            is_same = name != other and len(shared) == len(images.paths) == len(theirs.paths)
+            if is_same and len(images.shared_with([theirs])) == len(shared):
+                raise InputError(
+                    f"The training set {other!r} and the test set {name!r} are the same "
+                    f"{len(shared)} images, so the score would mean nothing. Name one set in both "
+                    "DATASETS.TRAIN and DATASETS.TEST, and set DATASETS.HOLDOUT to the share to "
+                    "keep for testing, such as 0.2."
+                )
+        logger.warning(
+            f"{len(shared)} of the {len(images.paths)} images of the test set {name!r} are also "
+            f"trained on, so its score is too high: {some(map(os.path.basename, shared), 3)}. "
+            "DATASETS.HOLDOUT divides a set that is named in both TRAIN and TEST."
         )

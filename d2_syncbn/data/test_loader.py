@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from detectron2.config import CfgNode, configurable
-from detectron2.data import DatasetFromList, build_detection_test_loader
+from detectron2.data import DatasetFromList, get_detection_dataset_dicts
 from torch.utils.data import Dataset
 
 from ..config import editable_copy
 from ..core.comm.collectives import all_gather_objects, failing_together, get_rank, get_world_size
 from .catalog import prepare_dataset
+from .mappers import build_test_mapper
 from .workers import ShieldedLoader, map_record
 
 PADDING_KEY = "is_padding"
@@ -53,11 +54,13 @@ def pad_evenly(loader: Any) -> Iterable[list[Any]]:
 
 
 def _from_config(cfg: CfgNode, dataset_name: str, *, mapper: Any = None) -> dict[str, Any]:
-    prepare_dataset(cfg, dataset_name)
-    stock = build_detection_test_loader.from_config(cfg, dataset_name, mapper)
+    part = prepare_dataset(cfg, dataset_name).test
+    proposals = None
+    if cfg.MODEL.LOAD_PROPOSALS:
+        proposals = [cfg.DATASETS.PROPOSAL_FILES_TEST[list(cfg.DATASETS.TEST).index(dataset_name)]]
     return {
-        "dataset": stock["dataset"],
-        "mapper": stock["mapper"],
+        "dataset": get_detection_dataset_dicts([part], False, proposal_files=proposals),
+        "mapper": mapper or build_test_mapper(cfg),
         "num_workers": cfg.DATALOADER.NUM_WORKERS,
         "pad": editable_copy(cfg).SOLVER.PARALLEL == "FSDP",
     }

@@ -3,20 +3,28 @@
 import os
 
 from detectron2.config import CfgNode, configurable
-from detectron2.data import MetadataCatalog
-from detectron2.evaluation import DatasetEvaluator
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.evaluation import DatasetEvaluator, DatasetEvaluators
 
 from ..core.errors import InputError
 from ..data.catalog import adopt, prepare_dataset
-from .count_once import CountOnceCOCOEvaluator
+from ..data.text import file_names
+from .coco import CountOnceCOCOEvaluator
+from .panoptic import PanopticEvaluator
+from .semantic import SemanticEvaluator
 from .voc import VOCEvaluator
+
+_SEMANTIC = ("sem_seg", "cityscapes_sem_seg")
+_PANOPTIC = ("coco_panoptic_seg", "cityscapes_panoptic_seg")
+_TYPES = ("pascal_voc", "coco", *_SEMANTIC, *_PANOPTIC)
 
 
 def _from_config(cfg: CfgNode, dataset_name: str) -> dict[str, object]:
-    prepare_dataset(cfg, dataset_name)
+    names = list(dict.fromkeys([*cfg.DATASETS.TEST, dataset_name]))
+    folder = file_names(names)[names.index(dataset_name)]
     return {
-        "dataset_name": dataset_name,
-        "output_dir": os.path.join(cfg.OUTPUT_DIR, "inference", dataset_name),
+        "dataset_name": prepare_dataset(cfg, dataset_name).test,
+        "output_dir": os.path.join(cfg.OUTPUT_DIR, "inference", folder),
         "kpt_oks_sigmas": cfg.TEST.KEYPOINT_OKS_SIGMAS,
     }
 
@@ -25,23 +33,45 @@ def _from_config(cfg: CfgNode, dataset_name: str) -> dict[str, object]:
 def build_evaluator(
     dataset_name: str, *, output_dir: str | None = None, kpt_oks_sigmas: tuple[float, ...] = ()
 ) -> DatasetEvaluator:
-    """The count-once evaluator for the set's ``evaluator_type``: VOC's, or COCO's by default.
+    """The evaluator for the set's ``evaluator_type``, which counts each image once.
 
-    Call it as ``build_evaluator(cfg, dataset_name)``, or with the name alone.
+    Call it as ``build_evaluator(cfg, dataset_name)``, or with the name alone. A set without that
+    metadata gets COCO's. A panoptic set also gets COCO's and the semantic one, if it has their
+    ground truth.
     """
-    if evaluator_type(dataset_name) == "pascal_voc":
+    adopt(dataset_name)
+    kind = evaluator_type(dataset_name)
+    if kind == "pascal_voc":
         return VOCEvaluator(dataset_name, output_dir=output_dir)
-    return CountOnceCOCOEvaluator(
-        dataset_name, output_dir=output_dir, kpt_oks_sigmas=kpt_oks_sigmas
-    )
+    if kind in _SEMANTIC:
+        return SemanticEvaluator(dataset_name)
+    options = {"output_dir": output_dir, "kpt_oks_sigmas": kpt_oks_sigmas}
+    if kind == "coco":
+        return CountOnceCOCOEvaluator(dataset_name, **options)
+    evaluators: list[DatasetEvaluator] = [PanopticEvaluator(dataset_name)]
+    fields = DatasetCatalog.get(dataset_name)[0].keys()
+    if "sem_seg_file_name" in fields:
+        evaluators.append(SemanticEvaluator(dataset_name))
+    if "annotations" in fields:
+        evaluators.append(CountOnceCOCOEvaluator(dataset_name, **options))
+    return DatasetEvaluators(evaluators)
 
 
 def evaluator_type(dataset_name: str) -> str:
-    adopt(dataset_name)
-    kind = MetadataCatalog.get(dataset_name).get("evaluator_type", "coco")
-    if kind not in ("pascal_voc", "coco"):
+    """The set's ``evaluator_type``, or an `InputError` if we cannot evaluate the set."""
+    if dataset_name in DatasetCatalog:  # else loading the set says what is wrong with its name
+        adopt(dataset_name)
+    metadata = MetadataCatalog.get(dataset_name)
+    kind = metadata.get("evaluator_type", "coco")
+    if kind not in _TYPES:
         raise InputError(
-            f"{dataset_name!r} has the evaluator_type {kind!r}, and only 'pascal_voc' and 'coco' "
-            "are built in. Override build_evaluator in a subclass of SyncBNTrainer."
+            f"{dataset_name!r} has the evaluator_type {kind!r}, and only {', '.join(_TYPES)} are "
+            "built in. Override build_evaluator in a subclass of SyncBNTrainer."
+        )
+    needed = ("stuff_classes", "ignore_label") if kind in _SEMANTIC else ()
+    if lacking := [key for key in needed if metadata.get(key) is None]:
+        raise InputError(
+            f"The metadata of {dataset_name!r} lacks {' and '.join(lacking)}, which its evaluation "
+            "needs. Set that where the set is registered."
         )
     return kind

@@ -8,14 +8,15 @@ import numpy as np
 from detectron2.data import MetadataCatalog
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils.file_io import PathManager
-from tabulate import tabulate
 
 from ..compat import get_logger
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.comm.gather import gather_on_main
 from ..core.errors import InputError
 from ..data.catalog import voc_ground_truth
+from ..data.text import file_names
 from .count_once import without_padding
+from .table import class_table
 from .voc_metric import Boxes, average_precisions
 
 logger = get_logger(__name__)
@@ -114,15 +115,10 @@ class VOCEvaluator(DatasetEvaluator):
         return {"bbox": results}
 
     def _log(self, columns: dict[str, np.ndarray], has_truth: np.ndarray) -> None:
-        rows = [
-            [
-                name,
-                *(f"{v[n]:.2f}" if has_truth[n] else "no ground truth" for v in columns.values()),
-            ]
-            for n, name in enumerate(self._metadata.thing_classes)
-        ]
         kind = "11-point" if self._metadata.get("year") == 2007 else "all-point"
-        table = tabulate(rows, ["class", *columns], "pipe", disable_numparse=True)
+        table = class_table(
+            self._metadata.thing_classes, {k: v.tolist() for k, v in columns.items()}
+        )
         logger.info(f"{kind} AP on {len(self._ids)} images of {self._name}:\n{table}")
         if not has_truth.all():
             logger.warning(
@@ -133,13 +129,14 @@ class VOCEvaluator(DatasetEvaluator):
     def _write_submission(self, folder: str, detections: Boxes, scores: np.ndarray) -> None:
         PathManager.mkdirs(folder)
         pixels = detections.xyxy + np.array([1, 1, 0, 0])
-        for label, name in enumerate(self._metadata.thing_classes):
+        [split] = file_names([os.path.basename(self._metadata.split).removesuffix(".txt")])
+        for label, name in enumerate(file_names(self._metadata.thing_classes)):
             chosen = detections.classes == label
             rows = zip(*(part[chosen].tolist() for part in (detections.images, scores, pixels)))
             text = "".join(
                 f"{self._ids[image]} {score:.9g} {x0:.4f} {y0:.4f} {x1:.4f} {y1:.4f}\n"
                 for image, score, (x0, y0, x1, y1) in rows
             )
-            file_name = f"comp4_det_{self._metadata.split}_{name}.txt".replace("/", "_")
+            file_name = f"comp4_det_{split}_{name}.txt"
             with PathManager.open(os.path.join(folder, file_name), "wb") as file:
-                file.write(text.encode())
+                file.write(text.encode(errors="surrogateescape"))

@@ -164,3 +164,30 @@ def _padded_lengths(rank):
 
 def test_a_rank_without_a_test_image_gets_padding():
     assert run_ranks(3, _padded_lengths) == [[(0, False)], [(1, False)], [(0, True)]]
+
+
+def test_class_names_stay_text_in_file_names_and_tables(tmp_path, log):
+    from PIL import Image
+
+    names = ["a/b", "a_b", "x|y", "行" * 90, "行" * 91, "K", "k", "007"]
+    box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>10</xmax><ymax>10</ymax></bndbox>"
+    xml = "".join(f"<object><name>{name}</name>{box}</object>" for name in names)
+    (tmp_path / "a.xml").write_bytes(f"<annotation>{xml}</annotation>".encode())
+    Image.new("L", (20, 20)).save(tmp_path / "a.png")
+    coco = {"images": [{"id": "a", "file_name": "a.png"}]}
+    coco["categories"] = [{"id": n, "name": name} for n, name in enumerate(names)]
+    coco["annotations"] = [
+        {"image_id": "a", "category_id": n, "bbox": [0, 0, 10, 10]} for n in range(8)
+    ]
+    (tmp_path / "a.json").write_text(json.dumps(coco))
+    found = Instances((20, 20), scores=torch.ones(8), pred_classes=torch.arange(8))
+    found.pred_boxes = Boxes(torch.tensor([[0, 0, 10, 10]] * 8))
+    for name in (str(tmp_path / "a.json"), register(tmp_path, "all", 2012, names)):
+        log.clear()
+        evaluator = build_evaluator(name, output_dir=str(tmp_path / "out"))
+        scores = evaluate(evaluator, [({"image_id": "a"}, {"instances": found})])["bbox"]
+        assert [scores[f"AP-{label}"] for label in names] == pytest.approx([100] * 8)
+        [table] = [text for text in log.messages if "| class" in text]
+        assert len({row.replace(r"\|", "").count("|") for row in table.splitlines()[1:]}) == 1
+        assert "| 007 " in table
+    assert len({path.name.lower() for path in tmp_path.glob("out/comp4_det_all_*.txt")}) == 8

@@ -1,16 +1,16 @@
 """Finding the images, annotation files and splits of a VOC-format folder."""
 
 import os
-import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cached_property
 from pathlib import Path
 
 from ...core.errors import InputError, some
-from .xml import decode, fold
+from ..images import IMAGE_SUFFIXES, find_files
+from ..text import brief, fold
+from .splits import read_lines, resolve_lines
 
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
-_LAST_COLUMN = re.compile(r"[\s,;]+[-+]?[01]$")
+_USUAL_SPLITS = ("train", "trainval", "valid", "val", "test")
 
 
 def _subfolder(parent: Path, *names: str) -> Path | None:
@@ -30,7 +30,7 @@ def _split_files(root: Path) -> dict[str, Path]:
 
 
 def _split_folders(root: Path) -> list[str]:
-    """Both root/train/images and root/images/train are in use."""
+    """The splits that are subfolders, as root/train/images or as root/images/train."""
     parents = (root, _image_folder(root))
     names = ("train", "valid", "val", "test")
     return [name for name in names if any(_subfolder(parent, name) for parent in parents)]
@@ -44,8 +44,27 @@ def list_splits(dirname: str | os.PathLike[str]) -> list[str]:
     """The folder's splits, without per-class lists such as car_train."""
     root = Path(dirname).expanduser()
     files = _split_files(root)
-    main = [name for name in files if name.partition("_")[2] not in files]
-    return main or _split_folders(root) or ["all"]
+    splits: dict[str, None] = {}
+    for name in files:
+        last = name.rpartition("_")[2]
+        if name == last or not {last, name.partition("_")[2]} & files.keys():
+            splits[last if last in _USUAL_SPLITS else name] = None
+    return list(splits) or _split_folders(root) or ["all"]
+
+
+def _lists_of(split: str, root: Path, files: dict[str, Path]) -> list[Path]:
+    """The split's own file, a list file given by its path, or VoTT's one file for each class."""
+    if split in files:
+        return [files[split]]
+    for path in (Path(split).expanduser(), root / split):
+        if (path.suffix or os.sep in split) and os.path.isfile(path):
+            return [path]
+    if split.lower().endswith(".txt"):
+        raise InputError(
+            f"The list file {brief(split, 200)} does not exist, here or in {root}. Check its path."
+        )
+    is_usual = split in _USUAL_SPLITS
+    return [path for name, path in files.items() if is_usual and name.endswith(f"_{split}")]
 
 
 class _Files:
@@ -54,15 +73,8 @@ class _Files:
     def __init__(self, folder: Path, suffixes: tuple[str, ...]) -> None:
         self.folder = folder
         self.by_id: dict[str, list[Path]] = defaultdict(list)
-        for parent, folders, names in os.walk(folder, followlinks=True):
-            # Left behind by macOS and Jupyter, with copies that are not data.
-            folders[:] = sorted(f for f in folders if not f.startswith((".", "__MACOSX")))
-            prefix = Path(parent).relative_to(folder).as_posix()
-            for name in sorted(names):
-                stem, suffix = os.path.splitext(name)
-                if suffix.lower() in suffixes and not name.startswith("."):
-                    image_id = stem if prefix == "." else f"{prefix}/{stem}"
-                    self.by_id[image_id].append(Path(parent, name))
+        for image_id, path in find_files(folder, suffixes):
+            self.by_id[image_id].append(path)
 
     @cached_property
     def _by_folded_id(self) -> dict[str, list[str]]:
@@ -88,17 +100,19 @@ class VOCFolder:
     def __init__(self, dirname: str | os.PathLike[str], split: str) -> None:
         self.root = Path(dirname).expanduser()
         files, folders = _split_files(self.root), _split_folders(self.root)
-        self.split_file = files.get(split)
-        outer = None if files else _subfolder(self.root, split)
-        inner = None if files or outer else _subfolder(_image_folder(self.root), split)
+        self.lists = _lists_of(split, self.root, files)
+        outer = None if files or self.lists else _subfolder(self.root, split)
+        inner = (
+            None if files or self.lists or outer else _subfolder(_image_folder(self.root), split)
+        )
         own_folder = outer or inner
-        if not (self.split_file or own_folder) and (files or folders):
+        if not (self.lists or own_folder) and (files or folders):
             raise InputError(
                 f"{self.root} has no split {split!r}. Use one of {some(list_splits(self.root), 8)}."
             )
-        self.is_whole_folder = self.split_file is None and own_folder is None
+        self.is_entire_folder = not self.lists and own_folder is None
         base = outer or self.root
-        self.images = _Files(inner or _image_folder(base), _IMAGE_SUFFIXES)
+        self.images = _Files(inner or _image_folder(base), IMAGE_SUFFIXES)
         places = [_subfolder(base, name) for name in ("Annotations", "labels")]
         if inner:
             places = [place and (_subfolder(place, split) or place) for place in places]
@@ -109,29 +123,19 @@ class VOCFolder:
         self._shares_annotations = inner is not None and self.annotations.folder.name != inner.name
         self._has_own_folder = own_folder is not None
 
-    def ids(self) -> list[str]:
-        """The split's image ids in order, repeats included."""
-        if self.split_file is None:
+    def ids(self) -> Counter[str]:
+        """The split's image ids in order, and how often each is listed."""
+        if not self.lists:
             unmatched = (i for i in self.annotations.by_id if self.images.match(i) is None)
-            return sorted([*self.images.by_id, *(() if self._shares_annotations else unmatched)])
-        try:
-            text = decode(self.split_file.read_bytes())
-        except InputError as error:
-            raise InputError(f"{self.split_file}: {error}") from None
-        lines = (line.replace("\ufeff", "").strip().strip("\x1a") for line in text.splitlines())
-        return [self._resolve(line) for line in lines if line]
+            extra = () if self._shares_annotations else unmatched
+            return Counter(sorted([*self.images.by_id, *extra]))
+        ids: Counter[str] = Counter()
+        for path in self.lists:  # the files of two classes list the same image, which is no repeat
+            ids |= resolve_lines(read_lines(path), self._match)
+        return ids
 
-    def _resolve(self, line: str) -> str:
-        """Ids may hold spaces and dots, so the files decide what is a column or an extension."""
-        readings = []
-        for text in (line, _LAST_COLUMN.sub("", line)):
-            text = text.strip('"').replace("\\", "/")
-            stem, suffix = os.path.splitext(text)
-            readings += [text, stem] if suffix.lower() in (*_IMAGE_SUFFIXES, ".xml") else [text]
-        for reading in (*readings, *(text.rpartition("/")[2] for text in readings)):
-            if found := self.images.match(reading) or self.annotations.match(reading):
-                return found
-        return readings[-1]
+    def _match(self, image_id: str) -> str | None:
+        return self.images.match(image_id) or self.annotations.match(image_id)
 
     def check_names_pair_up(self) -> None:
         xml_ids = self.annotations.by_id
@@ -142,6 +146,6 @@ class VOCFolder:
             )
 
     def all_annotation_files(self) -> list[Path]:
-        """Those of every split, so that all splits find the same classes."""
+        """The XML files of every split, so that all splits find the same classes."""
         files = _Files(self.root, (".xml",)) if self._has_own_folder else self.annotations
         return [path for paths in files.by_id.values() for path in paths]

@@ -1,9 +1,8 @@
 """Reading one VOC annotation file, however it was saved."""
 
-import codecs
 import math
 import re
-import unicodedata
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError
@@ -11,6 +10,8 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml import DefusedXmlException, ElementTree
 
 from ...core.errors import InputError
+from ..geometry import check_in_pixels
+from ..text import STRAY, as_western, brief, class_name, decode, read_bytes
 
 MAX_XML_BYTES = 16 << 20
 
@@ -35,33 +36,6 @@ class VOCAnnotation:
     objects: list[VOCObject]
 
 
-def fold(name: str) -> str:
-    """What is left of a class or file name without case, spacing and Unicode form."""
-    return unicodedata.normalize("NFC", " ".join(name.split())).casefold()
-
-
-def decode(data: bytes) -> str:
-    """Text by its byte-order mark, else its declared encoding, else UTF-8, else Windows-1252."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:2]:
-        encodings = ["utf-16-le" if data[0] else "utf-16-be"]
-    else:
-        encodings = ["utf-8-sig", "cp1252", "latin-1"]
-        declared = _ENCODING.match(data)
-        # A declaration that reads as ASCII is not in UTF-16, whatever it says.
-        if declared and not declared[1].lower().startswith(b"utf"):
-            encodings.insert(0, declared[1].decode())
-    for encoding in encodings:
-        try:
-            return data.decode(encoding)
-        except (UnicodeError, LookupError):
-            continue
-    raise InputError(f"the text is not valid {encodings[0]}. Save it again as UTF-8.")
-
-
 def read_annotation(path: Path) -> VOCAnnotation:
     """Raises `InputError` with the cause; the caller adds the file's name."""
     root = _parse(path)
@@ -71,18 +45,27 @@ def read_annotation(path: Path) -> VOCAnnotation:
     for child in root:  # an <objects> wrapper would otherwise read as an image without boxes
         if _tag(child) != "object" and _children(child, "object"):
             raise InputError(f"<object> tags are inside <{_tag(child)}>. Move them up a level.")
-    return VOCAnnotation(_text(root, "filename"), _size(root), objects)
+    check_in_pixels([obj.box for obj in objects])
+    return VOCAnnotation(as_western(_text(root, "filename")), _size(root), objects)
+
+
+def _declared_encoding(data: bytes) -> str | None:
+    """The legacy encoding that the file declares, which expat itself cannot read if multi-byte.
+
+    Editors convert a file to UTF-8 and leave its declaration, so a declaration counts only if it
+    leaves no more stray bytes than UTF-8 does.
+    """
+    if (declared := _ENCODING.match(data)) and not declared[1].lower().startswith(b"utf"):
+        with suppress(LookupError, InputError):
+            name = declared[1].decode()
+            strays = [len(STRAY.findall(decode(data, encoding))) for encoding in (name, None)]
+            return name if strays[0] <= strays[1] else None
+    return None
 
 
 def _parse(path: Path) -> Element:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_XML_BYTES + 1) if path.stat().st_size > 1 << 16 else file.read()
-    except OSError as error:
-        raise InputError(f"it cannot be read ({error.strerror}). Restore the file.") from None
-    if len(data) > MAX_XML_BYTES:
-        raise InputError(f"it is over the limit of {MAX_XML_BYTES >> 20} MiB for one XML file.")
-    text = decode(data).rstrip("\0\x1a")
+    data = read_bytes(path, MAX_XML_BYTES, "one XML file")
+    text = decode(data, _declared_encoding(data)).rstrip("\0\x1a")
     if declaration := _DECLARATION.match(text):  # its line breaks stay, for the line numbers
         text = "\n" * declaration[0].count("\n") + text[declaration.end() :]
     try:
@@ -90,7 +73,7 @@ def _parse(path: Path) -> Element:
     except DefusedXmlException:
         raise InputError("it defines XML entities, which are refused. Write them out.") from None
     except ParseError as error:
-        raise InputError(f"the XML is broken ({error}). Mend it or export it again.") from None
+        raise InputError(f"the XML is broken ({error}). Fix it or export it again.") from None
 
 
 def _tag(element: Element) -> str:
@@ -113,7 +96,9 @@ def _number(parent: Element, tag: str, where: str) -> float:
     except ValueError:
         value = math.nan
     if not math.isfinite(value):
-        raise InputError(f"<{tag}> of {where} is {text!r}. Write a number, such as 12 or 12.5.")
+        raise InputError(
+            f"<{tag}> of {where} is {brief(text)!r}. Write a number, such as 12 or 12.5."
+        )
     return value
 
 
@@ -134,7 +119,6 @@ def _object(element: Element, number: int) -> VOCObject:
         raise InputError(f"{where} has {len(boxes)} <bndbox> tags. Give it exactly one.")
     difficult = _text(element, "difficult").lower()
     if difficult not in (*_FLAGS, *_UNSET):
-        raise InputError(f"<difficult> of {where} is {difficult!r}. Write 0 or 1.")
+        raise InputError(f"<difficult> of {where} is {brief(difficult)!r}. Write 0 or 1.")
     box = tuple(_number(boxes[0], tag, where) for tag in ("xmin", "ymin", "xmax", "ymax"))
-    name = unicodedata.normalize("NFC", " ".join(name.split()))
-    return VOCObject(name, box, _FLAGS.get(difficult, False))
+    return VOCObject(class_name(name), box, _FLAGS.get(difficult, False))

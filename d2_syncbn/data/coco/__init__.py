@@ -1,0 +1,1 @@
+"""Reading JSON files in the COCO format."""

@@ -1,0 +1,88 @@
+"""The small values of a COCO file: numbers, ids, flags and categories."""
+
+import math
+import re
+from collections import Counter
+from typing import Any
+
+from ...core.errors import InputError, some
+from ..findings import Findings
+from ..text import brief, class_name
+
+_FLAGS = {"none": 0, "": 0, "0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
+_OTHER_SIDE = {"left": "right", "Left": "Right", "LEFT": "RIGHT", "l": "r", "L": "R"}
+_LEFT = re.compile(r"left|Left|LEFT|(?<![A-Za-z])[lL](?![a-z])")
+
+
+def numbers(values: Any, field: str) -> list[float]:
+    """A list of finite numbers, which may be written as strings."""
+    try:
+        result = [float(value) for value in values] if isinstance(values, list) else [math.nan]
+    except (TypeError, ValueError, OverflowError):
+        result = [math.nan]
+    if not math.isfinite(sum(result)):
+        raise InputError(f'"{field}" is {brief(values)}. Write numbers, such as 12 or 12.5.')
+    return result
+
+
+def identifier(entry: dict[str, Any], field: str) -> int | str:
+    """An id. 7, 7.0 and "7" are the same one."""
+    value = entry.get(field)
+    if type(value) is int:
+        return value
+    if not isinstance(value, str | float) or value == "":
+        raise InputError(f'"{field}" is {brief(value)}. Give it a number.')
+    whole = re.fullmatch(r"(0|-?[1-9]\d{0,30})(\.0)?", str(value).strip())
+    return int(whole[1]) if whole else str(value)
+
+
+def flag(entry: dict[str, Any], field: str) -> int:
+    value = _FLAGS.get(str(entry.get(field)).strip().lower())
+    if value is None:
+        raise InputError(f'"{field}" is {brief(entry[field])}. Write 0 or 1.')
+    return value
+
+
+def read_categories(
+    entries: list[dict[str, Any]], used: set[str], findings: Findings
+) -> dict[int | str, dict[str, Any]]:
+    """The categories by their id in the file, in order. Ids that are text get numbers.
+
+    Args:
+        used: the category ids that annotations have, as text.
+    """
+    found: dict[int | str, dict[str, Any]] = {}
+    for number, entry in enumerate(entries, 1):
+        try:
+            key = identifier(entry, "id")
+            name = class_name("" if entry.get("name") is None else str(entry["name"]))
+            if key in found or not name:
+                raise InputError("it has no name, or the id of another. Give it its own of both.")
+        except InputError as error:
+            findings.error(f"category {number}: {error}")
+            continue
+        if str(key) not in used and _is_roboflow_parent(entry, entries):
+            findings.note("categories that only group the others, left out", name)
+            continue
+        points = entry.get("keypoints")
+        points = [str(point) for point in points] if isinstance(points, list) else []
+        found[key] = {"name": name, "keypoints": points}
+    counts = Counter(category["name"] for category in found.values())
+    if repeated := [brief(name) for name, count in counts.items() if count > 1]:
+        findings.error(f"several categories are named {some(repeated)}. Give each its own name.")
+    order = sorted(found, key=lambda key: (isinstance(key, str), key))
+    ids = order if all(isinstance(key, int) for key in order) else range(1, len(order) + 1)
+    return {key: {**found[key], "id": number} for key, number in zip(order, ids)}
+
+
+def _is_roboflow_parent(entry: dict[str, Any], entries: list[dict[str, Any]]) -> bool:
+    """Roboflow lists the project's name as a first category, and as the parent of all others."""
+    if entry.get("supercategory") != "none" or len(entries) < 2:
+        return False
+    return all(other is entry or other.get("supercategory") == entry["name"] for other in entries)
+
+
+def flip_pairs(names: list[str]) -> list[tuple[str, str]]:
+    """The keypoints that swap places when an image is mirrored, such as left_eye and right_eye."""
+    pairs = [(name, _LEFT.sub(lambda side: _OTHER_SIDE[side[0]], name, 1)) for name in names]
+    return [(left, right) for left, right in pairs if left != right and right in names]

@@ -1,0 +1,141 @@
+"""Turning one annotation, as a labelling tool wrote it, into a complete COCO annotation."""
+
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as rle
+
+from ...core.errors import InputError
+from ..geometry import Box, Note, clip_box, order_corners, rotate_box, rotate_point
+from ..text import brief
+from .fields import flag, numbers
+
+Size = tuple[int, int]
+
+
+def written_box(entry: dict[str, Any]) -> list[float] | None:
+    """The x, y, width and height as written, if they are."""
+    if entry.get("bbox") in (None, []):
+        return None
+    box = numbers(entry["bbox"], "bbox")
+    if len(box) != 4:
+        raise InputError(f'"bbox" is {brief(box)}. Write [x, y, width, height].')
+    return box
+
+
+def complete(
+    entry: dict[str, Any], size: Size, turn: int | None, keypoint_count: int, note: Note
+) -> dict[str, Any] | None:
+    """The annotation's geometry, area and iscrowd, or None if nothing of it is in the image.
+
+    Args:
+        size: the image's width and height after its EXIF rotation.
+        turn: the EXIF orientation that the annotation still needs.
+    """
+    result: dict[str, Any] = {"iscrowd": flag(entry, "iscrowd") or flag(entry, "ignore")}
+    if mask := _mask(entry.get("segmentation"), size, turn, note):
+        result["segmentation"] = mask
+    if keypoint_count:
+        points = _keypoints(entry.get("keypoints"), keypoint_count, size, turn)
+        result |= {"keypoints": points, "num_keypoints": sum(v > 0 for v in points[2::3])}
+    written = written_box(entry)
+    if written is None:
+        box = _bounds(result)
+    else:
+        x, y, width, height = written
+        box = order_corners((x, y, x + width, y + height), note)
+        box = box if turn is None else rotate_box(box, turn, size)
+    if box[0] == box[2] or box[1] == box[3]:
+        note("boxes without width or height, dropped")
+        return None
+    if (inside := clip_box(box, size, note)) is None:
+        return None
+    result["bbox"] = [inside[0], inside[1], inside[2] - inside[0], inside[3] - inside[1]]
+    if written and turn is None and inside == box and min(written) >= 0:
+        result["bbox"] = written  # to the bit
+    return result | {"area": _area(entry, result, size)}
+
+
+def _area(entry: dict[str, Any], result: dict[str, Any], size: Size) -> float:
+    if entry.get("area") not in (None, "") and (area := numbers([entry["area"]], "area")[0]) > 0:
+        return area
+    mask = result.get("segmentation")
+    if mask is None:
+        return result["bbox"][2] * result["bbox"][3]
+    if isinstance(mask, list):
+        mask = rle.merge(rle.frPyObjects(mask, size[1], size[0]))
+    return float(rle.area(mask))
+
+
+def _bounds(result: dict[str, Any]) -> Box:
+    """The box of an annotation that gives only a mask or keypoints."""
+    mask = result.get("segmentation")
+    if isinstance(mask, dict):
+        x, y, width, height = rle.toBbox(mask).tolist()
+        return x, y, x + width, y + height
+    if mask:
+        points = np.concatenate(mask).reshape(-1, 2)
+    else:
+        points = np.reshape(result.get("keypoints", []), (-1, 3))
+        points = points[points[:, 2] > 0, :2]
+    if not len(points):
+        raise InputError('it has no "bbox", and no mask or keypoints to take one from. Add it.')
+    (x0, y0), (x1, y1) = points.min(axis=0).tolist(), points.max(axis=0).tolist()
+    return x0, y0, x1, y1
+
+
+def _mask(written: Any, size: Size, turn: int | None, note: Note) -> Any:
+    if not written:
+        return None
+    if isinstance(written, dict):
+        return _run_lengths(written, size, turn)
+    is_nested = isinstance(written, list) and isinstance(written[0], list)
+    polygons = [numbers(part, "segmentation") for part in (written if is_nested else [written])]
+    valid = [part for part in polygons if len(part) >= 6 and len(part) % 2 == 0]
+    if len(valid) < sum(map(bool, polygons)):
+        note("polygons without three complete points, dropped")
+    if any(max(part) > 100 * max(size) or min(part) < -100 * max(size) for part in valid):
+        raise InputError('"segmentation" has a point far outside the image. Fix it.')
+    if turn is None:
+        return valid
+    return [
+        [value for x, y in zip(part[::2], part[1::2]) for value in rotate_point(x, y, turn, size)]
+        for part in valid
+    ]
+
+
+def _run_lengths(written: dict[str, Any], size: Size, turn: int | None) -> dict[str, Any]:
+    height, width = size[::-1] if turn is None else size
+    counts = written.get("counts")
+    if isinstance(counts, list):
+        counts = [int(count) for count in numbers(counts, "counts")]
+    fits = isinstance(counts, str) or (
+        isinstance(counts, list) and sum(counts) == height * width and min(counts) >= 0
+    )
+    if not fits or numbers(written.get("size"), "size") != [height, width]:
+        raise InputError(
+            f'the run-length mask does not fit the image: its "size" must be [{height}, {width}], '
+            'and its "counts" must add up to that. Export the file again.'
+        )
+    mask = {"size": [height, width], "counts": counts}
+    if isinstance(counts, list):
+        mask = rle.frPyObjects(mask, height, width)
+    if turn is not None:
+        pixels = rle.decode(mask).T[:: -1 if turn in (7, 8) else 1, :: -1 if turn in (6, 7) else 1]
+        mask = rle.encode(np.asfortranarray(pixels))
+    text = mask["counts"]
+    return {**mask, "counts": text.decode() if isinstance(text, bytes) else text}
+
+
+def _keypoints(written: Any, count: int, size: Size, turn: int | None) -> list[float]:
+    points = numbers(written or [0] * (3 * count), "keypoints")
+    if len(points) != 3 * count:
+        raise InputError(
+            f'"keypoints" has {len(points)} numbers, and the file\'s {count} keypoints take '
+            f"{3 * count}. Write x, y and visibility for each."
+        )
+    for n in range(0, len(points), 3):
+        if turn is not None and points[n + 2]:  # keypoints are pixel indices, not coordinates
+            x, y = rotate_point(points[n] + 0.5, points[n + 1] + 0.5, turn, size)
+            points[n : n + 2] = x - 0.5, y - 0.5
+    return points

@@ -1,0 +1,194 @@
+"""Checking a COCO file, and completing it so that detectron2's loader and evaluator can use it."""
+
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...core.errors import InputError, some
+from ..findings import Findings, with_progress
+from ..geometry import check_in_pixels, pending_rotation
+from ..images import read_header
+from ..text import brief, decode, read_bytes
+from .fields import flip_pairs, identifier, numbers, read_categories
+from .locate import ImageFinder
+from .objects import complete, written_box
+
+MAX_JSON_BYTES = 2 << 30
+
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class COCOFile:
+    text: str  # the completed file, with annotation ids from 1 and full image paths
+    metadata: dict[str, Any]
+    findings: Findings
+
+
+@contextmanager
+def temporary_json(text: str, name: str) -> Iterator[str]:
+    """The path of a file with this text, since detectron2 reads COCO data only from files."""
+    with tempfile.TemporaryDirectory(prefix="d2_syncbn-") as folder:
+        Path(folder, name).write_text(text, "ascii")
+        yield str(Path(folder, name))
+
+
+def read_coco(path: Path, image_root: str) -> COCOFile:
+    """Raises one `InputError` that lists the bad entries, each with its cause."""
+    images, annotations, categories = _load(path)
+    findings = Findings(str(path))
+    used = {str(entry.get("category_id")) for entry in annotations}
+    reader = _Reader(read_categories(categories, used, findings), annotations, findings)
+    by_id, objects = _index(images, annotations, findings)
+    findings.raise_errors()
+    finder = ImageFinder(path, image_root, [image["file_name"] for image in by_id.values()])
+    for image_id in with_progress(by_id, f"Reading {path}"):
+        name = by_id[image_id]["file_name"]
+        try:
+            reader.read(image_id, by_id[image_id], finder.find(name), objects[image_id])
+        except InputError as error:
+            findings.error(f"{brief(name)}: {error}")
+    reader.check_box_format()
+    findings.raise_errors()
+    metadata = {"image_root": str(finder.root), **reader.metadata()}
+    return COCOFile(json.dumps(reader.dataset()), metadata, findings)
+
+
+def _load(path: Path) -> list[list[Entry]]:
+    try:
+        data = json.loads(decode(read_bytes(path, MAX_JSON_BYTES, "a COCO file")).rstrip("\0\x1a"))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path}: the JSON is broken ({brief(error, 200)}). Fix it or export it again."
+        ) from None
+    if not isinstance(data, dict) or not data.get("images"):
+        raise InputError(
+            f'{path} has no "images". Export the set in the COCO format, which has lists of '
+            '"images", "annotations" and "categories".'
+        )
+    lists = {key: data.get(key) or [] for key in ("images", "annotations", "categories")}
+    for key, entries in lists.items():
+        if not isinstance(entries, list) or not all(isinstance(e, dict) for e in entries):
+            raise InputError(f'{path}: "{key}" is not a list of objects. Export it again as COCO.')
+    if any("segments_info" in entry for entry in lists["annotations"]):
+        raise InputError(
+            f"{path} has panoptic annotations. Register it with detectron2's "
+            "register_coco_panoptic_separated in a file that you pass to --import."
+        )
+    return list(lists.values())
+
+
+def _index(
+    images: list[Entry], annotations: list[Entry], findings: Findings
+) -> tuple[dict[Any, Entry], dict[Any, list[Entry]]]:
+    """The images by their id, and each one's annotations."""
+    by_id: dict[Any, Entry] = {}
+    for number, image in enumerate(images, 1):
+        try:
+            if not isinstance(image.get("file_name"), str) or "\0" in image["file_name"]:
+                raise InputError('it has no "file_name". Add it.')
+            if by_id.setdefault(identifier(image, "id"), image) is not image:
+                raise InputError(f"another image has its id, {brief(image['id'])}. Renumber one.")
+        except InputError as error:
+            findings.error(f"image {number}: {error}")
+    objects = defaultdict(list)
+    for number, entry in enumerate(annotations, 1):
+        try:
+            if (image_id := identifier(entry, "image_id")) not in by_id:
+                raise InputError(f"no image has its image_id, {brief(image_id)}. Add that image.")
+            objects[image_id].append(entry)
+        except InputError as error:
+            findings.error(f"annotation {number}: {error}")
+    return by_id, objects
+
+
+class _Reader:
+    def __init__(
+        self, categories: dict[Any, Entry], annotations: list[Entry], findings: Findings
+    ) -> None:
+        self._categories, self._findings = categories, findings
+        self._keypoints = self._keypoint_names(annotations)
+        self._images: list[Entry] = []
+        self._annotations: list[Entry] = []
+        self._files: set[str] = set()
+        self._boxes = self._overflowing = self._valid_as_corners = 0
+
+    def _keypoint_names(self, annotations: list[Entry]) -> list[str]:
+        lists = {tuple(c["keypoints"]) for c in self._categories.values() if c["keypoints"]}
+        first = next((e["keypoints"] for e in annotations if e.get("keypoints")), None)
+        if len(lists) > 1:
+            note = "categories with different keypoints, which one model cannot learn; none is read"
+            self._findings.note(note, some(sorted(map(len, lists))))
+            return []
+        count = (len(first) + 2) // 3 if isinstance(first, list) else 0
+        return list(lists.pop()) if lists and count else [str(n + 1) for n in range(count)]
+
+    def read(self, image_id: Any, image: Entry, path: Path, entries: list[Entry]) -> None:
+        header = read_header(path)
+        note = partial(self._findings.note, where=path.name)
+        if header.file_name in self._files:
+            note("images listed again under another id, kept")
+        self._files.add(header.file_name)
+        width, height = numbers(
+            [image.get(key) or 0 for key in ("width", "height")], "width, height"
+        )
+        size = (round(width), round(height)) if width and height else None
+        turn = pending_rotation(header, size, note)
+        boxes = [box for entry in entries if (box := written_box(entry))]
+        check_in_pixels(boxes)
+        self._tally(boxes, size or header.shown)
+        for entry in entries:
+            category = self._categories.get(identifier(entry, "category_id"))
+            if category is None:
+                raise InputError(
+                    f'no category has the id {brief(entry["category_id"])}. Add it to "categories".'
+                )
+            if fields := complete(entry, header.shown, turn, len(self._keypoints), note):
+                if fields["iscrowd"]:
+                    note("crowd regions, which are neither learned nor scored")
+                # COCO's metric takes a match with id 0 for no match.
+                ids = {"id": len(self._annotations) + 1, "category_id": category["id"]}
+                self._annotations.append({**ids, "image_id": image_id, **fields})
+        shown = dict(zip(("width", "height"), header.shown))
+        self._images.append({"id": image_id, "file_name": header.file_name, **shown})
+
+    def _tally(self, boxes: list[list[float]], size: tuple[int, int]) -> None:
+        for x, y, third, fourth in boxes:
+            self._boxes += 1
+            self._overflowing += x + third > size[0] + 2 or y + fourth > size[1] + 2
+            self._valid_as_corners += x <= third <= size[0] + 1 and y <= fourth <= size[1] + 1
+
+    def check_box_format(self) -> None:
+        """Two corners in place of a corner and a size would otherwise be clipped and learned."""
+        if self._valid_as_corners == self._boxes and self._overflowing > max(2, self._boxes / 10):
+            self._findings.error(
+                f"{self._overflowing} of {self._boxes} boxes leave their image, and all would fit "
+                'as [x0, y0, x1, y1]. Write "bbox" as [x, y, width, height].'
+            )
+
+    def dataset(self) -> dict[str, Any]:
+        if any(isinstance(image["id"], str) for image in self._images):  # ids have to be sortable
+            for entries, key in ((self._images, "id"), (self._annotations, "image_id")):
+                for entry in entries:
+                    entry[key] = str(entry[key])
+        lists = {"images": self._images, "annotations": self._annotations}
+        return {"info": {}, "categories": list(self._categories.values()), **lists}
+
+    def metadata(self) -> dict[str, Any]:
+        categories = self._categories.values()
+        result: dict[str, Any] = {
+            "thing_classes": [category["name"] for category in categories],
+            "thing_dataset_id_to_contiguous_id": {c["id"]: n for n, c in enumerate(categories)},
+            "evaluator_type": "coco",
+        }
+        if names := self._keypoints:
+            result |= {"keypoint_names": names, "keypoint_flip_map": flip_pairs(names)}
+        return result

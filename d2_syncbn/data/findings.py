@@ -1,0 +1,60 @@
+"""What a reader finds wrong with a data set, and its progress."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import TypeVar
+
+from ..compat import get_logger
+from ..core.errors import InputError, some
+from .text import brief
+
+logger = get_logger(__name__)
+T = TypeVar("T")
+
+MAX_ERRORS = 100
+_PROGRESS_SECONDS = 5.0
+
+
+class Findings:
+    """Errors, which refuse a set, and notes on what was fixed while reading it."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+        self._errors: list[str] = []
+        self._notes: dict[str, list[str]] = defaultdict(list)
+
+    def note(self, what: str, where: object) -> None:
+        self._notes[what].append(brief(where, 200))
+
+    def error(self, message: object) -> None:
+        """Record an error. At `MAX_ERRORS` reading stops, so that a refusal is quick."""
+        if len(self._errors) < MAX_ERRORS:
+            self._errors.append(brief(message, 1000))
+        if len(self._errors) >= MAX_ERRORS:
+            self.raise_errors()
+
+    def raise_errors(self) -> None:
+        if self._errors:
+            count = f"{'at least ' * (len(self._errors) >= MAX_ERRORS)}{len(self._errors)}"
+            head = f"{self._subject} has {count} problem(s):"
+            raise InputError("\n  ".join([head, *self._errors]))
+
+    def warn(self, name: str) -> None:
+        """Log all the notes on the data set ``name`` in one warning."""
+        lines = [
+            f"  {what} ({len(places)}): {some(dict.fromkeys(places))}"
+            for what, places in self._notes.items()
+        ]
+        if lines:
+            logger.warning("\n".join([f"Data set {name!r} has:", *lines]))
+
+
+def with_progress(items: Collection[T], doing: str) -> Iterator[T]:
+    """Yield the items, and log a line every few seconds while that takes long."""
+    last = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - last > _PROGRESS_SECONDS:
+            logger.info(f"{doing}: {done:,} of {len(items):,}.")
+            last = time.monotonic()
+        yield item

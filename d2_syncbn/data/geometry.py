@@ -1,0 +1,64 @@
+"""Fitting annotations to their image, alike for every format."""
+
+from collections.abc import Callable, Sequence
+
+from ..core.errors import InputError
+from .images import ImageHeader
+
+Box = tuple[float, float, float, float]
+Note = Callable[[str], None]
+
+
+def pending_rotation(header: ImageHeader, size: tuple[int, int] | None, note: Note) -> int | None:
+    """The EXIF orientation that annotations drawn on an image of ``size`` still need."""
+    if size is not None and size not in (header.shown, header.stored):
+        raise InputError(
+            f"the size is given as {size[0]}x{size[1]}, but the image is {header.shown[0]}x"
+            f"{header.shown[1]}. If the image was resized, scale the boxes too."
+        )
+    if size == header.stored != header.shown:
+        note("EXIF rotations, applied to the image and its boxes")
+        return header.orientation
+    if header.orientation in range(2, 9):
+        note("EXIF rotations, with boxes taken as drawn on the rotated image")
+    return None
+
+
+def rotate_point(x: float, y: float, turn: int, size: tuple[int, int]) -> tuple[float, float]:
+    """EXIF orientations 5 to 8 are a transposition, then flips. ``size`` is that afterwards."""
+    return size[0] - y if turn in (6, 7) else y, size[1] - x if turn in (7, 8) else x
+
+
+def rotate_box(box: Box, turn: int, size: tuple[int, int]) -> Box:
+    (x0, y0), (x1, y1) = rotate_point(*box[:2], turn, size), rotate_point(*box[2:], turn, size)
+    return min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1)
+
+
+def order_corners(box: Sequence[float], note: Note) -> Box:
+    x0, y0, x1, y1 = box
+    if x0 > x1 or y0 > y1:
+        note("boxes with swapped corners, put in order")
+    return min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1)
+
+
+def clip_box(box: Box, size: tuple[int, int], note: Note) -> Box | None:
+    """The part of the box that is inside the image, if there is one."""
+    x0, y0, x1, y1 = box
+    clipped = (max(x0, 0.0), max(y0, 0.0), min(x1, float(size[0])), min(y1, float(size[1])))
+    if clipped[0] >= clipped[2] or clipped[1] >= clipped[3]:
+        note("boxes entirely outside the image, dropped")
+        return None
+    if clipped != box and max(abs(a - b) for a, b in zip(box, clipped)) > 0.1:  # not rounding
+        note("boxes partly outside the image, clipped")
+    return clipped
+
+
+def check_in_pixels(boxes: Sequence[Sequence[float]]) -> None:
+    """Refuse an image's boxes, as written, if they are fractions of the image's size."""
+    if boxes and all(abs(value) < 1.5 for box in boxes for value in box):
+        telling = [b for b in boxes if any(value % 1 for value in b) or tuple(b) == (0, 0, 1, 1)]
+        if telling:
+            raise InputError(
+                f"the boxes look normalised to 0..1, as {list(telling[0])} does. Multiply them by "
+                "the image's width and height."
+            )

@@ -1,0 +1,122 @@
+"""Finding image files, and checking that detectron2 will decode them rightly."""
+
+import io
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from detectron2.utils.file_io import PathHandler, PathManager
+from PIL import Image, ImageOps
+
+from ..core.errors import InputError
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+
+_UPRIGHT = "upright://"
+_ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT = 0x0112, 256, 257
+_PNG_EXIF_KEYS = {"exif", "Raw profile type exif", "XML:com.adobe.xmp"}
+
+
+def find_files(folder: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
+    """The files of some types under a folder, each with its relative path less its suffix.
+
+    A link to a folder is followed once, unless it leads to a folder that contains it.
+    """
+    followed: set[Path] = set()
+
+    def is_entered(child: Path) -> bool:
+        if child.name.startswith((".", "__MACOSX")):  # copies left by macOS and Jupyter
+            return False
+        if not child.is_symlink():
+            return True
+        target = child.resolve()
+        inside = (child.parent.resolve(), folder.resolve())
+        if target in followed or any(place.is_relative_to(target) for place in inside):
+            return False
+        followed.add(target)
+        return True
+
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        base = Path(parent)
+        folders[:] = [name for name in sorted(folders) if is_entered(base / name)]
+        prefix = base.relative_to(folder).as_posix()
+        for name in sorted(names):
+            stem, suffix = os.path.splitext(name)
+            if suffix.lower() in suffixes and not name.startswith("."):
+                yield stem if prefix == "." else f"{prefix}/{stem}", base / name
+
+
+class _UprightTIFFs(PathHandler):
+    """Serves a TIFF already rotated.
+
+    Pillow applies a TIFF's orientation as it decodes, and detectron2's ``read_image`` applies it
+    again. A path with this prefix is read rightly by any mapper.
+    """
+
+    def _get_supported_prefixes(self) -> list[str]:
+        return [_UPRIGHT]
+
+    def _get_local_path(self, path: str, **options: Any) -> str:
+        return plain_path(path)
+
+    def _open(self, path: str, mode: str = "rb", buffering: int = -1, **options: Any) -> IO[bytes]:
+        upright = io.BytesIO()
+        with open(plain_path(path), "rb") as file, Image.open(file) as image:
+            image.load()
+            (ImageOps.exif_transpose(image) or image).convert("RGB").save(upright, "BMP")
+        upright.seek(0)
+        return upright
+
+
+def plain_path(file_name: object) -> str:
+    """The path on disk of a record's ``file_name``."""
+    return str(file_name).removeprefix(_UPRIGHT)
+
+
+@dataclass(frozen=True)
+class ImageHeader:
+    file_name: str  # what to give to detectron2's read_image
+    stored: tuple[int, int]  # width and height before the EXIF rotation
+    orientation: int | None
+
+    @property
+    def shown(self) -> tuple[int, int]:
+        """The width and height after the EXIF rotation, as the model sees the image."""
+        return self.stored[::-1] if self.orientation in (5, 6, 7, 8) else self.stored
+
+
+def read_header(path: Path) -> ImageHeader:
+    """Raises `InputError` for an image that cannot be read, or would be read wrongly."""
+    try:
+        if not path.is_file():
+            raise OSError("it is not a regular file")
+        with path.open("rb") as file, Image.open(file) as image:
+            stored, name = image.size, str(path)
+            # Asking a PNG for EXIF that is not in its header would decode it.
+            has_exif = image.format != "PNG" or not _PNG_EXIF_KEYS.isdisjoint(image.info)
+            orientation = image.getexif().get(_ORIENTATION) if has_exif else None
+            if image.format == "TIFF" and orientation in range(2, 9):
+                tags = image.getexif()
+                stored, name = (tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT]), _UPRIGHT + name
+                PathManager.register_handler(_UprightTIFFs(), allow_override=True)
+            deep = np.asarray(image) if image.mode.startswith(("I", "F")) else None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise InputError(f"{path}: not a readable image ({cause}). Replace it.") from None
+    if deep is not None:
+        _check_depth(deep, path)
+    return ImageHeader(name, stored, orientation)
+
+
+def _check_depth(pixels: np.ndarray, path: Path) -> None:
+    """detectron2 clips pixels to 0..255. How to scale them instead is for the user to say."""
+    low, high, is_float = pixels.min(), pixels.max(), pixels.dtype.kind == "f"
+    if not (low >= 0 and high <= 255) or (is_float and 0 < high <= 1):
+        kind = "floating-point" if is_float else f"{8 * pixels.itemsize}-bit"
+        raise InputError(
+            f"{path}: it has {kind} pixels from {low:g} to {high:g}, and detectron2 reads only "
+            "0 to 255, so it would be seen as white or black. Convert it to 8 bits."
+        )

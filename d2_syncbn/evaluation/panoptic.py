@@ -1,0 +1,137 @@
+"""The evaluator for panoptic segmentation.
+
+detectron2's own needs panopticapi, which its authors publish on no package index.
+"""
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.evaluation import DatasetEvaluator
+from detectron2.utils.file_io import PathManager
+from PIL import Image
+
+from ..core.comm.collectives import get_rank
+from ..core.comm.gather import gather_on_main
+from ..core.errors import InputError
+from .count_once import without_padding
+
+_VOID = 0
+_MATCHES, _ERRORS, _IOU = range(3)
+
+# For each category id: its matches, its missed plus false segments, and its matches' summed IoU.
+Tally = dict[int, list[float]]
+
+
+class PanopticEvaluator(DatasetEvaluator):
+    """COCO's PQ, SQ and RQ over all classes, things and stuff, with each image counted once.
+
+    Every rank must call `evaluate`, and rank 0 gets ``{"panoptic_seg": {...}}``.
+    """
+
+    def __init__(self, dataset_name: str) -> None:
+        self._ids = [record["image_id"] for record in DatasetCatalog.get(dataset_name)]
+        self._metadata = metadata = MetadataCatalog.get(dataset_name)
+        with PathManager.open(metadata.panoptic_json, "rb") as file:
+            truth = json.load(file)
+        self._truth = {str(entry["image_id"]): entry for entry in truth["annotations"]}
+        self._is_thing = {category["id"]: category["isthing"] for category in truth["categories"]}
+        self._things, self._stuff = (
+            {
+                number: key
+                for key, number in metadata.get(f"{kind}_dataset_id_to_contiguous_id").items()
+            }
+            for kind in ("thing", "stuff")
+        )
+        self.reset()
+
+    def reset(self) -> None:
+        self._tallies: dict[Any, Tally] = {}
+
+    def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
+        for sample, output in zip(*without_padding(inputs, outputs)):
+            entry = self._truth[str(sample["image_id"])]
+            path = os.path.join(self._metadata.panoptic_root, entry["file_name"])
+            with PathManager.open(path, "rb") as file:
+                truth = np.asarray(Image.open(file).convert("RGB"), np.int64) @ [1, 256, 256**2]
+            predicted, categories = self._prediction(*output["panoptic_seg"])
+            if truth.shape != predicted.shape:
+                raise InputError(f"{path} does not have the size of its image. Make it again.")
+            segments = {segment["id"]: segment for segment in entry["segments_info"]}
+            tally = _match(truth, segments, predicted, categories)
+            self._tallies.setdefault(sample["image_id"], tally)
+
+    def _prediction(self, ids: Any, segments: Any) -> tuple[np.ndarray, dict[int, int]]:
+        """Each pixel's segment id, and each segment's category id in the data set."""
+        ids = ids.cpu().numpy().astype(np.int64)
+        if segments is None:  # each pixel is then class * label_divisor + instance, or -1 for void
+            ids, divisor, known = ids + 1, self._metadata.label_divisor, self._stuff | self._things
+            return ids, {
+                n: known[(n - 1) // divisor] for n in np.unique(ids).tolist() if n != _VOID
+            }
+        tables = {True: self._things, False: self._stuff}
+        return ids, {
+            s["id"]: tables[bool(s["isthing"])][s["category_id"]]
+            if "isthing" in s
+            else s["category_id"]
+            for s in segments
+        }
+
+    def evaluate(self) -> dict[str, dict[str, float]] | None:
+        gathered = gather_on_main(self._tallies, self._ids)
+        if get_rank() != 0:
+            return None
+        totals: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(3))
+        for tally in gathered.values():
+            for category, counts in tally.items():
+                totals[category] += counts
+        results = {}
+        for suffix, kinds in (("", (0, 1)), ("_th", (1,)), ("_st", (0,))):
+            rows = [totals[key] for key in sorted(totals) if self._is_thing[key] in kinds]
+            matches, errors, iou = np.reshape(rows, (-1, 3)).T
+            sq, rq = iou / np.maximum(matches, 1), matches / (matches + errors / 2)
+            for key, values in (("PQ", sq * rq), ("SQ", sq), ("RQ", rq)):
+                results[key + suffix] = 100 * float(values.mean()) if rows else np.nan
+        return {"panoptic_seg": results}
+
+
+def _match(
+    truth: np.ndarray,
+    segments: Mapping[int, Mapping[str, Any]],
+    predicted: np.ndarray,
+    categories: Mapping[int, int],
+) -> Tally:
+    """Segments of one class match above an IoU of 0.5, so each has at most one match."""
+    pairs, counts = np.unique(truth << 32 | predicted, return_counts=True)
+    shared = Counter({divmod(pair, 1 << 32): n for pair, n in zip(pairs.tolist(), counts.tolist())})
+    true_area: Counter[int] = Counter()
+    area: Counter[int] = Counter()
+    for (real, found), pixels in shared.items():
+        true_area[real] += pixels
+        area[found] += pixels
+    missed = {key for key, segment in segments.items() if not segment.get("iscrowd")}
+    crowds = segments.keys() - missed
+    unmatched = categories.keys() & area.keys()
+    tally: Tally = defaultdict(lambda: [0, 0, 0.0])
+    for (real, found), pixels in shared.items():
+        if real in missed and categories.get(found) == segments[real]["category_id"]:
+            iou = pixels / (true_area[real] + area[found] - pixels - shared[_VOID, found])
+            if iou > 0.5:
+                tally[categories[found]][_MATCHES] += 1
+                tally[categories[found]][_IOU] += iou
+                missed.remove(real)
+                unmatched.discard(found)
+    for real in missed:
+        tally[segments[real]["category_id"]][_ERRORS] += 1
+    for found in unmatched:  # one that lies mostly on void or on a crowd of its class is no error
+        excused = [
+            _VOID,
+            *(key for key in crowds if segments[key]["category_id"] == categories[found]),
+        ]
+        if sum(shared[real, found] for real in excused) <= area[found] / 2:
+            tally[categories[found]][_ERRORS] += 1
+    return dict(tally)

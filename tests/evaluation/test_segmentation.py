@@ -1,0 +1,81 @@
+"""The semantic and panoptic evaluators, on cases small enough to score by hand."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from PIL import Image
+from ranks import error_of, run_ranks
+
+from d2_syncbn import PaddedSampler, build_evaluator
+
+# Each image is one row of pixels: its semantic labels and the prediction; 255 is ignored.
+SEMANTIC = [([0, 0, 1, 255], [0, 1, 1, 0]), ([1, 1, 1, 1], [1, 1, 2, 2]), ([0] * 4, [0] * 4)]
+# Segment ids. In the truth 0 is void, 1 and 2 are dogs, 3 is a crowd of dogs and 4 is sky.
+PANOPTIC = [
+    ([1, 1, 1, 1, 0, 4, 4, 4], [1, 1, 1, 4, 1, 4, 4, 4]),  # two matches, each of IoU 3/4
+    ([1, 1, 2, 2, 3, 3, 3, 0], [1, 1, 1, 1, 2, 2, 2, 2]),  # two missed, one false, one excused
+    ([4] * 8, [4] * 8),  # a match of IoU 1
+]
+
+
+def write_set(folder):
+    entries = []
+    for n, ((labels, _), (ids, _)) in enumerate(zip(SEMANTIC, PANOPTIC)):
+        Image.fromarray(np.uint8([labels])).save(folder / f"semantic{n}.png")
+        Image.fromarray(np.uint8([[[i, 0, 0] for i in ids]])).save(folder / f"{n}.png")
+        segments = [
+            {"id": i, "category_id": 90 if i == 4 else 18, "iscrowd": int(i == 3)}
+            for i in sorted(set(ids) - {0})
+        ]
+        entries.append({"image_id": n, "file_name": f"{n}.png", "segments_info": segments})
+    categories = [{"id": 18, "isthing": 1}, {"id": 90, "isthing": 0}]
+    (folder / "truth.json").write_text(
+        json.dumps({"annotations": entries, "categories": categories})
+    )
+
+
+def _evaluate(rank, folder):
+    records = [
+        {"image_id": n, "file_name": f"{n}.jpg", "sem_seg_file_name": f"{folder}/semantic{n}.png"}
+        for n in range(3)
+    ]
+    DatasetCatalog.register("panoptic", lambda: records)
+    MetadataCatalog.get("panoptic").set(
+        evaluator_type="coco_panoptic_seg",
+        stuff_classes=["things", "sky", "sea"],
+        ignore_label=255,
+        panoptic_json=str(folder / "truth.json"),
+        panoptic_root=str(folder),
+        thing_dataset_id_to_contiguous_id={18: 0},
+        stuff_dataset_id_to_contiguous_id={90: 1},
+    )
+    evaluator = build_evaluator("panoptic")
+
+    def run(numbers):
+        evaluator.reset()
+        for n in numbers:
+            ids = PANOPTIC[n][1]
+            segments = [{"id": i, "isthing": i < 4, "category_id": int(i == 4)} for i in set(ids)]
+            scores = torch.eye(3)[SEMANTIC[n][1]].T[:, None]
+            output = {"sem_seg": scores, "panoptic_seg": (torch.tensor([ids]), segments)}
+            evaluator.process([records[n]], [output])
+        return evaluator.evaluate()
+
+    return run(PaddedSampler(range(3))), error_of(run, [0, 1])
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_each_image_counts_once(tmp_path, world):
+    write_set(tmp_path)
+    results, errors = zip(*run_ranks(world, _evaluate, tmp_path))
+    semantic, panoptic = results[0]["sem_seg"], results[0]["panoptic_seg"]
+    expected = {"IoU-things": 5 / 6, "IoU-sky": 3 / 6, "mIoU": 2 / 3, "pACC": 8 / 11}
+    expected |= {"mACC": (5 / 6 + 3 / 5) / 2, "fwIoU": (5 + 5 / 2) / 11}
+    assert {key: semantic[key] / 100 for key in expected} == pytest.approx(expected)
+    assert np.isnan(semantic["IoU-sea"])
+    expected = {"SQ_th": 3 / 4, "RQ_th": 1 / 2.5, "PQ_st": 7 / 8, "PQ": (0.3 + 7 / 8) / 2}
+    assert {key: panoptic[key] / 100 for key in expected} == pytest.approx(expected)
+    assert all("missing ids: 2" in error for error in errors)
