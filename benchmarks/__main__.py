@@ -7,12 +7,14 @@ from pathlib import Path
 import torch
 
 NAMES = ("sync_bn", "accuracy", "budget", "precise_bn", "train_step", "data", "evaluation")
-NAMES += ("parallel", "virtual", "bccd")
+NAMES += ("parallel", "virtual", "recompute", "gpu_cost", "bccd")
+ON_REQUEST = ("soak", "gpu_layer")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"{', '.join(NAMES)} (default: these), or soak")
+    choices = f"{', '.join(NAMES)} (default: these), {' or '.join(ON_REQUEST)}"
+    parser.add_argument("names", nargs="*", help=choices)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--ranks", type=int, default=2, help="for the speed tables")
     parser.add_argument(
@@ -23,8 +25,10 @@ def main() -> None:
     )
     parser.add_argument("--output-dir", type=Path, default="output/bench")
     args = parser.parse_args()
-    if unknown := set(args.names) - {*NAMES, "soak"}:
+    if unknown := set(args.names) - {*NAMES, *ON_REQUEST}:
         parser.error(f"unknown benchmarks: {', '.join(sorted(unknown))}")
+    if "gpu_layer" in args.names and not torch.cuda.is_available():
+        parser.error("gpu_layer needs a GPU; gpu_cost counts the same work without one")
     if args.device == "cuda" and (gpus := torch.cuda.device_count()) < args.ranks:
         parser.error(f"found {gpus} GPUs for {args.ranks} ranks; change --ranks or --device")
     args.output_dir.mkdir(parents=True, exist_ok=True)

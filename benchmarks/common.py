@@ -5,24 +5,24 @@ import importlib
 import itertools
 import logging
 import pickle
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
-from tabulate import tabulate
 
 from d2_syncbn import build_train_loader, launch
 from d2_syncbn.cli import main as command
 from d2_syncbn.cli.common import load_config
+
+from .report import Timing
+from .report import show as show
 
 PEERS = Path(__file__).parents[1] / ".bench"
 
@@ -73,24 +73,6 @@ def now() -> float:
     return time.perf_counter()
 
 
-@dataclass(frozen=True)
-class Timing:
-    """One contender's seconds in each round."""
-
-    rounds: list[float]
-
-    @property
-    def median(self) -> float:
-        return statistics.median(self.rounds)
-
-    def over(self, other: "Timing") -> str:
-        """The median and quartiles of the ratio within a round, in which slow spells cancel."""
-        ratios = [a / b for a, b in zip(self.rounds, other.rounds)]
-        low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
-        digits = 2 if middle < 100 else 0
-        return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
-
-
 def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Timing]:
     """Contenders take turns, so a noisy machine slows all. One more round warms them up."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -115,12 +97,6 @@ def profiled(work: Callable[[], object]) -> str:
             shares[kind] += event.self_cpu_time_total / 1e6 / total
     shares["waiting and Python"] = 1 - sum(shares.values())
     return ", ".join(f"{share:.0%} {kind}" for kind, share in shares.items())
-
-
-def show(title: str, headers: list[str], rows: list[list[Any]]) -> None:
-    print(
-        f"\n### {title}\n\n{tabulate(rows, headers, 'github', disable_numparse=True)}", flush=True
-    )
 
 
 def voc_recipe(args: argparse.Namespace, short_sides: tuple[int, ...], rois: int) -> CfgNode:

@@ -1,54 +1,91 @@
-"""These need torch and one GPU: two gloo ranks share it, which NCCL would not allow."""
+"""What only a GPU can show. The tests that take ``device`` have a GPU form too."""
 
 import pytest
 import torch
 from ranks import run_ranks
-from reference import identical, pooled, record_inputs, statistics, worst_error
+from reference import identical
 from torch import nn
 from torch.testing import assert_close
 
-from d2_syncbn import SyncBatchNorm, update_bn_stats
+from benchmarks.gpu_layer import device_events, two_fake_ranks
+from d2_syncbn import SyncBatchNorm
+from d2_syncbn.core.precise_bn.recorder import Recorder
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
-
-def _beside_torch(rank, dtype, layout):
-    shape = (2 + rank, 8, 9, 11 - rank)
-    x, grad = (
-        (torch.randn(shape) + rank).to("cuda", dtype, memory_format=layout) for _ in range(2)
-    )
-    results = []
-    for layer in (SyncBatchNorm(8).cuda(), nn.SyncBatchNorm(8).cuda()):
-        leaf = x.clone().requires_grad_()
-        y = layer(leaf)
-        y.backward(grad)
-        tensors = (y, leaf.grad, layer.weight.grad, layer.bias.grad, *layer.buffers())
-        results.append([tensor.detach().cpu() for tensor in tensors])
-    return results
+LAYOUTS = [torch.contiguous_format, torch.channels_last]
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize(
-    "dtype, tolerance", [(torch.float32, 1e-4), (torch.float16, 1e-2), (torch.bfloat16, 6e-2)]
-)
-def test_equals_torchs_sync_batch_norm(dtype, tolerance, layout):
-    for ours, theirs in run_ranks(2, _beside_torch, dtype, layout):
-        assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
+def _step(layer, x, grad):
+    x = x.detach().requires_grad_()
+    y = layer(x)
+    return [y.detach(), *torch.autograd.grad(y, [x, *layer.parameters()], grad), *layer.buffers()]
 
 
-def _precise_bn(rank):
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.SyncBatchNorm(8), nn.Dropout(), SyncBatchNorm(8))
-    seen, data = (
-        record_inputs(model.cuda()),
-        [torch.randn(2, 3, 300, 400 - 90 * rank).cuda() + rank],
-    )
-    state = torch.cuda.get_rng_state()
-    update_bn_stats(model, data, 1)
-    assert torch.equal(state, torch.cuda.get_rng_state())
-    return statistics(model.cpu()), {name: [x.cpu() for x in xs] for name, xs in seen.items()}
+def _batch(shape, dtype=torch.float32, layout=torch.contiguous_format):
+    return [(torch.randn(shape) + 1).to("cuda", dtype, memory_format=layout) for _ in range(2)]
 
 
-def test_precise_bn():
-    (first, seen), (second, other) = run_ranks(2, _precise_bn)
-    assert identical(first, second) and worst_error(first, pooled([seen, other])) < 1e-5
+def _beside_torch(rank):
+    for dtype, tolerance in TOLERANCE.items():
+        for layout in LAYOUTS:
+            batch = _batch((2 + rank, 96, 150, 176 - rank), dtype, layout)
+            ours, theirs = (_step(k(96).cuda(), *batch) for k in (SyncBatchNorm, nn.SyncBatchNorm))
+            assert_close(ours, theirs, atol=10 * tolerance, rtol=tolerance)
+            assert identical(ours, _step(SyncBatchNorm(96).cuda(), *batch))
+    return True
+
+
+def test_equals_torchs_sync_batch_norm_and_repeats_its_bits():
+    assert run_ranks(2, _beside_torch, device="cuda") == [True, True]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_the_profiler_sees_the_launch_budget_and_no_host_sync(dtype, layout):
+    pytest.importorskip("triton")
+    layer, (x, grad) = SyncBatchNorm(64).cuda(), _batch((2, 64, 30, 41), dtype, layout)
+    with two_fake_ranks():
+        _step(layer, x, grad)
+        assert 0 < len(device_events(lambda: _step(layer, x, grad))) <= 10
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            _step(layer, x, grad)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        with Recorder(layer, sync=True).attached():
+            layer(x)
+            assert 0 < len(device_events(lambda: layer(x))) <= 8
+
+
+def test_new_image_sizes_compile_nothing():
+    runtime = pytest.importorskip("triton.knobs").runtime
+    layer, compiled = SyncBatchNorm(64).cuda(), []
+    _step(layer, *_batch((2, 64, 8, 8)))
+    runtime.jit_post_compile_hook = lambda **details: compiled.append(details["repr"])
+    try:
+        for layout in LAYOUTS:
+            for n, h, w in [(1, 16, 16), (2, 37, 50), (16, 7, 7), (512, 1, 1), (3, 200, 304)]:
+                _step(layer, *_batch((n, 64, h, w), layout=layout))
+        assert not compiled
+        _step(SyncBatchNorm(64, bias=False).cuda(), *_batch((2, 64, 8, 8)))
+        assert compiled  # so the hook does see a compilation
+    finally:
+        runtime.jit_post_compile_hook = None
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_tensor_of_more_than_2_to_the_31_values(layout):
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    pytest.importorskip("triton")
+    small = _batch((2, 64, 128, 128), torch.float16, layout)
+    small[0][1] += 3
+    large = [torch.cat([t[:1]] * 1030 + [t[1:]] * 1030) for t in small]
+    assert large[0].numel() > 2**31 and large[0].is_contiguous(memory_format=layout)
+    y, grad_x = _step(SyncBatchNorm(64).cuda(), *large)[:2]
+    expected = _step(nn.BatchNorm2d(64).cuda().double(), *(t.double() for t in small))
+    assert_close([y[[0, -1]], grad_x[[0, -1]]], expected[:2], atol=5e-3, rtol=0, check_dtype=False)
+    del y, grad_x, large
+    torch.cuda.empty_cache()

@@ -1,6 +1,7 @@
 """Exchanging a model's BN layers for synchronised ones, and back."""
 
 import copy
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,15 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from ..errors import InputError, some
-from .kinds import BatchNorm, has_known_forward, is_synced, weighting_of
-from .layer import AnyDimBatchNorm, SyncBatchNorm
+from .kinds import (
+    BatchNorm,
+    forward_owner,
+    has_activation,
+    has_known_forward,
+    is_synced,
+    weighting_of,
+)
+from .layer import AnyDimBatchNorm, SyncBatchNorm, SyncBatchNormAct
 
 _SYNC_ATTRIBUTES = (
     "process_group",
@@ -19,6 +27,11 @@ _SYNC_ATTRIBUTES = (
     "_plain_type",
     "_stats_mode",
 )
+_FOLLOWED_BY = {
+    nn.BatchNorm1d: (nn.Linear, nn.Conv1d, nn.ConvTranspose1d),
+    nn.BatchNorm2d: (nn.Conv2d, nn.ConvTranspose2d),
+    nn.BatchNorm3d: (nn.Conv3d, nn.ConvTranspose3d),
+}
 
 
 def convert_sync_batchnorm(
@@ -27,8 +40,8 @@ def convert_sync_batchnorm(
     """Replace every BN layer in ``module`` with a `SyncBatchNorm`, and return the module.
 
     Parameters and buffers stay the same objects, so an existing optimizer remains valid. Modes,
-    hooks and the weighting of detectron2's naive layers are kept. A subclass with behaviour of
-    its own is refused by name, before anything is changed.
+    hooks, the weighting of detectron2's naive layers and the activation of timm's are kept. Any
+    other subclass with behaviour of its own is refused by name, before anything is changed.
     """
     return convert_layers(module, process_group, lambda layer: True)
 
@@ -37,7 +50,7 @@ def convert_layers(
     module: nn.Module, group: ProcessGroup | None, wanted: Callable[[nn.Module], bool]
 ) -> nn.Module:
     def convert(layer: nn.Module) -> nn.Module:
-        synced = _retype(layer, SyncBatchNorm)
+        synced = _retype(layer, SyncBatchNormAct if has_activation(layer) else SyncBatchNorm)
         synced.weighting = weighting_of(layer)
         synced.process_group = group
         synced._plain_type = _plain_type(layer)
@@ -47,15 +60,48 @@ def convert_layers(
 
 
 def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
-    """Replace every SyncBN layer with plain BN that scripts and exports, and return the module."""
-    return _replace(module, is_synced, lambda layer: _retype(layer, _plain_type(layer)))
+    """Replace every SyncBN layer with plain BN that scripts and exports, and return the module.
+
+    A converted layer gets its former class back. One that was built as a SyncBN layer becomes the
+    ``nn.BatchNorm1d``, ``2d`` or ``3d`` that suits the convolution or linear layer before it, which
+    is what torch's fusion passes look for. Without such a neighbour it accepts any dimensions.
+    """
+    inferred = _types_from_neighbours(module)
+
+    def revert(layer: nn.Module) -> nn.Module:
+        cls = _plain_type(layer)
+        return _retype(layer, inferred.get(layer, cls) if cls is AnyDimBatchNorm else cls)
+
+    return _replace(module, is_synced, revert)
 
 
 def _plain_type(layer: nn.Module) -> type[nn.Module]:
     if isinstance(layer, SyncBatchNorm):
         return layer._plain_type
+    if has_activation(layer):
+        return sys.modules[forward_owner(layer).__module__].BatchNormAct2d
     plain_types = (AnyDimBatchNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
     return next((cls for cls in plain_types if isinstance(layer, cls)), AnyDimBatchNorm)
+
+
+def _types_from_neighbours(root: nn.Module) -> dict[nn.Module, type[nn.Module]]:
+    """For each BN layer, the class that suits the nearest earlier sibling of its width.
+
+    The parent counts as the first sibling, since detectron2's ``Conv2d`` holds its own norm.
+    """
+    types: dict[nn.Module, type[nn.Module]] = {}
+    for parent in root.modules():
+        by_width: dict[int, type[nn.Module]] = {}
+        for module in (parent, *parent.children()):
+            cls = next((c for c, kinds in _FOLLOWED_BY.items() if isinstance(module, kinds)), None)
+            if cls is not None:
+                by_width[getattr(module, "out_channels", getattr(module, "out_features", 0))] = cls
+            elif isinstance(module, BatchNorm):
+                if module.num_features in by_width:
+                    types[module] = by_width[module.num_features]
+            elif type(module).__module__ not in (nn.ReLU.__module__, nn.Dropout.__module__):
+                by_width.clear()  # it may change the number of dimensions
+    return types
 
 
 def _retype(layer: nn.Module, cls: type[nn.Module]) -> Any:

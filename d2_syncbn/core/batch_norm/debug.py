@@ -21,9 +21,12 @@ _ADVICE = (
 def debug_sync_batchnorm(model: nn.Module, *, timeout: float = 60.0) -> None:
     """Make the model's `SyncBatchNorm` layers check that all ranks are in the same layer.
 
-    Every rank must call this. Ranks that meet in different layers raise an error that names the
-    layers, and so does a rank that waits in a layer for over ``timeout`` seconds. The check costs
-    a host exchange before each collective. Copies of the model are not checked.
+    Every rank must call this. Without the check the fault can be silent: ranks that meet in
+    different layers of the same width pool each other's statistics, and training goes on.
+
+    With it they raise an error that names the layers, and so does a rank that waits in a layer
+    for over ``timeout`` seconds. The check costs a host exchange before each collective. Copies of
+    the model are not checked.
     """
     if get_world_size() == 1:
         return

@@ -5,7 +5,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from .layer import SyncBatchNorm
+from .layer import SyncBatchNorm, SyncBatchNormAct
 
 __all__ = ["BatchNorm"]
 
@@ -16,6 +16,7 @@ _SYNCED = (
     "apex.parallel.sync_batchnorm.SyncBatchNorm",
     "mmcv.ops.sync_bn.SyncBatchNorm",
 )
+_TIMM = ("timm.layers.norm_act.BatchNormAct2d", "timm.layers.norm_act.SyncBatchNormAct")
 
 
 def _full_name(cls: type) -> str:
@@ -50,11 +51,23 @@ def is_synced(module: nn.Module) -> bool:
     return isinstance(module, SyncBatchNorm | nn.SyncBatchNorm) or _is_instance(module, *_SYNCED)
 
 
+def forward_owner(layer: nn.Module) -> type[nn.Module]:
+    """The class that defines the layer's ``forward``."""
+    return next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
+
+
+def has_activation(layer: nn.Module) -> bool:
+    """Whether the layer follows BN with its ``drop`` and ``act`` submodules, as timm's do."""
+    owner = forward_owner(layer)
+    known = owner is SyncBatchNormAct or _full_name(owner) in _TIMM
+    return known and hasattr(layer, "drop") and hasattr(layer, "act")
+
+
 def has_known_forward(layer: nn.Module) -> bool:
-    """Whether the layer does batch normalisation and nothing else."""
-    owner = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
+    """Whether the layer does batch normalisation and nothing else, apart from `has_activation`."""
+    owner = forward_owner(layer)
     known = _full_name(owner) == _NAIVE or owner in (BatchNorm, nn.SyncBatchNorm, SyncBatchNorm)
-    return known and "forward" not in vars(layer)
+    return (known or has_activation(layer)) and "forward" not in vars(layer)
 
 
 def weighting_of(layer: nn.Module) -> str:

@@ -1,25 +1,22 @@
 """Batch normalisation over the data of several ranks."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from ..comm.collectives import get_world_size, sum_over
 from ..comm.groups import GroupHandle
 from ..errors import InputError
-from .moments import (
-    Moments,
-    channel_moments,
-    is_channels_last,
-    pool,
-    stats_dtype,
-    values_per_channel,
-)
+from .functions import GroupSum, Normalize, normalize_differentiably
+from .fused import Fused
+from .moments import is_channels_last, stats_dtype, values_per_channel
+from .paths import agree_on_path, choose_path, is_transformed
+from .portable import Portable, Running, Statistics
+from .replay import is_recomputing, remembered
 
 WEIGHTINGS = ("elements", "ranks", "samples")
 
@@ -33,69 +30,14 @@ def rank_weight(x: Tensor, weighting: str) -> int:
     return x.shape[0] if weighting == "samples" else 1
 
 
-class _Normalize(torch.autograd.Function):
-    """Normalise by pooled statistics, and backpropagate through them.
-
-    Each value of this rank has the weight ``share`` in the statistics. With z the normalised
-    input, g the output's gradient and both sums taken over the whole group,
-
-        dx = weight / std * (g - share * sum(g) - share * z * sum(g * z)).
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        mean: Tensor,
-        var: Tensor,
-        share: Tensor,
-        eps: float,
-        all_reduce: Callable[[Tensor], Tensor] | None,
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight, mean, var)
-        ctx.share, ctx.eps, ctx.all_reduce = share, eps, all_reduce
-        return F.batch_norm(x, mean, var, weight, bias, False, 0.0, eps)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, mean, var = ctx.saved_tensors
-        invstd = (var + ctx.eps).rsqrt()
-        scale = invstd if weight is None else weight * invstd
-        if x.numel() == 0:
-            sum_gz, sum_g = torch.zeros_like(mean), torch.zeros_like(mean)
-        else:
-            if grad.stride() != x.stride():  # the kernel is slow on mixed layouts
-                grad = torch.empty_like(x).copy_(grad)
-            # The CPU kernel reads the first pair of statistics and the CUDA kernel the second.
-            _, sum_gz, sum_g = torch.ops.aten.native_batch_norm_backward(
-                grad, x, scale, mean, var, mean, invstd, False, ctx.eps, [False, True, True]
-            )
-        # Reduced even if this rank's input needs no gradient, since another rank's may.
-        sums = torch.stack([sum_gz, sum_g])
-        if ctx.all_reduce is not None:
-            sums = ctx.all_reduce(sums)
-        grad_x = None
-        if ctx.needs_input_grad[0]:
-            slope, offset = sums * (scale * -ctx.share)
-            grad_x = F.batch_norm(x, mean, var, slope, offset, False, 0.0, ctx.eps)
-            grad_x.addcmul_(grad, scale.view(-1, *[1] * (x.dim() - 2)))
-        grad_weight = sum_gz if ctx.needs_input_grad[1] else None
-        grad_bias = sum_g if ctx.needs_input_grad[2] else None
-        return grad_x, grad_weight, grad_bias, None, None, None, None, None
-
-
 class AnyDimBatchNorm(nn.BatchNorm2d):
-    """Plain batch normalisation of input with 2 to 5 dimensions.
+    """Plain batch normalisation of (N, C, ...) input with any number of dimensions.
 
     The base class is the one that DDP, fvcore and detectron2 all recognise and accept.
     """
 
     def _check_input_dim(self, input: Tensor) -> None:
-        if input.dim() < 2 or input.dim() > 5:
-            raise ValueError(f"Expected (N, C, ...) input of 2 to 5 dimensions, got {input.dim()}.")
+        pass  # torch.fx could not trace a check
 
 
 class SyncBatchNorm(AnyDimBatchNorm):
@@ -104,7 +46,8 @@ class SyncBatchNorm(AnyDimBatchNorm):
     It takes (N, C, ...) input of 2 to 5 dimensions on any device. Shapes may differ between
     ranks, and may be empty. In training every rank of the group must call the layer, which costs
     one collective forward and one backward, and no host sync. In eval mode or in a group of one
-    it is plain BN. A batch that is not finite leaves the group's running statistics unchanged.
+    it is plain BN. A batch that is not finite leaves the group's running statistics unchanged,
+    and so does a forward that `torch.utils.checkpoint` repeats.
 
     Args:
         process_group: the ranks to pool over. The default is the world.
@@ -112,6 +55,7 @@ class SyncBatchNorm(AnyDimBatchNorm):
             BN in one process on all the data. ``"ranks"``: the same as every other rank's, as in
             detectron2's ``naiveSyncBN``. ``"samples"``: its N, as in ``naiveSyncBN_N``. Like
             those two layers, the last two keep a biased running variance.
+        bias: False leaves an affine layer with a weight only.
 
     The other arguments are those of `torch.nn.BatchNorm2d`.
     """
@@ -131,14 +75,23 @@ class SyncBatchNorm(AnyDimBatchNorm):
         process_group: ProcessGroup | None = None,
         *,
         weighting: str = "elements",
+        bias: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         if weighting not in WEIGHTINGS:
             raise InputError(f"weighting is {weighting!r}. Use one of {', '.join(WEIGHTINGS)}.")
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        if not bias:  # torch's own layers take this argument only in recent versions
+            self.register_parameter("bias", None)
         self.weighting = weighting
         self.process_group = process_group
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        for parameter, value in ((self.weight, 1.0), (self.bias, 0.0)):
+            if parameter is not None:
+                nn.init.constant_(parameter, value)
 
     @property
     def process_group(self) -> ProcessGroup | None:
@@ -152,57 +105,83 @@ class SyncBatchNorm(AnyDimBatchNorm):
         ranks = "" if self._group.ranks is None else f", ranks={list(self._group.ranks)}"
         return f"{super().extra_repr()}, weighting={self.weighting!r}{ranks}"
 
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2 or input.dim() > 5:
+            raise ValueError(f"Expected (N, C, ...) input of 2 to 5 dimensions, got {input.dim()}.")
+
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             return super().forward(input)
         self._check_input_dim(input)
         if input.shape[1] != self.num_features:
             raise ValueError(f"Expected {self.num_features} channels, got {tuple(input.shape)}.")
-        dtype, count = stats_dtype(input), values_per_channel(input)
-        weight, bias = (p if p is None else p.to(dtype) for p in (self.weight, self.bias))
-        synced = get_world_size(self.process_group) > 1
-        inaccurate_kernel = input.device.type == "cpu" and is_channels_last(input)
-        if not synced and count > 1 and not inaccurate_kernel:
-            return self._forward_alone(input, weight, bias)
+        if (
+            torch.compiler.is_compiling()
+            and not self._is_synced()
+            and values_per_channel(input) > 1
+        ):
+            return self._forward_alone(input, self._running())
+        return self._forward_eagerly(input)
 
+    # A compiler may drop, repeat or reorder a collective, and differently for each rank's shapes.
+    @torch.compiler.disable
+    def _forward_eagerly(self, x: Tensor) -> Tensor:
+        synced, path = self._is_synced(), choose_path(x, self._group.ranks)
         weighting = self.weighting if synced else "elements"
-        moments = channel_moments(input)
-        own_weight = torch.full_like(moments.weight, rank_weight(input, weighting))
-        moments = Moments(own_weight, moments.mean, moments.var)
-        if synced:
-            if self._monitor is not None:
-                self._monitor("forward")
-            moments = pool(moments, self.process_group, self)
-        total = moments.weight
-        correction = total / (total - 1).clamp(min=1) if weighting == "elements" else 1.0
-        self._track(moments.mean, moments.var * correction, moments.is_finite() & (total > 0))
+        running = None if is_recomputing() else self._running(unbiased=weighting == "elements")
+        if not synced and values_per_channel(x) > 1:
+            inaccurate = x.is_cpu and is_channels_last(x)
+            if is_transformed() or not (inaccurate or isinstance(path, Fused)):
+                return self._forward_alone(x, running)
+        path, stats = remembered(partial(self._pool, x, path, weighting, synced, running))
+        reduce = partial(self._sum, "backward") if synced else None
+        if is_transformed():
+            return normalize_differentiably(x, self.weight, self.bias, stats, self.eps, reduce)
+        return Normalize.apply(x, self.weight, self.bias, stats, self.eps, path, reduce)
 
-        share = own_weight / (total.clamp(min=1) * max(count, 1))
-        mean, var = moments.mean.to(dtype), moments.var.to(dtype)
-        all_reduce = self._reduce_gradient_sums if synced else None
-        return _Normalize.apply(input, weight, bias, mean, var, share, self.eps, all_reduce)
-
-    def _forward_alone(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    def _forward_alone(self, x: Tensor, running: Running | None) -> Tensor:
         """torch's own training kernel, made to hand over the batch's statistics."""
-        mean, var = (x.new_zeros(self.num_features, dtype=stats_dtype(x)) for _ in range(2))
+        dtype = stats_dtype(x)
+        weight, bias = (p if p is None else p.to(dtype) for p in (self.weight, self.bias))
+        mean, var = (x.new_zeros(self.num_features, dtype=dtype) for _ in range(2))
         output = F.batch_norm(x, mean, var, weight, bias, True, 1.0, self.eps)
-        self._track(mean, var, (mean + var).isfinite().all())
+        if running is not None:
+            running.update(mean, var, (mean + var).isfinite().all())
         return output
 
-    def _reduce_gradient_sums(self, sums: Tensor) -> Tensor:
-        if self._monitor is not None:
-            self._monitor("backward")
-        return sum_over(sums, self.process_group, self)
+    def _pool(
+        self, x: Tensor, path: Portable, weighting: str, synced: bool, running: Running | None
+    ) -> tuple[Portable, Statistics]:
+        """The path that the group agrees on, and the group's statistics."""
+        local, sums = path.measure(x, rank_weight(x, weighting)), None
+        if synced:
+            message, reduce = path.message(local), partial(self._sum, "forward")
+            # Inside an autograd function, tensors are free of torch.func's wrappers.
+            sums = GroupSum.apply(message, reduce) if is_transformed() else reduce(message)
+            path = agree_on_path(path, x, self._group.ranks, sums)
+        return path, path.finish(local, sums, stats_dtype(x), running)
 
-    def _track(self, mean: Tensor, var: Tensor, usable: Tensor) -> None:
-        """Update the running statistics if ``usable``, without reading it on the host."""
-        if not self.track_running_stats or self.running_mean is None:
-            return
-        assert self.running_var is not None and self.num_batches_tracked is not None
-        self.num_batches_tracked.add_(usable)
-        for running, batch in ((self.running_mean, mean), (self.running_var, var)):
-            step = (batch - running).where(usable, 0.0)
-            if self.momentum is None:
-                running.add_(step / self.num_batches_tracked.clamp(min=1))
-            else:
-                running.add_(step, alpha=self.momentum)
+    def _is_synced(self) -> bool:
+        return get_world_size(self.process_group) > 1
+
+    def _sum(self, direction: str, values: Tensor) -> Tensor:
+        if self._monitor is not None:
+            self._monitor(direction)
+        return sum_over(values, self.process_group, self)
+
+    def _running(self, *, unbiased: bool = False) -> Running | None:
+        mean, var, batches = self.running_mean, self.running_var, self.num_batches_tracked
+        if not self.track_running_stats or mean is None:
+            return None
+        assert var is not None and batches is not None
+        return Running(mean, var, batches, self.momentum, unbiased)
+
+
+class SyncBatchNormAct(SyncBatchNorm):
+    """What timm's ``BatchNormAct2d`` converts to. It keeps that layer's two submodules."""
+
+    drop: nn.Module
+    act: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(self.drop(super().forward(x)))

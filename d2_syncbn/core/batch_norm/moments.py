@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..comm.collectives import all_reduce_host, sum_over
+from ..comm.collectives import all_reduce_host
 
 _BLOCK = 1 << 17  # values; a block and its temporary fit in a core's L2 cache
 _LONG_ROW = 256  # values; from here on, summing along a row vectorises well
@@ -23,10 +23,7 @@ class Moments(NamedTuple):
     @classmethod
     def empty(cls, channels: int, device: torch.device) -> "Moments":
         zeros = torch.zeros(channels, dtype=torch.float64, device=device)
-        return cls(zeros.new_zeros(()), zeros, zeros)
-
-    def is_finite(self) -> Tensor:
-        return (self.mean + self.var).isfinite().all()
+        return cls(zeros.new_zeros(()), zeros, zeros.clone())
 
 
 def values_per_channel(x: Tensor) -> int:
@@ -41,20 +38,15 @@ def is_channels_last(x: Tensor) -> bool:
     return x.movedim(1, -1).is_contiguous()
 
 
-def channel_moments(x: Tensor) -> Moments:
-    """Moments of an (N, C, ...) tensor, weighted by its number of values per channel."""
-    count = values_per_channel(x)
-    if count == 0:
-        return Moments.empty(x.shape[1], x.device)
-    x = x.detach()
-    if torch.compiler.is_compiling():
-        var, mean = torch.var_mean(x.to(stats_dtype(x)), [0, *range(2, x.dim())], correction=0)
-    elif x.device.type == "cpu":
-        mean, var = _blocked_mean_var(x)
+def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The float64 mean and population variance of an (N, C, ...) tensor. Zeros if it is empty."""
+    if x.numel() == 0:
+        return Moments.empty(x.shape[1], x.device)[1:]
+    if x.device.type == "cpu":
+        mean, var = _blocked_mean_var(x.detach())
     else:
-        mean, var = torch.batch_norm_update_stats(x, None, None, 0.0)
-    weight = torch.full((), count, dtype=torch.float64, device=x.device)
-    return Moments(weight, mean.double(), var.double())
+        mean, var = torch.batch_norm_update_stats(x.detach(), None, None, 0.0)
+    return mean.double(), var.double()
 
 
 def _blocked_mean_var(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,22 +112,6 @@ def merge(a: Moments, b: Moments) -> Moments:
     delta = b.mean - a.mean
     var = (1 - share) * (a.var + share * delta.square()) + share * b.var
     return Moments(weight, a.mean + share * delta, var)
-
-
-def pool(local: Moments, group: ProcessGroup | None, layer: object) -> Moments:
-    """Merge one batch's moments over ``group`` in one collective. Every rank must call this.
-
-    Raw second moments are summed in float64, which leaves a relative error in the variance of
-    about 1e-16 * mean^2 / var. If no rank has any weight, each keeps its own moments.
-    """
-    square = torch.addcmul(local.var, local.mean, local.mean)
-    sums = torch.cat([local.weight.new_ones(1), local.mean, square]) * local.weight
-    sums = sum_over(sums, group, layer)
-    weight = sums[0]
-    mean, square = (sums[1:] / weight).chunk(2)
-    var = torch.addcmul(square, mean, mean, value=-1).clamp(min=0)
-    seen = weight > 0
-    return Moments(weight, mean.where(seen, local.mean), var.where(seen, local.var))
 
 
 def pool_layers(layers: list[Moments], group: ProcessGroup | None) -> list[Moments]:

@@ -1,6 +1,5 @@
-"""Recording the inputs of a model's BN layers during forwards that leave no trace."""
+"""Recording the inputs of a model's BN layers, in forwards that change none of its state."""
 
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,8 +20,10 @@ from ..batch_norm.kinds import (
     weighting_of,
 )
 from ..batch_norm.layer import rank_weight
-from ..batch_norm.moments import Moments, channel_moments, merge, pool, stats_dtype
-from ..comm.collectives import get_world_size
+from ..batch_norm.moments import Moments, stats_dtype
+from ..batch_norm.paths import choose_path
+from ..batch_norm.portable import Local, Portable
+from ..comm.collectives import get_world_size, sum_over
 from ..sampling.seeds import preserved_rng
 
 
@@ -56,7 +57,7 @@ class Recorder:
             stack.enter_context(torch.no_grad())
             stack.enter_context(preserved_rng(device=True))
             stack.enter_context(_preserved_buffers(self._model))
-            if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+            if hasattr(torch.compiler, "set_stance"):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))  # run our hooks
             for module in self._model.modules():
                 self._attach(module, stack)
@@ -86,32 +87,32 @@ class Recorder:
             hook = partial(self._before_forward, driven=driven)
             stack.callback(module.register_forward_pre_hook(hook, with_kwargs=True).remove)
 
+    @torch.compiler.disable
     def _before_forward(
         self, layer: BatchNorm, args: tuple[Any, ...], kwargs: dict[str, Any], *, driven: bool
     ) -> None:
         x = args[0] if args else next(iter(kwargs.values()))
-        moments = channel_moments(x)
+        path, sums = choose_path(x), None
+        synced = self._sync and is_synced(layer) and get_world_size(group_of(layer)) > 1
+        local = path.measure(x, rank_weight(x, weighting_of(layer)) if self._counts else 0)
         if self._counts and layer in self._recorded:
-            self._record(layer, moments)
+            self._record(layer, path, local)
         if not driven:
             return
-        if self._sync and is_synced(layer) and get_world_size(group_of(layer)) > 1:
-            weight = rank_weight(x, weighting_of(layer)) if self._counts else 0
-            moments = moments._replace(weight=torch.full_like(moments.weight, weight))
-            moments = pool(moments, group_of(layer), layer)
-        dtype = stats_dtype(x) if layer.weight is None else layer.weight.dtype
-        layer.running_mean, layer.running_var = moments.mean.to(dtype), moments.var.to(dtype)
+        if synced:
+            sums = sum_over(path.message(local), group_of(layer), layer)
+        mean, var, _ = path.finish(local, sums, stats_dtype(x), None)
+        dtype = mean.dtype if layer.weight is None else layer.weight.dtype
+        layer.running_mean, layer.running_var = mean.to(dtype), var.to(dtype)
 
-    def _record(self, layer: BatchNorm, moments: Moments) -> None:
+    def _record(self, layer: BatchNorm, path: Portable, local: Local) -> None:
         self._calls[layer] += 1
         if self._calls[layer] > 1:
             self.reused.add(layer)
-        finite = moments.is_finite()
-        moments = Moments(*(part.where(finite, 0.0) for part in moments))
-        self.non_finite[layer] = (~finite).long() + self.non_finite.get(layer, 0)
-        if layer in self.moments:
-            moments = merge(self.moments[layer], moments)
-        self.moments[layer] = moments
+        if layer not in self.moments:
+            self.moments[layer] = Moments.empty(len(local.mean), local.mean.device)
+            self.non_finite[layer] = local.mean.new_zeros((), dtype=torch.int64)
+        path.accumulate(self.moments[layer], self.non_finite[layer], local)
 
 
 @contextmanager

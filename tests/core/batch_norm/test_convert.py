@@ -2,7 +2,8 @@ import copy
 
 import pytest
 import torch
-from reference import identical
+from ranks import run_ranks
+from reference import bn_layers, identical, statistics
 from torch import nn
 from torch.testing import assert_close
 
@@ -34,19 +35,83 @@ def test_conversion_keeps_parameters_modes_hooks_and_sharing():
 
 
 def test_naive_layers_keep_their_weighting():
-    from detectron2.layers import get_norm
-
+    get_norm = pytest.importorskip("detectron2.layers").get_norm
     layers = [get_norm(name, 4) for name in ("naiveSyncBN", "naiveSyncBN_N", "SyncBN")]
     weightings = [convert_sync_batchnorm(layer).weighting for layer in layers]
     assert weightings == ["ranks", "samples", "elements"]
 
 
+class Doubling(nn.BatchNorm2d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
 def test_a_layer_with_its_own_forward_is_refused_by_name():
-    timm = pytest.importorskip("timm.layers")
-    model = nn.ModuleDict({"plain": nn.BatchNorm2d(4), "fused": timm.BatchNormAct2d(4)})
-    with pytest.raises(ValueError, match=r"fused \(BatchNormAct2d\)"):
+    model = nn.ModuleDict({"plain": nn.BatchNorm2d(4), "fused": Doubling(4)})
+    with pytest.raises(ValueError, match=r"fused \(Doubling\)"):
         convert_sync_batchnorm(model)
     assert type(model["plain"]) is nn.BatchNorm2d
+
+
+def _timm_model(name):
+    import timm
+
+    torch.manual_seed(0)
+    model = timm.create_model(name, num_classes=3).double()
+    for layer in bn_layers(model).values():
+        nn.init.uniform_(layer.weight, 0.5, 1.5)  # some start at zero
+    return model, torch.randn(5, 3, 32, 32, dtype=torch.float64)
+
+
+def _timm_step(rank, name):
+    model, x = _timm_model(name)
+    y = convert_sync_batchnorm(model)(x.split([2, 3])[rank])
+    y.square().sum().backward()
+    return y.detach(), next(model.parameters()).grad, statistics(model)
+
+
+@pytest.mark.parametrize("name", ["efficientnet_b0", "regnety_002"])
+def test_timm_models_convert_and_revert(name):
+    timm = pytest.importorskip("timm")
+    (y0, grad0, stats), (y1, grad1, _) = run_ranks(2, _timm_step, name)
+    plain, x = _timm_model(name)
+    y = plain(x)
+    y.square().sum().backward()
+    expected = [y.detach(), next(plain.parameters()).grad, statistics(plain)]
+    assert_close([torch.cat([y0, y1]), grad0 + grad1, stats], expected)
+
+    y = plain.eval()(x)
+    for model in (copy.deepcopy(plain), timm.layers.convert_sync_batchnorm(copy.deepcopy(plain))):
+        model = convert_sync_batchnorm(model)
+        assert all(isinstance(m, SyncBatchNorm) for m in bn_layers(model).values())
+        assert list(model.state_dict()) == list(plain.state_dict()) and torch.equal(model(x), y)
+        model = revert_sync_batchnorm(model)
+        assert all(type(m) is type(plain.get_submodule(n)) for n, m in model.named_modules())
+        assert torch.equal(model(x), y)
+
+
+@pytest.mark.parametrize("kind", [SyncBatchNorm, nn.SyncBatchNorm])
+@pytest.mark.parametrize("conv, dims", [(nn.Conv1d, 1), (nn.Conv2d, 2), (nn.Conv3d, 3)])
+def test_a_reverted_model_fuses_and_traces(kind, conv, dims):
+    from torch.ao.quantization import fuse_modules
+    from torch.fx.experimental.optimization import fuse
+    from torchvision.models.feature_extraction import create_feature_extractor
+
+    # The last layer follows a convolution of its width, but gets (N, C) input.
+    model = nn.Sequential(conv(3, 4, 2), kind(4), nn.ReLU(), conv(4, 4, 2), nn.Flatten(), kind(4))
+    x = torch.randn(5, 3, *[3] * dims)
+    model(x)
+    expected = model.eval()(x)
+    model = revert_sync_batchnorm(model)
+    for fused in (fuse_modules(model, ["0", "1", "2"]), fuse(model)):
+        assert "1" not in bn_layers(fused)
+        assert_close(fused(x), expected)
+    assert_close(create_feature_extractor(model, {"5": "last"})(x)["last"], expected)
+
+
+def test_the_norm_inside_detectron2s_conv_reverts_to_batch_norm_2d():
+    conv = pytest.importorskip("detectron2.layers").Conv2d(3, 4, 1, norm=SyncBatchNorm(4))
+    assert type(revert_sync_batchnorm(conv).norm) is nn.BatchNorm2d
 
 
 def test_a_reverted_model_scripts_and_exports():

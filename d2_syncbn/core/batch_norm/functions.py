@@ -1,0 +1,133 @@
+"""Backpropagating through statistics that were pooled over ranks, once or twice."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .portable import Portable, Statistics
+
+# Sums a tensor over the group, and may overwrite it. None stands for a group of one.
+Reduce = Callable[[Tensor], Tensor] | None
+
+
+class Normalize(torch.autograd.Function):
+    """Normalise by pooled statistics, and backpropagate through them.
+
+    Each value of this rank has the weight ``share`` in the statistics. With z the normalised
+    input, g the output's gradient and both sums taken over the whole group,
+
+        dx = weight / std * (g - share * sum(g) - share * z * sum(g * z)).
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        stats: Statistics,
+        eps: float,
+        path: Portable,
+        reduce: Reduce,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, stats.mean, stats.var)
+        ctx.share, ctx.eps, ctx.path, ctx.reduce = stats.share, eps, path, reduce
+        return path.normalize(x, stats, weight, bias, eps)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, mean, var = ctx.saved_tensors
+        if grad.stride() != x.stride():  # the kernels want both in one layout
+            grad = torch.empty_like(x).copy_(grad)
+        inputs = grad, x, Statistics(mean, var, ctx.share), weight, ctx.eps
+        gradients: tuple[Tensor | None, ...]
+        if torch.is_grad_enabled():  # create_graph=True
+            gradients = _differentiable_gradients(*inputs, ctx.reduce)
+        else:
+            grad_weight, grad_bias, sums = ctx.path.gradient_sums(*inputs)
+            # Reduced even if this rank's input needs no gradient, since another rank's may.
+            sums = sums if ctx.reduce is None else ctx.reduce(sums)
+            grad_x = ctx.path.input_gradient(*inputs, sums) if ctx.needs_input_grad[0] else None
+            gradients = grad_x, grad_weight, grad_bias
+        wanted = (g if needed else None for g, needed in zip(gradients, ctx.needs_input_grad))
+        return *wanted, None, None, None, None
+
+
+def normalize_differentiably(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    stats: Statistics,
+    eps: float,
+    reduce: Reduce,
+) -> Tensor:
+    """What `Normalize` computes, in operators that `torch.func.grad` can transform."""
+    y, _ = _standardize(x, stats, eps, reduce)
+    y = y if weight is None else y * _per_channel(weight, x)
+    y = y if bias is None else y + _per_channel(bias, x)
+    return y.to(x.dtype)
+
+
+def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    return vector.view(-1, *[1] * (x.dim() - 2))
+
+
+def _standardize(x: Tensor, stats: Statistics, eps: float, reduce: Reduce) -> tuple[Tensor, Tensor]:
+    mean, var = _PooledMoments.apply(x, *stats, reduce)
+    invstd = _per_channel((var + eps).rsqrt(), x)
+    return (x - _per_channel(mean, x)) * invstd, invstd
+
+
+def _differentiable_gradients(
+    grad: Tensor, x: Tensor, stats: Statistics, weight: Tensor | None, eps: float, reduce: Reduce
+) -> tuple[Tensor, Tensor, Tensor]:
+    z, invstd = _standardize(x, stats, eps, reduce)
+    grad, dims = grad.to(z.dtype), [0, *range(2, x.dim())]
+    sums = torch.stack([(grad * z).sum(dims), grad.sum(dims)])
+    slope, offset = GroupSum.apply(sums, reduce) * stats.share
+    scale = invstd if weight is None else invstd * _per_channel(weight, x)
+    grad_x = scale * (grad - _per_channel(offset, x) - z * _per_channel(slope, x))
+    return grad_x, sums[0], sums[1]
+
+
+class GroupSum(torch.autograd.Function):
+    """A sum over the group. Its gradient is the sum of the ranks' gradients."""
+
+    @staticmethod
+    def forward(values: Tensor, reduce: Reduce) -> Tensor:
+        return values.clone() if reduce is None else reduce(values.clone())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.reduce = inputs[1]
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return GroupSum.apply(grad.contiguous(), ctx.reduce), None
+
+
+class _PooledMoments(torch.autograd.Function):
+    """The group's mean and variance, which are already known, as functions of this rank's x."""
+
+    @staticmethod
+    def forward(
+        x: Tensor, mean: Tensor, var: Tensor, share: Tensor, reduce: Reduce
+    ) -> tuple[Tensor, Tensor]:
+        return mean.clone(), var.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        x, _, _, share, ctx.reduce = inputs
+        ctx.save_for_backward(x, output[0], share)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, grad_mean: Tensor, grad_var: Tensor) -> tuple[Tensor | None, ...]:
+        x, mean, share = ctx.saved_tensors
+        offset, slope = GroupSum.apply(torch.stack([grad_mean, 2 * grad_var]), ctx.reduce) * share
+        grad_x = _per_channel(offset, x) + _per_channel(slope, x) * (x - _per_channel(mean, x))
+        return grad_x, None, None, None, None

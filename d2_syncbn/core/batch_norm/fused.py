@@ -1,0 +1,152 @@
+"""The steps of synchronised BN as one or two Triton launches each."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .moments import Moments, is_channels_last, values_per_channel
+from .portable import Local, Portable, Running, Statistics
+
+# These fix the order of every sum, so they must not depend on the GPU.
+_TILE = {"BLOCK_C": 64, "BLOCK_P": 64, "num_warps": 8}
+_PARTS_TILE = {"BLOCK_C": 8, "BLOCK_P": 128}
+_PROGRAMS = 1024  # in the first stage of a sum
+_CHANNEL_BLOCK = 1024  # of a kernel that is one program
+
+
+def _cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class _Tiling(NamedTuple):
+    """How the kernels cut up one shape of activation."""
+
+    sizes: tuple[int, int, int, bool]  # samples, channels, width, and whether channels come last
+    blocks: int  # of channels
+    tiles: int  # in each block
+    steps: int  # tiles that one program sums
+    parts: int  # programs that sum each block
+
+
+@lru_cache(maxsize=1024)
+def _tiling(shape: torch.Size, channels_last: bool) -> _Tiling:
+    samples, channels, width = shape[0], shape[1], shape[2:].numel()
+    if channels_last or width == 1:
+        samples, width, channels_last = samples * width, 1, True
+        tiles = _cdiv(samples, _TILE["BLOCK_P"])
+    else:
+        tiles = samples * _cdiv(width, _TILE["BLOCK_P"])
+    blocks = _cdiv(channels, _TILE["BLOCK_C"])
+    steps = max(1, _cdiv(tiles * blocks, _PROGRAMS))
+    sizes = (samples, channels, width, channels_last)
+    return _Tiling(sizes, blocks, tiles, steps, _cdiv(tiles, steps))
+
+
+def _tiled(x: Tensor) -> tuple[Tensor, _Tiling]:
+    """``x`` in one of the two layouts that the kernels read, which is usually no copy."""
+    if not x.is_contiguous() and is_channels_last(x):
+        return x, _tiling(x.shape, True)
+    return x.contiguous(), _tiling(x.shape, False)
+
+
+def _tiled_with(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor, _Tiling]:
+    """``grad`` has the layout of ``x``, unless that is neither of the two."""
+    dense, tiling = _tiled(x)
+    return grad if dense is x else grad.contiguous(), dense, tiling
+
+
+def _dense(parameter: Tensor | None) -> Tensor | None:
+    return parameter if parameter is None else parameter.contiguous()
+
+
+def _launch(kernel: Any, programs: int, *args: Any, **options: int) -> None:
+    if programs:
+        with torch.cuda.device_of(args[0]):  # Triton launches on the current device
+            kernel[(programs,)](*args, **options)
+
+
+class Fused(Portable):
+    """For float32, float16 and bfloat16 activations.
+
+    Args:
+        kernels: the module of that name, which can be imported only where Triton is installed.
+    """
+
+    def __init__(self, kernels: Any) -> None:
+        self._kernels = kernels
+
+    def measure(self, x: Tensor, weight: int) -> Local:
+        x, t = _tiled(x)
+        count, channels = values_per_channel(x), x.shape[1]
+        parts, mean, var, message = (
+            x.new_empty(size, dtype=torch.float64)
+            for size in (t.parts * 2 * channels, channels, channels, 2 * channels + 2)
+        )
+        args: tuple[Any, ...] = (x, parts, t.tiles, t.steps, *t.sizes)
+        _launch(self._kernels.sum_powers, t.blocks * t.parts, *args, **_TILE)
+        programs = _cdiv(channels, _PARTS_TILE["BLOCK_C"])
+        args = (parts, mean, var, message, t.parts, count, weight, channels)
+        _launch(self._kernels.write_message, programs, *args, **_PARTS_TILE)
+        return Local(count, weight, mean, var, message)
+
+    def message(self, local: Local) -> Tensor:
+        assert local.message is not None
+        return local.message
+
+    def finish(
+        self, local: Local, sums: Tensor | None, dtype: torch.dtype, running: Running | None
+    ) -> Statistics:
+        if running and not (running.mean.is_contiguous() and running.var.is_contiguous()):
+            return super().finish(local, sums, dtype, running)
+        mean, var = (torch.empty_like(local.mean, dtype=dtype) for _ in range(2))
+        stats = Statistics(mean, var, local.mean.new_empty(()))
+        sums = local.message if sums is None else sums
+        args = (sums, local.mean, local.var, *stats, local.values, local.weight, mean.numel())
+        tracking = running or (None, None, None, None, False)
+        _launch(self._kernels.finish, 1, *args, *tracking, BLOCK=_CHANNEL_BLOCK)
+        return stats
+
+    def normalize(
+        self, x: Tensor, stats: Statistics, weight: Tensor | None, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        x, t = _tiled(x)
+        y = torch.empty_like(x)
+        args = (x, y, stats.mean, stats.var, _dense(weight), _dense(bias), eps, *t.sizes)
+        _launch(self._kernels.normalize, t.blocks * t.tiles, *args, **_TILE)
+        return y
+
+    def gradient_sums(
+        self, grad: Tensor, x: Tensor, stats: Statistics, weight: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        grad, x, t = _tiled_with(grad, x)
+        channels = x.shape[1]
+        parts = stats.mean.new_empty(t.parts * 2 * channels)
+        args: tuple[Any, ...] = (grad, x, stats.mean, parts, t.tiles, t.steps, *t.sizes)
+        _launch(self._kernels.sum_gradients, t.blocks * t.parts, *args, **_TILE)
+        like = stats.mean if weight is None else weight
+        results = like.new_empty(channels), like.new_empty(channels), parts.new_empty(2, channels)
+        programs = _cdiv(channels, _PARTS_TILE["BLOCK_C"])
+        args = (parts, stats.var, *results, eps, t.parts, channels)
+        _launch(self._kernels.write_gradients, programs, *args, **_PARTS_TILE)
+        return results
+
+    def input_gradient(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        stats: Statistics,
+        weight: Tensor | None,
+        eps: float,
+        sums: Tensor,
+    ) -> Tensor:
+        grad, x, t = _tiled_with(grad, x)
+        result = torch.empty_like(x)
+        args = (grad, x, result, *stats, _dense(weight), sums, eps, *t.sizes)
+        _launch(self._kernels.input_gradient, t.blocks * t.tiles, *args, **_TILE)
+        return result
+
+    def accumulate(self, total: Moments, dropped: Tensor, local: Local) -> None:
+        args = (*total, dropped, local.mean, local.var, local.values, local.mean.numel())
+        _launch(self._kernels.accumulate, 1, *args, BLOCK=_CHANNEL_BLOCK)
