@@ -138,7 +138,9 @@ def test_a_long_sum_with_a_large_mean_stays_accurate(device, layout):
     x[0, :, :3] += 5  # the first tile is not typical of the rest
     layer = SyncBatchNorm(2, momentum=1.0).to(device)
     update_bn_stats(layer, [x.to(device, memory_format=layout)], 1)
-    assert worst_error(statistics(layer.cpu()), pooled([{"": [columns(x)]}])) < 5e-5
+    var, mean = torch.var_mean(columns(x), 1, correction=0)
+    assert_close(layer.running_mean.cpu().double(), mean, atol=0, rtol=5e-7)
+    assert_close(layer.running_var.cpu().double(), var, atol=0, rtol=5e-5)
 
 
 def _non_finite(rank, device):
