@@ -16,7 +16,7 @@ from ranks import CONTEXT
 from d2_syncbn.cli import main
 
 
-def _launcher(argv, log, env, prepare):
+def _launcher(entry, argv, log, env, prepare):
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update(env)
@@ -26,15 +26,15 @@ def _launcher(argv, log, env, prepare):
     sys.stdout.reconfigure(line_buffering=True)
     if prepare is not None:
         prepare()
-    sys.exit(main(argv))
+    sys.exit(entry(argv))
 
 
 class Command:
-    """A launcher in a session of its own. ``prepare`` runs in it before the command."""
+    """A launcher in a session of its own. It calls ``prepare()`` and then ``entry(argv)``."""
 
-    def __init__(self, *argv, env=None, prepare=None):
+    def __init__(self, *argv, env=None, prepare=None, entry=main):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        arguments = ([str(word) for word in argv], self._log.name, env or {}, prepare)
+        arguments = (entry, [str(word) for word in argv], self._log.name, env or {}, prepare)
         self._process = CONTEXT.Process(target=_launcher, args=arguments)
         self._process.start()
         self.pid = self._process.pid

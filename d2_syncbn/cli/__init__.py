@@ -16,16 +16,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ImportError as error:
         print(error, file=sys.stderr)
         return 1
-    from ..launcher.failure import Failure, Preempted, RankError
+    from ..launcher.failure import REQUEUE_STATUS, Failure, Preempted, RankError, message_of
 
     try:
         import_module(f".{args.command.replace('-', '_')}", __name__).run(args)
     except Preempted as stop:
-        text, status = stop.message, Failure.of(stop, 0).status
+        text, status = stop.message, REQUEUE_STATUS
     except KeyboardInterrupt:
-        text, status = "Interrupted. Checkpoints already on disk are whole.", 130
+        text, status = "Interrupted. Checkpoints already on disk are intact.", 130
     except InputError as error:
-        text, status = f"Error: {error}", 1
+        text, status = f"Error: {message_of(error)}", 1
     except RankError as error:
         text, status = str(error), 1
     except Exception as error:

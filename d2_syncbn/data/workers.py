@@ -12,10 +12,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
+from ..core.errors import InputError, describe
+
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT}
 
 
 def map_record(mapper: Callable[[Any], Any] | None, record: Any) -> Any:
+    """Apply ``mapper`` to a data set's record. An error in it names the record's image."""
     if mapper is None:
         return record
     name = record.get("file_name") if isinstance(record, Mapping) else None
@@ -24,12 +27,16 @@ def map_record(mapper: Callable[[Any], Any] | None, record: Any) -> Any:
     except Exception as error:
         if name is None:
             raise
-        raise RuntimeError(f"Could not load {name}: {type(error).__name__}: {error}") from error
+        if isinstance(error, InputError):
+            raise InputError(f"Could not load {name}: {error}") from error
+        raise RuntimeError(f"Could not load {name}: {describe(error)}") from error
 
 
 def _exit_only_for_parent(own_init: Callable[[int], None] | None, worker_id: int) -> None:
-    """SLURM signals every process of a job. A worker that died of it would take its rank down
-    before that has saved. So a worker obeys only its own rank, which is how torch ends it."""
+    """Make this worker ignore stop signals, except those by which its own rank ends it.
+
+    SLURM signals every process of a job, and a worker's death would fail its rank before it saves.
+    """
     parent = os.getppid()
 
     def wait() -> None:
@@ -46,7 +53,7 @@ def _exit_only_for_parent(own_init: Callable[[int], None] | None, worker_id: int
 
 @contextmanager
 def shielding(loader: DataLoader[Any]) -> Iterator[None]:
-    """Shield the workers that ``loader`` starts inside this block."""
+    """Make the workers that ``loader`` starts inside this block survive stop signals."""
     if not loader.num_workers or sys.platform != "linux":
         yield
         return

@@ -1,7 +1,9 @@
 """Finding this process's place in a job that torchrun or SLURM started."""
 
+import math
 import os
 import re
+import sys
 from dataclasses import dataclass
 
 from ..core.errors import InputError
@@ -17,9 +19,9 @@ class Place:
 
 
 def external_place(dist_url: str | None) -> Place | None:
-    """None if no other launcher started this process as one of several."""
+    """This process's place, or None if no other launcher started it as a rank."""
     env = os.environ
-    if "RANK" in env and "WORLD_SIZE" in env and "LOCAL_RANK" in env:
+    if _has_rank_variables():
         rank, local_rank = int(env["RANK"]), int(env["LOCAL_RANK"])
         machine = env.get("GROUP_RANK", str(rank - local_rank))
         return Place(rank, int(env["WORLD_SIZE"]), local_rank, machine, "env://")
@@ -30,10 +32,57 @@ def external_place(dist_url: str | None) -> Place | None:
     return None
 
 
-def is_one_slurm_task_per_machine() -> bool:
+def _has_rank_variables() -> bool:
+    return {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys()
+
+
+def is_one_slurm_task_per_machine(place: Place) -> bool:
+    nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", 0))
+    return not _has_rank_variables() and place.world_size == nodes
+
+
+def check_joining(place: Place, ranks: int, machines: int) -> None:
+    """Refuse flags that ask for more ranks than the other launcher has started."""
     env = os.environ
-    tasks = env.get("SLURM_STEP_NUM_TASKS")
-    return "RANK" not in env and tasks is not None and tasks == env.get("SLURM_STEP_NUM_NODES")
+    if _has_rank_variables():
+        source, here = "RANK and LOCAL_RANK", int(env.get("LOCAL_WORLD_SIZE", place.world_size))
+        way_out = "start that many with torchrun, or unset RANK, LOCAL_RANK and WORLD_SIZE"
+    else:
+        source = "srun's variables"
+        here = math.ceil(place.world_size / int(env.get("SLURM_STEP_NUM_NODES", 1)))
+        way_out = "give srun one task for each GPU or one for each machine"
+    flags = f"--num-gpus {ranks} --num-machines {machines}"
+    if ranks > here or ranks * machines > place.world_size:
+        raise InputError(
+            f"{flags} asks for more ranks than the job has: {source} make this process rank "
+            f"{place.rank} of {place.world_size}, with at most {here} on a machine. Leave out "
+            f"these flags, or {way_out}."
+        )
+    if ranks not in (1, here) and place.local_rank == 0:
+        print(f"Warning: {flags} is ignored, since {source} are set.", file=sys.stderr)
+
+
+def check_starting(ranks: int, machines: int) -> None:
+    """Refuse to start a job of our own where the environment describes a larger one."""
+    env = os.environ
+    if "RANK" in env and (world := int(env.get("WORLD_SIZE", 1))) > 1 and machines == 1:
+        raise InputError(
+            f"RANK and WORLD_SIZE={world} are set without LOCAL_RANK, so each process would train "
+            "alone. If they count ranks, set LOCAL_RANK too. If they count machines, pass "
+            "--num-machines $WORLD_SIZE --machine-rank $RANK --dist-url "
+            "tcp://$MASTER_ADDR:$MASTER_PORT. To run alone, unset them."
+        )
+    tasks, nodes = int(env.get("SLURM_NTASKS", 1)), int(env.get("SLURM_JOB_NUM_NODES", 1))
+    if "SLURM_STEP_NUM_TASKS" in env or (ranks * machines >= tasks and machines >= nodes):
+        return
+    problem = (
+        f"SLURM gave this job {max(tasks, nodes)} tasks on {nodes} machine(s), but without srun "
+        f"this command starts only {ranks * machines} rank(s) on {machines}. Put `srun` in front "
+        "of it, or `srun --nodes 1 --ntasks 1` to use a part of the job on purpose."
+    )
+    if ranks * machines == 1 or machines < nodes:
+        raise InputError(problem)
+    print(f"Warning: {problem}", file=sys.stderr)  # tasks are also a common way to ask for cores
 
 
 def _slurm_url(dist_url: str | None) -> str:

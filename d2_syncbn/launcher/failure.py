@@ -1,20 +1,17 @@
-"""How a rank ended, and telling the other machines."""
+"""Describing how a rank ended."""
 
-import json
 import re
-import threading
+import signal
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
 
-from torch.distributed import Store
-
-from ..core.errors import InputError, PeerError, describe
+from ..core.errors import InputError, PeerError
 
 REQUEUE_STATUS = 75  # EX_TEMPFAIL of sysexits.h
-POLL_SECONDS = 0.5
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 class Preempted(SystemExit):
@@ -25,75 +22,77 @@ class Preempted(SystemExit):
         self.message = message
 
 
-@dataclass(frozen=True)
-class Failure:
-    text: str  # ends with the cause
-    status: int = 1
-    precedence: int = 1  # the lowest is the first cause; time decides between equals
-    when: float = field(default_factory=time.time)
-
-    @classmethod
-    def of(cls, error: BaseException, rank: int) -> "Failure":
-        if isinstance(error, Preempted):
-            return cls(error.message, REQUEUE_STATUS)
-        precedence = 2 if isinstance(error, PeerError) else 1
-        cause = describe(error).strip()
-        if "in DataLoader worker process" in cause:  # it quotes the worker's whole traceback
-            cause = cause.splitlines()[-1]
-        elif isinstance(error, InputError):
-            return cls(f"Error on rank {rank}: {error}", 1, precedence)
-        status = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
-        trace = "".join(traceback.format_exception(error))
-        if re.search("Connection (reset|closed) by peer", cause):
-            text = f"Rank {rank} lost contact with a rank that died; see the other machines' logs."
-            return cls(f"{trace}\n{text}", 1, 3)
-        return cls(f"{trace}\nRank {rank} failed first, with {cause}", status, precedence)
-
-
 class RankError(RuntimeError):
     """A rank of a launched job failed. The message ends with the first cause and its rank."""
 
 
-class FailureBoard:
-    """The job's first failure, kept in its rendezvous store, where every rank looks for it.
+class Evidence(IntEnum):
+    """How a failure is known. The lowest is taken as the first cause, and time breaks ties."""
 
-    Without it, ranks on other machines would see only a lost connection, or under NCCL nothing.
-    """
+    SILENT_DEATH = 0  # the launcher saw the rank's process end
+    ERROR_THEN_DEATH = 1  # as when NCCL aborts a rank after a CUDA error
+    AGREED = 2  # all machines take this as the first failure
+    ERROR = 3
+    ECHO = 4  # the rank was told of another rank's error
 
-    def __init__(self, store: Store, on_failure: Callable[[Failure], None]) -> None:
-        self._store, self._on_failure = store, on_failure
-        self._closed = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, daemon=True)
-        self._watcher.start()
 
-    def post(self, failure: Failure) -> Failure:
-        """Offer a failure, and return the one that came first."""
-        self._closed.set()
-        if failure.precedence > 1:
-            time.sleep(POLL_SECONDS)  # let the rank whose error this echoes go first
-        try:
-            return self._decode(self._store.compare_set("first", "", json.dumps(asdict(failure))))
-        except RuntimeError:  # rank 0, which holds the store, is gone
-            return failure
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    summary: str  # the line that the job's output ends with
+    trace: str = ""
+    cause: str = ""  # the rank's own error, if it raised one
+    status: int = 1
+    evidence: int = Evidence.ERROR
+    when: float = field(default_factory=time.time)
 
-    def close(self, rank: int, world_size: int) -> None:
-        """Rank 0 holds the store, so it stays a moment for the others to stop looking."""
-        self._closed.set()
-        self._watcher.join()
-        deadline = time.monotonic() + 10 * POLL_SECONDS
-        with suppress(RuntimeError):
-            closed = self._store.add("closed", 1)
-            while rank == 0 and closed < world_size and time.monotonic() < deadline:
-                time.sleep(0.02)
-                closed = self._store.add("closed", 0)
+    @property
+    def text(self) -> str:
+        return f"{self.trace}\n{self.summary}" if self.trace else self.summary
 
-    def _watch(self) -> None:
-        with suppress(RuntimeError):
-            while not self._closed.wait(POLL_SECONDS):
-                if self._store.check(["first"]):
-                    self._on_failure(self._decode(self._store.get("first")))
-                    return
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "Failure":
+        if isinstance(error, Preempted):
+            return cls(rank, error.message, status=REQUEUE_STATUS)
+        evidence = Evidence.ECHO if isinstance(error, PeerError) else Evidence.ERROR
+        if isinstance(error, InputError):
+            cause = message_of(error)
+            return cls(rank, f"Error on rank {rank}: {cause}", cause=cause, evidence=evidence)
+        status = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
+        cause = f"{type(error).__name__}: {' '.join(message_of(error).split())}"
+        trace = "".join(traceback.format_exception(error))
+        return cls(rank, f"Rank {rank} failed first, with {cause}", trace, cause, status, evidence)
 
-    @staticmethod
-    def _decode(data: bytes) -> Failure:
-        return Failure(**{**json.loads(data), "precedence": -1})
+    @classmethod
+    def of_exit(cls, status: int, rank: int) -> "Failure":
+        """The end of a process that reported nothing. A negative status is a signal's number."""
+        if -status in STOP_SIGNALS:
+            text = "Stopped by a signal outside training. Checkpoints on disk are unchanged."
+            return cls(rank, text, status=REQUEUE_STATUS, evidence=Evidence.SILENT_DEATH)
+        if status > 0:
+            text = f"it exited with status {status}."
+        else:
+            text = f"it was killed by {signal.Signals(-status).name}."
+        if status == -signal.SIGKILL:
+            text += " If nobody sent that, the machine ran out of memory."
+        if status == -signal.SIGABRT:
+            text += " The library that aborted it, such as NCCL, printed its reason above."
+        return cls(rank, f"Rank {rank} failed first: {text}", evidence=Evidence.SILENT_DEATH)
+
+
+def message_of(error: BaseException) -> str:
+    """``str(error)``, without the traceback that a DataLoader adds to an error of its worker."""
+    message, name = str(error).strip(), type(error).__name__
+    if message.startswith(f"Caught {name} in DataLoader worker process"):
+        # The last line that starts with the class's name, which may have its module in front.
+        return re.split(rf"^[\w.]*{name}: ", message, flags=re.MULTILINE)[-1]
+    return message
+
+
+def other_errors(first: Failure, failures: Iterable[Failure]) -> str:
+    """A line for each error that differs from the first cause, so that none is dropped."""
+    lines = {}
+    for failure in failures:
+        if failure.evidence != Evidence.ECHO and failure.cause not in ("", first.cause):
+            lines[failure.cause] = f"Rank {failure.rank} also failed, with {failure.cause}\n"
+    return "".join(lines.values())

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 
 from ..core.errors import InputError
-from .cluster import Place, external_place, is_one_slurm_task_per_machine
+from .cluster import (
+    Place,
+    check_joining,
+    check_starting,
+    external_place,
+    is_one_slurm_task_per_machine,
+)
 from .rank import Task, bind_forks_to_parent, run_external
 from .supervisor import Supervisor
 
@@ -30,7 +36,7 @@ def launch(
 
     Started by torchrun or srun, the process joins that job as one rank. Otherwise it starts this
     machine's ranks, none of which outlives it. If one fails, all are ended, and the error that is
-    raised ends with the first cause. SIGTERM and a first Ctrl-C are passed on to them as SIGTERM.
+    raised ends with the first cause. SIGTERM, SIGUSR1 and a first Ctrl-C reach them as SIGTERM.
 
     Args:
         num_gpus_per_machine: the number of ranks on each machine, also on the CPU.
@@ -46,9 +52,14 @@ def launch(
 def start(
     task: Task, ranks: int, machines: int, machine: int, url: str | None, start_method: str
 ) -> None:
+    """Run ``task`` as `launch` describes, with ``ranks`` ranks on each of ``machines`` machines."""
     place = external_place(url)
-    if place is not None and ranks > 1 and is_one_slurm_task_per_machine():
+    if place is None:
+        check_starting(ranks, machines)
+    elif ranks > 1 and machines <= place.world_size and is_one_slurm_task_per_machine(place):
         machines, machine, url, place = place.world_size, place.rank, place.url, None
+    else:
+        check_joining(place, ranks, machines)
     if problems := launch_problems(task.device, 1 if place else ranks, machines, machine):
         raise InputError("\n".join(problems))
     if place is not None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import json
 import multiprocessing
 import os
 import signal
@@ -9,22 +10,26 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache, partial
+from functools import cache
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
 from ..compat import forget_groups, set_local_group
 from ..core.comm.collectives import current_job
 from ..core.comm.groups import new_sync_group, ranks_by_machine
 from ..core.errors import InputError
+from .board import POLL_SECONDS, FailureBoard
 from .cluster import Place
-from .failure import POLL_SECONDS, Failure, FailureBoard
+from .failure import STOP_SIGNALS, Evidence, Failure, other_errors
+from .meeting import agree_on_prefix, claim_gpu, connect
+from .stop import handling
 
 _PR_SET_PDEATHSIG = 1
 
@@ -75,84 +80,93 @@ def run_supervised(task: Task, place: Place, local_size: int, pipe: Connection) 
 
         threading.Thread(target=watch_launcher, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher passes Ctrl-C on as SIGTERM
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
     if task.device == "cpu" and "OMP_NUM_THREADS" not in os.environ:
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         torch.set_num_threads(max(1, cores // local_size))
     one_machine = local_size == place.world_size
     if one_machine and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    sending = threading.Lock()
 
-    def report(error: BaseException, board: FailureBoard | None) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        failure = Failure.of(error, place.rank)
-        sys.stdout.flush()
-        pipe.send(failure)
+    def send(failure: Failure) -> None:
+        with sending:
+            pipe.send(failure)
+
+    def report(own: Failure, board: FailureBoard | None) -> None:
+        send(own)
         if board is not None:
-            pipe.send(board.post(failure))
+            send(board.post(own))
         # Stay until the launcher ends all ranks. Leaving would break the others' connections,
         # and their errors would bury this one.
         threading.Event().wait()
 
-    _run(task, place, report, None if one_machine else pipe.send)
+    _run(task, place, report, None if one_machine else send)
 
 
 def run_external(task: Task, place: Place) -> None:
     """Run as one rank of a job that torchrun or SLURM started."""
 
-    def leave(failure: Failure, linger: float = 0.0) -> NoReturn:
-        sys.stdout.flush()
-        print(failure.text, file=sys.stderr, flush=True)
-        if "TORCHELASTIC_ERROR_FILE" in os.environ:  # for torchrun's closing summary
-            get_error_handler().record_exception(RuntimeError(failure.text.splitlines()[-1]))
-        time.sleep(linger)
-        os._exit(failure.status)  # an orderly exit could wait for ever on the other ranks
+    def leave(first: Failure, text: str | None = None) -> NoReturn:
+        print(text or first.text, file=sys.stderr, flush=True)
+        if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # for torchrun's closing summary
+            with suppress(OSError):
+                record = {"message": first.summary, "timestamp": int(first.when)}
+                Path(path).write_text(json.dumps(record))
+        time.sleep(3 * POLL_SECONDS)  # this rank may hold the store, which the others must read
+        os._exit(first.status)  # an orderly exit could wait for ever on the other ranks
 
-    def report(error: BaseException, board: FailureBoard | None) -> None:
-        failure = Failure.of(error, place.rank)
+    def leave_for_peer(first: Failure) -> NoReturn:
+        sys.stdout.flush()
+        leave(first)
+
+    def report(own: Failure, board: FailureBoard | None) -> None:
+        if own.evidence != Evidence.ECHO:  # at once, since NCCL may be about to abort the process
+            print(own.trace, end="", file=sys.stderr, flush=True)
+        first = own
         if board is not None:
-            fallback = threading.Timer(10 * POLL_SECONDS, leave, [failure])  # if the store froze
+            fallback = threading.Timer(10 * POLL_SECONDS, leave, [own])  # if the store froze
             fallback.start()
-            failure = board.post(failure)
+            first = board.post(own)
             fallback.cancel()
-        leave(failure, 3 * POLL_SECONDS)
+        is_own = first.rank == own.rank
+        leave(first, other_errors(first, [own]) + (first.summary if is_own else first.text))
 
     print(f"Joining as rank {place.rank} of {place.world_size} at {place.url}.", file=sys.stderr)
-    _run(task, place, report, partial(leave, linger=2 * POLL_SECONDS))
+    _run(task, place, report, leave_for_peer if place.world_size > 1 else None)
 
 
 def _run(
     task: Task,
     place: Place,
-    report: Callable[[BaseException, FailureBoard | None], None],
+    report: Callable[[Failure, FailureBoard | None], None],
     on_peer_failure: Callable[[Failure], None] | None,
 ) -> None:
+    """``report`` never returns. Without ``on_peer_failure``, the other ranks are not watched."""
     bind_forks_to_parent()
     board = None
     try:
-        meeting = dist.rendezvous(place.url, place.rank, place.world_size, timeout=task.timeout)
-        # torchrun keeps its store when it restarts the ranks.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"d2_syncbn/{attempt}", next(meeting)[0])
-        store.set_timeout(task.timeout)
+        store = connect(place, task.timeout)
+        prefix = agree_on_prefix(store, place, task.timeout)
         if on_peer_failure is not None:
-            board = FailureBoard(store, on_peer_failure)
-        _join(task, place, store)
+            own_connection = dist.PrefixStore(prefix, connect(place, task.timeout))
+            board = FailureBoard(own_connection, place, task.timeout, on_peer_failure)
+        _join(task, place, dist.PrefixStore(prefix, store))
         try:
             task.main_func(*task.args)
         except SystemExit as request:
             if request.code:
                 raise
+        _free_groups()
+        if board is not None:
+            board.wait_for_all()
     except BaseException as error:
-        report(error, board)
+        with handling(STOP_SIGNALS, lambda number, frame: None):
+            sys.stdout.flush()
+            report(Failure.of(error, place.rank), board)
     if board is not None:
-        board.close(place.rank, place.world_size)
-    # gloo's threads end only with the last reference to their group, and one that frees a tensor
-    # while Python shuts down aborts the process.
-    forget_groups()
-    gc.collect()
-    if dist.is_initialized():
-        dist.destroy_process_group()
+        board.close()
 
 
 def _join(task: Task, place: Place, store: dist.Store) -> None:
@@ -160,7 +174,11 @@ def _join(task: Task, place: Place, store: dist.Store) -> None:
         gpus = torch.cuda.device_count()
         if 1 < gpus <= place.local_rank:
             raise InputError(f"This machine has {gpus} GPUs. Start at most {gpus} ranks on it.")
-        torch.cuda.set_device(place.local_rank if gpus > 1 else 0)  # SLURM can bind one to a task
+        index = place.local_rank if gpus > 1 else 0  # SLURM can bind one GPU to each task
+        torch.cuda.set_device(index)
+        # Where an old torch gives no UUID, NCCL reports a shared GPU in its first collective.
+        if uuid := getattr(torch.cuda.get_device_properties(index), "uuid", None):
+            claim_gpu(store, place.rank, str(uuid))
     dist.init_process_group(
         "nccl" if task.device == "cuda" else "gloo",
         store=dist.PrefixStore("world", store),
@@ -170,3 +188,14 @@ def _join(task: Task, place: Place, store: dist.Store) -> None:
     )
     current_job().timeout = task.timeout
     set_local_group(new_sync_group(ranks=ranks_by_machine(place.machine)))
+
+
+def _free_groups() -> None:
+    """Drop the last references to the process groups, which is what ends gloo's threads.
+
+    A thread that frees a tensor while Python shuts down would abort the process.
+    """
+    forget_groups()
+    gc.collect()
+    if dist.is_initialized():
+        dist.destroy_process_group()

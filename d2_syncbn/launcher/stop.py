@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..core.comm.collectives import all_reduce_host
-from .failure import Preempted
+from .failure import STOP_SIGNALS, Preempted
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def handling(signals: Iterable[int], handler: Callable[[int, Any], None]) -> Ite
 
 
 class StopRequest:
-    """Remembers a SIGTERM or a first Ctrl-C until stopping loses nothing."""
+    """Remembers a SIGTERM, a SIGUSR1 or a first Ctrl-C until the run can stop without loss."""
 
     def __init__(self) -> None:
         self._requested = False
@@ -37,7 +37,7 @@ class StopRequest:
         return self._requested
 
     def listening(self) -> AbstractContextManager[None]:
-        signals = [signal.SIGTERM]
+        signals = list(STOP_SIGNALS)
         if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # else our launcher has it
             signals.append(signal.SIGINT)
         return handling(signals, self._on_signal)
@@ -49,7 +49,7 @@ class StopRequest:
         self.set_all_saved(self._all_saved)
 
     def set_all_saved(self, all_saved: bool) -> None:
-        """While all training is on disk, as in PreciseBN and evaluation, a stop need not wait."""
+        """Say whether all training is on disk. While it is, a request raises `Preempted`."""
         self._all_saved = all_saved
         if all_saved and self._requested:
             self._all_saved = False

@@ -1,7 +1,6 @@
 """Starting one machine's ranks, and ending all of them when one ends badly."""
 
 import multiprocessing
-import re
 import signal
 import time
 from dataclasses import replace
@@ -9,30 +8,42 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from ..core.errors import some
+from .board import POLL_SECONDS
 from .cluster import Place
-from .failure import POLL_SECONDS, REQUEUE_STATUS, Failure, Preempted, RankError
+from .failure import (
+    REQUEUE_STATUS,
+    STOP_SIGNALS,
+    Evidence,
+    Failure,
+    Preempted,
+    RankError,
+    other_errors,
+)
 from .rank import Task, run_supervised
 from .stop import handling
 
 
 class Supervisor:
+    """`run` starts a process for each place, and raises the first failure after ending all."""
+
     def __init__(self, task: Task, places: list[Place], start_method: str) -> None:
         self._task, self._places = task, places
         self._context: Any = multiprocessing.get_context(start_method)
         self._processes: dict[int, Any] = {}  # by rank
         self._watched: dict[Any, int] = {}  # the ranks of pipes and process sentinels
-        self._failures: list[tuple[int, Failure]] = []
+        self._failures: list[Failure] = []
+        self._heard_from: set[int] = set()
         self._stopping = False
 
     def run(self) -> None:
         try:
             self._start()
-            with handling((signal.SIGTERM, signal.SIGINT), self._on_signal):
+            with handling((*STOP_SIGNALS, signal.SIGINT), self._on_signal):
                 while not self._failures and any(isinstance(w, int) for w in self._watched):
                     self._collect(None)
                 # The first report is not always the first cause, and other machines need time.
                 one_machine = len(self._places) == self._places[0].world_size
-                deadline = time.monotonic() + POLL_SECONDS * (1 if one_machine else 5)
+                deadline = time.monotonic() + POLL_SECONDS * (1 if one_machine else 6)
                 while self._failures and self._watched and time.monotonic() < deadline:
                     self._collect(deadline - time.monotonic())
         finally:
@@ -62,42 +73,39 @@ class Supervisor:
 
     def _collect(self, timeout: float | None) -> None:
         events: list[Any] = wait(list(self._watched), timeout)
-        for ready in events:
+        # Pipes go first, so that what a rank reported is known before its death is.
+        for ready in sorted(events, key=lambda event: isinstance(event, int)):
             rank = self._watched[ready]
+            self._heard_from.add(rank)
             if isinstance(ready, int):
                 del self._watched[ready]
                 self._processes[rank].join()
                 if status := self._processes[rank].exitcode:
-                    self._failures.append((rank, self._death(rank, status)))
+                    self._failures.append(self._death(rank, status))
                 continue
             try:
-                self._failures.append((rank, ready.recv()))
+                self._failures.append(ready.recv())
             except (EOFError, OSError):
                 del self._watched[ready]
 
     def _death(self, rank: int, status: int) -> Failure:
-        if status == -signal.SIGTERM:
-            text = "Stopped by a signal outside training. Checkpoints on disk are unchanged."
-            return Failure(text, REQUEUE_STATUS, precedence=-2)
-        if status > 0:
-            return Failure(f"Rank {rank} failed first: it exited with status {status}.", 1, -2)
-        text = f"Rank {rank} failed first: it was killed by {signal.Signals(-status).name}."
-        if status == -signal.SIGKILL:
-            text += " If nobody sent that, the machine ran out of memory."
-        if status == -signal.SIGABRT and self._task.device == "cuda":
-            text = f"Rank {rank} was aborted, as NCCL does to a rank whose collective timed out."
-        return Failure(text, precedence=-2)
+        for failure in self._failures:
+            if failure.rank == rank and failure.evidence == Evidence.ERROR:
+                return replace(failure, evidence=Evidence.ERROR_THEN_DEATH)
+        return Failure.of_exit(status, rank)
 
     def _raise_first(self) -> None:
-        first = min((f for _, f in self._failures), key=lambda f: (f.precedence, f.when))
+        first = min(self._failures, key=lambda failure: (failure.evidence, failure.when))
+        text = other_errors(first, self._failures) + first.text
         if first.status == REQUEUE_STATUS:
-            raise Preempted(first.text)
-        if re.search("timed out|timeout", first.text.splitlines()[-1], re.IGNORECASE):
-            silent = sorted(self._processes.keys() - {rank for rank, _ in self._failures})
+            raise Preempted(text)
+        seconds = self._task.timeout.total_seconds()
+        # gloo's timeout has no class of its own, but it quotes the limit that we gave it.
+        if f" {round(seconds * 1000)}ms" in first.cause:
+            silent = sorted(self._processes.keys() - self._heard_from)
             suspects = f"rank {some(silent)}" if silent else "a rank on another machine"
-            first = replace(
-                first,
-                text=f"{first.text}\nNo answer came from {suspects}, which may be frozen. If it "
-                f"was only slow, raise the timeout of {self._task.timeout.total_seconds():g} s.",
+            text += (
+                f"\nNo answer came from {suspects}, which may be frozen. If it was only slow, "
+                f"raise the timeout of {seconds:g} s."
             )
-        raise RankError(first.text)
+        raise RankError(text)

@@ -66,8 +66,13 @@ def check_resume(data, output, undisturbed):
 
 @pytest.mark.parametrize(
     "send, number",
-    [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGTERM), (os.killpg, signal.SIGINT)],
-    ids=["launcher", "every-process", "ctrl-c"],
+    [
+        (os.kill, signal.SIGTERM),
+        (os.killpg, signal.SIGTERM),
+        (os.killpg, signal.SIGUSR1),
+        (os.killpg, signal.SIGINT),
+    ],
+    ids=["launcher", "every-process", "sigusr1", "ctrl-c"],
 )
 def test_a_stop_signal_saves_and_asks_for_a_requeue(shapes, tmp_path, undisturbed, send, number):
     command = start(shapes, tmp_path, "pause in step 1")
@@ -136,7 +141,7 @@ def test_a_truncated_image_is_named(shapes, tmp_path, image, workers):
 
 @pytest.mark.parametrize(
     "action, lines",
-    [("raise", ["Rank 1 failed first, with ZeroD"] * 2), ("SIGKILL", ["lost contact", "SIGKILL"])],
+    [("raise", ["Rank 1 failed first, with ZeroD"] * 2), ("SIGKILL", ["Rank 1 died", "SIGKILL"])],
 )
 def test_an_error_reaches_the_other_machine(shapes, tmp_path, action, lines):
     flags = ("--num-machines", 2, "--dist-url", f"tcp://127.0.0.1:{free_port()}", "--machine-rank")
