@@ -1,17 +1,23 @@
 """pascal_voc_R_50_C4_24k.yaml as a LazyConfig."""
 
+from importlib.resources import files
+
 import torch
 from detectron2.config import LazyCall as L
+from detectron2.config import LazyConfig
 from detectron2.data import DatasetMapper, get_detection_dataset_dicts
 from detectron2.data import transforms as T
-from detectron2.model_zoo import get_config
 from detectron2.solver import WarmupParamScheduler, get_default_optimizer_params
 from fvcore.common.param_scheduler import MultiStepParamScheduler
 
 import d2_syncbn
 from d2_syncbn.modeling.roi_heads import Res5ROIHeadsExtraNorm
 
-model = get_config("common/models/mask_rcnn_c4.py").model
+# detectron2.model_zoo would find these files too, but it needs pkg_resources, which setuptools has
+# dropped.
+_common = files("detectron2") / "model_zoo/configs/common"
+
+model = LazyConfig.load(str(_common / "models/mask_rcnn_c4.py")).model
 model.backbone.freeze_at = 0
 model.backbone.stem.norm = model.backbone.stages.norm = "naiveSyncBN"
 model.roi_heads.res5.norm = "naiveSyncBN"
@@ -64,7 +70,7 @@ lr_multiplier = L(WarmupParamScheduler)(
     warmup_factor=0.001,
 )
 
-train = get_config("common/train.py").train
+train = LazyConfig.load(str(_common / "train.py")).train
 train.update(
     init_checkpoint="detectron2://ImageNetPretrained/MSRA/R-50.pkl",
     max_iter=24000,
