@@ -1,9 +1,13 @@
 """Gathering per-sample results so that each sample counts once."""
 
+import io
 import numbers
+import pickle
 from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ..errors import InputError, some
@@ -18,8 +22,9 @@ def gather_samples(
     Args:
         samples: this rank's results by sample id, possibly none. An id is a string or an integer.
             A result is anything that pickles, and keeps its structure; its tensors arrive on the
-            CPU. Of an id that several ranks hold, as after padding, the lowest rank's is kept.
-        expected_ids: the ids of the whole data set. Missing or unknown ids are then an error.
+            CPU, and a slice travels without the tensor that it was cut from. If several ranks hold
+            an id, as after padding, the lowest rank's result is kept.
+        expected_ids: the ids of the entire data set. Missing or unknown ids are then an error.
     """
     return _gather(samples, expected_ids, everywhere=True)
 
@@ -30,12 +35,30 @@ def gather_on_main(samples: Mapping[Any, Any], expected_ids: Iterable[Any]) -> d
 
 
 def _plain(sample_id: Any) -> Any:
-    """Tensors hash by identity, so equal ids would not be seen as duplicates."""
+    """An id as a Python value. Tensors hash by identity, which would hide duplicates."""
     return sample_id.item() if hasattr(sample_id, "item") else sample_id
 
 
 def _in_order(ids: Iterable[Any]) -> list[Any]:
     return sorted(ids, key=lambda i: ("" if isinstance(i, numbers.Real) else type(i).__name__, i))
+
+
+class _SlicePickler(pickle.Pickler):
+    """Pickles a copy of each slice, since torch would save all the storage that it views."""
+
+    def reducer_override(self, value: Any) -> Any:
+        is_plain = type(value) is torch.Tensor and value.layout == torch.strided
+        if not is_plain or value.is_nested or value.untyped_storage().nbytes() <= value.nbytes:
+            return NotImplemented
+        compact = value.detach().clone().requires_grad_(value.requires_grad)
+        vars(compact).update(vars(value))
+        return compact.__reduce_ex__(torch.serialization.DEFAULT_PROTOCOL)
+
+
+def _pack(results: dict[Any, Any]) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(results, buffer, SimpleNamespace(__name__="pickle", Pickler=_SlicePickler))
+    return buffer.getvalue()
 
 
 def _gather(
@@ -49,7 +72,7 @@ def _gather(
             mine.setdefault(_plain(sample_id), result)
         # A main rank that gathers only for itself has no need to serialise its own results.
         keep = not everywhere and comm.get_rank() == 0
-        payload = None if keep else comm.to_bytes(mine)
+        payload = None if keep else _pack(mine)
     ids = set().union(*comm.all_gather_objects(set(mine)))
     with comm.failing_together():
         if expected_ids is not None:
@@ -79,6 +102,6 @@ def _check_ids(found: set[Any], expected: set[Any]) -> None:
         faults.append(f"These ids are not in the data set: {some(map(repr, unknown), 20)}.")
     if faults:
         raise InputError(
-            f"{' '.join(faults)} Check that every rank ran its whole shard of this data set, and "
+            f"{' '.join(faults)} Check that every rank ran all of its shard of this data set, and "
             "that the loader drops nothing."
         )

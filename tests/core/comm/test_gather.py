@@ -29,3 +29,33 @@ def test_structure_is_kept_duplicates_go_and_errors_reach_all_ranks():
         assert lengths == [0, 1, 2]
         assert "missing ids: 7." in errors[0] and "not in the data set: 10." in errors[1]
         assert "lambda" in errors[2]
+
+
+class Holder:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+
+def large(rank):
+    return torch.arange(1_000_000.0).view(1000, 1000) + rank
+
+
+def _gather_slices(rank):
+    mine = large(rank)
+    slices = mine[rank], Holder(mine[:, 7]), mine[5, 5], mine.requires_grad_()[:0]
+    return {
+        sample: [(t.tolist(), t.untyped_storage().nbytes()) for t in (row, held.tensor, one, none)]
+        for sample, (row, held, one, none) in gather_samples({rank: slices}).items()
+    }
+
+
+def test_a_slice_travels_without_the_tensor_that_it_views():
+    expected = {
+        n: [(t.tolist(), t.nbytes) for t in (full[n], full[:, 7], full[5, 5], full[:0])]
+        for n, full in enumerate(map(large, range(2)))
+    }
+    assert run_ranks(2, _gather_slices) == [expected] * 2
+
+
+def test_a_sparse_tensor_arrives_as_it_is():
+    assert torch.equal(gather_samples({0: torch.eye(3).to_sparse()})[0].to_dense(), torch.eye(3))
