@@ -10,7 +10,7 @@ dependencies:
   - fvcore
   - iopath
   - py-opencv * headless*
-  - setuptools <81  # detectron2's model_zoo imports pkg_resources
+  - setuptools <81  # detectron2's model_zoo, which tests use, imports pkg_resources
   - defusedxml
   - safetensors
   - huggingface_hub
@@ -22,6 +22,8 @@ dependencies:
   - psutil
   - timm
   - transformers
+  - lightning
+  - accelerate
   - scipy
   - ruff
   - mypy

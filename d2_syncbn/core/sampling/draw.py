@@ -1,30 +1,34 @@
-"""Drawing an epoch from someone else's sampler, as a function of a seed and nothing else."""
+"""Drawing an epoch from someone else's sampler, as a function of a seed and nothing else.
+
+Each epoch is drawn from a shallow copy of the sampler that holds freshly seeded generators, while
+the global generators are seeded too. So a draw leaves the user's sampler as it was.
+"""
 
 import copy
 import itertools
 import random
+from collections import deque
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data
 
-from ..errors import InputError
+from ..errors import InputError, describe
 from .seeds import derive_seed, seeded_rng
 
-_KNOWN_TO_BE_SEEDABLE = (
-    data.SequentialSampler,
-    data.RandomSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-)
+_SEQUENCES = (range, list, tuple, np.ndarray, torch.Tensor, data.SequentialSampler)
+_TORCH_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _DATA_ATTRIBUTES = ("data_source", "dataset")  # large, and never reordered by a sampler
+# A sampler that keeps both a number of shards and its own shard's index is taken to shard itself.
+_SHARD_COUNTS = {"num_replicas", "world_size", "num_processes", "num_shards"}
+_SHARD_INDICES = {"rank", "global_rank", "process_index", "shard_id", "shard_index"}
 
 
 def _parts(sampler: object, seen: set[int] | None = None) -> Iterator[Any]:
-    """The sampler and the samplers nested in it, as far as they have attributes."""
+    """The sampler and those nested in it. Saved runs rely on this order, which seeds them."""
     seen = set() if seen is None else seen
     if not hasattr(sampler, "__dict__") or id(sampler) in seen:
         return
@@ -37,8 +41,8 @@ def _parts(sampler: object, seen: set[int] | None = None) -> Iterator[Any]:
 
 
 def shards_itself(sampler: object) -> bool:
-    marks = ({"num_replicas", "rank"}, {"_world_size", "_rank"}, {"world_size", "rank"})
-    return any(mark <= vars(part).keys() for part in _parts(sampler) for mark in marks)
+    attributes = [{name.lstrip("_") for name in vars(part)} for part in _parts(sampler)]
+    return any(names & _SHARD_COUNTS and names & _SHARD_INDICES for names in attributes)
 
 
 def check_sampler(sampler: Any) -> None:
@@ -47,7 +51,7 @@ def check_sampler(sampler: Any) -> None:
     if shards_itself(sampler):
         raise InputError(
             f"{name} already shards its indices between ranks, and sharding twice would lose "
-            "data. Wrap a sampler over the whole data set, such as RandomSampler."
+            "data. Wrap a sampler over the entire data set, such as RandomSampler."
         )
     if not isinstance(sampler, Sized):
         raise InputError(f"{name} has no len(). Pass a sized sampler or a sequence.")
@@ -55,15 +59,7 @@ def check_sampler(sampler: Any) -> None:
         raise InputError("A set's order can differ between processes. Pass sorted(items).")
     if len(sampler) == 0:
         raise InputError(f"The {name} is empty. Check the data set that it was built from.")
-    if type(sampler) in (*_KNOWN_TO_BE_SEEDABLE, range, list, tuple, np.ndarray, torch.Tensor):
-        return
-
-    def probe() -> str:
-        with drawing(sampler, seed=0, epoch=getattr(sampler, "epoch", 0)) as items:
-            return repr(list(itertools.islice(items, 256)))
-
-    first = probe()
-    if any(probe() != first for _ in range(24 if len(sampler) < 256 else 1)):
+    if type(sampler) not in _SEQUENCES + _TORCH_SAMPLERS and not _repeats_its_order(sampler):
         raise InputError(
             f"{name} gave different orders under one seed, so its randomness cannot be seeded and "
             "ranks would draw different epochs. Let it use the global generator of torch, NumPy "
@@ -72,8 +68,22 @@ def check_sampler(sampler: Any) -> None:
         )
 
 
+def _repeats_its_order(sampler: Any) -> bool:
+    """Draw one epoch twice. The second draw starts from any counters that the first advanced."""
+    epoch = getattr(sampler, "epoch", 0)
+    first, second = _SeededCopy(sampler, 0, epoch), _SeededCopy(sampler, 0, epoch)
+    with first.in_epoch() as drawn:
+        items = iter(drawn)
+        head = repr(list(itertools.islice(items, 256)))
+        deque(itertools.islice(items, len(drawn)), maxlen=0)  # a counter may advance at the end
+    for used, fresh in zip(first.copies.values(), second.copies.values()):
+        vars(fresh).update({k: v for k, v in vars(used).items() if isinstance(v, int)})
+    with second.in_epoch() as drawn:
+        return repr(list(itertools.islice(drawn, 256))) == head
+
+
 def _stand_in(value: Any, seed: int) -> Any:
-    """A seeded twin of a generator, or a copy of a container that may be shuffled in place."""
+    """A seeded generator in place of a generator, and a copy in place of a list, array or dict."""
     if isinstance(value, torch.Generator):
         return torch.Generator(value.device).manual_seed(seed)
     if isinstance(value, np.random.Generator):
@@ -94,51 +104,61 @@ def _stand_in(value: Any, seed: int) -> Any:
     return value
 
 
-@contextmanager
-def _in_epoch(sampler: Any, seed: int, epoch: int, *, keep_assigned: bool) -> Iterator[None]:
-    """Seed all that the sampler may draw from and tell it the epoch; undo the seeding on exit."""
+def _copy(part: Any) -> Any:
+    try:
+        return copy.copy(part)
+    except (TypeError, RecursionError) as error:
+        raise InputError(
+            f"Epochs are drawn from a copy of the sampler, and copy.copy fails on its "
+            f"{type(part).__name__} ({describe(error)}). Give that class a __copy__ method."
+        ) from None
 
-    def put_back(attributes: dict[str, Any], name: str, value: Any, twin: Any) -> None:
-        if not keep_assigned or attributes.get(name) is twin:
-            attributes[name] = value
 
-    with ExitStack() as stack:
-        stack.enter_context(seeded_rng(derive_seed(seed, epoch)))
-        for number, part in enumerate(list(_parts(sampler))):
-            for name, value in list(vars(part).items()):
-                if name in _DATA_ATTRIBUTES:
-                    continue
-                twin = _stand_in(value, derive_seed(seed, epoch, number, name))
-                if twin is not value:
-                    vars(part)[name] = twin
-                    stack.callback(put_back, vars(part), name, value, twin)
-        if hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(epoch)
-        yield
+class _SeededCopy:
+    """Shallow copies of a sampler and those nested in it, with generators seeded for one epoch."""
+
+    def __init__(self, sampler: Any, seed: int, epoch: int) -> None:
+        self._seed, self._epoch = seed, epoch
+        parts = list(_parts(sampler))
+        # Iterables without a length, such as open files, are shared with the original.
+        self.copies = {id(part): _copy(part) for part in parts if isinstance(part, Sized)}
+        self._sampler = self.copies.get(id(sampler), sampler)
+        for number, part in enumerate(parts):
+            for name, value in vars(part).items():
+                if id(part) in self.copies and name not in _DATA_ATTRIBUTES:
+                    value = _stand_in(value, derive_seed(seed, epoch, number, name))
+                    vars(self.copies[id(part)])[name] = self.copies.get(id(value), value)
+
+    @contextmanager
+    def in_epoch(self) -> Iterator[Any]:
+        """Give the copy after its ``set_epoch``. The global generators are seeded in the block."""
+        with seeded_rng(derive_seed(self._seed, self._epoch)):
+            if hasattr(self._sampler, "set_epoch"):
+                self._sampler.set_epoch(self._epoch)
+            yield self._sampler
 
 
 def forward_epoch(sampler: Any, *, seed: int, epoch: int) -> None:
-    """Call the sampler's ``set_epoch``, which may shuffle, or change its length."""
-    if hasattr(sampler, "set_epoch"):
-        with _in_epoch(sampler, seed, epoch, keep_assigned=True):
-            pass
+    """Give the sampler the attributes that its ``set_epoch`` assigns, such as a new length.
 
-
-@contextmanager
-def drawing(sampler: Any, *, seed: int, epoch: int) -> Iterator[Iterator[Any]]:
-    """Give an iterator over one epoch, to be used up inside the block.
-
-    The global generators and the sampler's own are left as they were.
+    It runs on a copy, because a shuffle in place would make later epochs depend on this one.
     """
-    with _in_epoch(sampler, seed, epoch, keep_assigned=False):
-        yield iter(sampler)
+    if not hasattr(sampler, "set_epoch"):
+        return
+    seeded, originals = _SeededCopy(sampler, seed, epoch), {id(p): p for p in _parts(sampler)}
+    before = {key: dict(vars(part)) for key, part in seeded.copies.items()}
+    with seeded.in_epoch():
+        for key, part in seeded.copies.items():
+            for name, value in vars(part).items():
+                if name not in before[key] or value is not before[key][name]:
+                    vars(originals[key])[name] = value
 
 
 def draw_chunks(sampler: Any, *, seed: int, epoch: int, size: int) -> Iterator[list[Any]]:
     """One epoch in lists of ``size`` items. The caller must not draw random numbers meanwhile."""
     count = 0
-    with drawing(sampler, seed=seed, epoch=epoch) as items:
-        expected = len(sampler)
+    with _SeededCopy(sampler, seed, epoch).in_epoch() as drawn:
+        items, expected = iter(drawn), len(drawn)
         while count <= expected and (chunk := list(itertools.islice(items, size))):
             count += len(chunk)
             yield chunk

@@ -3,29 +3,33 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import Sampler
+from torch.utils.data import DistributedSampler
 
-from ..comm.collectives import get_rank, get_world_size
+from ..comm.collectives import get_rank, get_world_size, is_distributed
 from ..errors import InputError, check_version
 from .draw import check_sampler, draw_chunks, forward_epoch
 
 _STATE_VERSION = 1
 
 
-class PaddedSampler(Sampler[Any]):
+class PaddedSampler(DistributedSampler[Any]):
     """This rank's share of a sampler's epoch, padded so that all ranks get full batches.
 
     All ranks draw the same epoch, which depends only on ``seed`` and `set_epoch`, and item i of it
     goes to rank ``i % num_replicas``. Padding repeats the epoch's first items. No collective is
-    run, and no global random generator is changed.
+    run, and no global random generator is changed. This is a ``DistributedSampler``, so Lightning
+    does not shard it again.
 
     Args:
-        sampler: a sized sampler or a sequence over the whole data set, built alike on all ranks.
-        num_replicas, rank: default to those of the default process group.
+        sampler: a sized sampler or a sequence over the entire data set, built alike on all ranks.
+        num_replicas, rank: default to those of the default process group, also when that is only
+            initialised later, as in Lightning's ``fit``.
         seed: the same on all ranks.
         batch_size: the batch size of one rank.
-        drop_last: cut the epoch to whole global batches in place of padding it.
+        drop_last: cut the epoch to full global batches instead of padding it.
     """
+
+    _awaits_group = False  # also for samplers that were pickled without it
 
     def __init__(
         self,
@@ -37,31 +41,56 @@ class PaddedSampler(Sampler[Any]):
         batch_size: int = 1,
         drop_last: bool = False,
     ) -> None:
-        self.num_replicas = get_world_size() if num_replicas is None else num_replicas
-        self.rank = get_rank() if rank is None else rank
-        for name, value in (("num_replicas", self.num_replicas), ("batch_size", batch_size)):
-            if not isinstance(value, int) or value < 1:
-                raise InputError(f"{name} is {value!r}. Pass an integer of 1 or more.")
-        if not isinstance(self.rank, int) or not 0 <= self.rank < self.num_replicas:
-            raise InputError(f"rank is {self.rank!r}. Pass one from 0 to {self.num_replicas - 1}.")
+        # The base class's constructor would only set attributes that assume a fixed length.
+        if not isinstance(batch_size, int) or batch_size < 1:
+            raise InputError(f"batch_size is {batch_size!r}. Pass an integer of 1 or more.")
         check_sampler(sampler)
         self.sampler, self.seed = sampler, seed
         self.batch_size, self.drop_last = batch_size, drop_last
         self.epoch = 0
         self._position = 0  # items of this epoch that this rank has been given
         self._resuming = False
+        self._set_place(num_replicas, rank)
+        self._awaits_group = num_replicas is None and rank is None and not is_distributed()
+
+    def _set_place(self, num_replicas: int | None, rank: int | None) -> None:
+        self.num_replicas = get_world_size() if num_replicas is None else num_replicas
+        self.rank = get_rank() if rank is None else rank
+        if not isinstance(self.num_replicas, int) or self.num_replicas < 1:
+            raise InputError(f"num_replicas is {num_replicas!r}. Pass an integer of 1 or more.")
+        if not isinstance(self.rank, int) or not 0 <= self.rank < self.num_replicas:
+            raise InputError(f"rank is {self.rank!r}. Pass one from 0 to {self.num_replicas - 1}.")
         if len(self) == 0:
             raise InputError(
-                f"drop_last leaves nothing of {len(sampler)} items, since one global batch takes "
-                f"{self.num_replicas * batch_size}. Turn it off or use a smaller batch."
+                f"drop_last leaves nothing of {len(self.sampler)} items, since one global batch "
+                f"takes {self.num_replicas * self.batch_size}. Turn it off or use a smaller batch."
             )
 
+    def _follow_group(self) -> None:
+        """Take this rank's place in a process group that did not exist at construction."""
+        if self._awaits_group and is_distributed():
+            self._awaits_group = False
+            loaded = self.state_dict() if self._resuming else None
+            self._set_place(None, None)
+            if loaded is not None:
+                self.load_state_dict(loaded)
+
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        return len(self)
+
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        return len(self) * self.num_replicas
+
     def __len__(self) -> int:
+        self._follow_group()
         batches, rest = divmod(len(self.sampler), self.num_replicas * self.batch_size)
         return (batches + (rest > 0 and not self.drop_last)) * self.batch_size
 
     def is_padding(self, position: int) -> bool:
         """Whether this rank's item at ``position``, counted from the epoch's start, is a repeat."""
+        self._follow_group()
         return position * self.num_replicas + self.rank >= len(self.sampler)
 
     def set_epoch(self, epoch: int) -> None:
@@ -71,6 +100,7 @@ class PaddedSampler(Sampler[Any]):
         forward_epoch(self.sampler, seed=self.seed, epoch=epoch)
 
     def __iter__(self) -> Iterator[Any]:
+        self._follow_group()
         start = self._position if self._resuming else 0
         self._position, self._resuming = start, False
         share = self._draw_share()
@@ -81,10 +111,16 @@ class PaddedSampler(Sampler[Any]):
     def _draw_share(self) -> list[Any]:
         head: list[Any] = []
         share: list[Any] = []
-        size = self.num_replicas * max(self.batch_size, 4096)
+        size, drawn = self.num_replicas * max(self.batch_size, 4096), 0
         for chunk in draw_chunks(self.sampler, seed=self.seed, epoch=self.epoch, size=size):
-            head = head or chunk
+            head, drawn = head or chunk, drawn + len(chunk)
             share += chunk[self.rank :: self.num_replicas]
+        if drawn != len(self.sampler):
+            raise InputError(
+                f"{type(self.sampler).__name__} has len() {len(self.sampler)}, but epoch "
+                f"{self.epoch} has {drawn} items. Let its length change only through attributes "
+                "that its set_epoch assigns, and call the PaddedSampler's set_epoch first."
+            )
         for position in range(len(share), len(self)):
             beyond = position * self.num_replicas + self.rank - len(self.sampler)
             share.append(head[beyond % len(head)])
@@ -98,6 +134,7 @@ class PaddedSampler(Sampler[Any]):
             consumed: how many items of this epoch this rank has trained on. Pass it when a
                 DataLoader with workers reads ahead; the default is the number handed out.
         """
+        self._follow_group()
         position = self._position if consumed is None else consumed
         return {
             "version": _STATE_VERSION,
@@ -110,6 +147,7 @@ class PaddedSampler(Sampler[Any]):
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Make the next iteration yield the rest of the saved epoch."""
         check_version(state, _STATE_VERSION, "a PaddedSampler")
+        self._follow_group()
         position, rest = divmod(state["consumed"], self.num_replicas)
         if rest:
             raise InputError(

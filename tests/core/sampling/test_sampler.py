@@ -1,4 +1,6 @@
+import hashlib
 import itertools
+import pickle
 import random
 from collections import Counter
 
@@ -101,6 +103,75 @@ def test_all_ranks_draw_one_epoch_whatever_their_seeds():
         assert first == again != second
 
 
+def order_digest(make_sampler):
+    own = torch.Generator()
+    inners = [Shuffler(kind, 0) for kind in ("np", "random", "numpy", "legacy", "python")]
+    inners += [ShufflesInSetEpoch(kind, 0) for kind in ("np", "numpy")]
+    inners.append(data.BatchSampler(Shuffler("python", 0), 5, False))
+    inners.append(data.BatchSampler(data.SubsetRandomSampler(range(50), own), 5, False))
+    inners += [Shrinking(), data.BatchSampler(Shrinking(), 5, False)]
+    orders = []
+    for inner in inners:
+        sampler = make_sampler(inner, 2, 1)
+        state = {"version": 1, "seed": 9, "epoch": 0, "size": len(inner), "consumed": 4}
+        sampler.load_state_dict(state)
+        orders.append(list(sampler))
+        sampler.set_epoch(3)
+        orders.append(list(sampler))
+    return hashlib.sha256(repr(orders).encode()).hexdigest()[:16]
+
+
+def test_saved_states_give_the_orders_of_the_first_release():
+    assert order_digest(PaddedSampler) == "7228782e36108f98"
+
+
+class Shrinking(Shuffler):
+    def __init__(self):
+        super().__init__("python", 0)
+
+    def set_epoch(self, epoch):
+        self.epoch, self.order = epoch, list(range(50 - 10 * epoch))
+
+    def __len__(self):
+        return len(self.order)
+
+
+def test_set_epoch_may_change_the_length():
+    inner = Shrinking()
+    sampler = PaddedSampler(inner)
+    sampler.set_epoch(2)
+    assert inner.epoch == 2 and len(sampler) == 30 and sorted(sampler) == list(range(30))
+    with pytest.raises(ValueError, match=r"has len\(\) 30, but epoch 0 has 50"):
+        list(PaddedSampler(inner))
+
+
+def test_a_sampler_is_probed_twice_and_never_changed():
+    unchanged = []
+
+    class Watched(Shuffler):
+        def __iter__(self):
+            unchanged.append(all(vars(inner)[name] is value for name, value in before.items()))
+            return super().__iter__()
+
+    inner = Watched("python", 0)
+    before, pickled = dict(vars(inner)), pickle.dumps(vars(inner))
+    list(PaddedSampler(inner))
+    assert unchanged == [True] * 3 and pickle.dumps(vars(inner)) == pickled
+
+
+def _use(rank, fresh, loaded):
+    return list(fresh), len(fresh), fresh.total_size, list(loaded)
+
+
+def test_a_sampler_made_before_the_process_group_shards_itself():
+    fresh, loaded = PaddedSampler(range(6)), PaddedSampler(range(6))
+    loaded.load_state_dict(PaddedSampler(range(6), 2, 0).state_dict(consumed=1))
+    assert run_ranks(2, _use, fresh, loaded) == [
+        ([0, 2, 4], 3, 6, [2, 4]),
+        ([1, 3, 5], 3, 6, [3, 5]),
+    ]
+
+
 def test_set_epoch_is_forwarded():
     class Rotating(list):
         def set_epoch(self, epoch):
@@ -140,6 +211,19 @@ class WrongLength:
         return iter(self.items)
 
 
+class CountsEpochs(WrongLength):
+    passes = 0
+
+    def __iter__(self):
+        yield from np.roll(self.items, self.passes).tolist()
+        self.passes += 1
+
+
+class Uncopyable(WrongLength):
+    def __reduce_ex__(self, protocol):
+        raise TypeError("it holds a connection")
+
+
 @pytest.mark.parametrize(
     "arguments, cause",
     [
@@ -150,6 +234,9 @@ class WrongLength:
         ((WrongLength(range(10**12)),), "yielded more"),
         ((data.DistributedSampler(range(9), 2, 0),), "already shards"),
         ((Shuffler("entropy", 0),), "cannot be seeded"),
+        ((data.BatchSampler(CountsEpochs(range(5)), 1, False),), "if it counts epochs"),
+        ((PaddedSampler(range(9), 2, 0),), "already shards"),
+        ((Uncopyable(range(5)),), "__copy__"),
     ],
 )
 def test_bad_samplers_are_refused(arguments, cause):
