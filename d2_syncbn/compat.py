@@ -3,8 +3,10 @@
 import inspect
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data.samplers import RepeatFactorTrainingSampler
@@ -57,6 +59,26 @@ def forget_groups() -> None:
     """Drop detectron2's references to process groups. Neither 0.6 nor main has a way to."""
     set_local_group(None)
     comm._get_global_gloo_group.cache_clear()
+
+
+def registered_hooks(trainer: Any) -> list[Any]:
+    return trainer._hooks
+
+
+def period_of(hook: object, default: int) -> int:
+    """The period of a PreciseBN or evaluation hook, which detectron2 keeps private."""
+    return getattr(hook, "_period", default)
+
+
+def numpy_allowed_in_checkpoints() -> AbstractContextManager[Any]:
+    """Let ``torch.load(weights_only=True)`` read NumPy's numbers and arrays, where it can."""
+    if not hasattr(torch.serialization, "safe_globals"):
+        return nullcontext()
+    makers: list[Any] = [value.__reduce__()[0] for value in (np.float64(0), np.zeros(0))]
+    makers += [np.ndarray, np.dtype]
+    dtypes = {type(np.dtype(code)) for code in "?efd" + np.typecodes["AllInteger"]}
+    allowed = torch.serialization.get_safe_globals()  # leaving the block would remove these too
+    return torch.serialization.safe_globals([x for x in (*makers, *dtypes) if x not in allowed])
 
 
 def saved_step_state(trainer_state: Mapping[str, Any]) -> Mapping[str, Any]:

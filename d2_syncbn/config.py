@@ -11,6 +11,8 @@ _DEFAULTS: dict[str, Any] = {
     # The entry of HOOK_REGISTRY that runs when TEST.PRECISE_BN.ENABLED is set. "PreciseBN" is
     # detectron2's own hook, which leaves each rank with different statistics.
     "TEST.PRECISE_BN.NAME": "DistributedPreciseBN",
+    # A metric such as "bbox/AP". The checkpoint with its highest value is kept as model_best.pth.
+    "TEST.BEST_METRIC": "",
     # Replace the layers that a NORM key asks to be synced with our SyncBatchNorm, keeping their
     # mathematics. "BN" layers stay local.
     "MODEL.SYNC_BN.ENABLED": True,
@@ -38,6 +40,8 @@ _DEFAULTS: dict[str, Any] = {
     "SOLVER.PARALLEL": "DDP",
     # Make a step compute the same losses and gradients on any number of ranks.
     "SOLVER.RANK_INVARIANT": False,
+    # How many periodic checkpoints to keep. 0 keeps all.
+    "SOLVER.MAX_CHECKPOINTS": 0,
     # "float16" or "bfloat16". "auto" is float16 on a GPU and bfloat16 on the CPU.
     "SOLVER.AMP.DTYPE": "auto",
 }

@@ -1,6 +1,7 @@
 """The Python examples of the docs, run as they stand."""
 
 import re
+from dataclasses import fields
 from importlib.util import find_spec
 
 import pytest
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 
 from d2_syncbn import DistributedPreciseBN, build_train_loader
 from d2_syncbn.config import _DEFAULTS
+from d2_syncbn.engine.settings import Settings
 from d2_syncbn.modeling.build import register_parts
 
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
@@ -34,7 +36,10 @@ def test_every_page_with_examples_is_run_here():
 
 def test_every_config_key_is_documented():
     text = (ROOT / "docs/config.md").read_text()
-    assert [key for key in _DEFAULTS if f".{key.rpartition('.')[2]}`" not in text] == []
+    assert [key for key in _DEFAULTS if f"`{key}`" not in text] == []
+    lazy = Settings(is_lazy=True)
+    keys = [lazy.key(option.name) for option in fields(Settings)[1:]]
+    assert [key for key in keys if f"`{key}`" not in text] == []
 
 
 def _trainer_pages(rank, data, output):

@@ -8,28 +8,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, instantiate
 from detectron2.data import DatasetMapper
 from detectron2.evaluation.testing import flatten_results_dict
-from detectron2.utils.file_io import PathManager
-from detectron2.utils.logger import setup_logger
 from tabulate import tabulate
-from torch import Tensor, nn
 
 from ..core.batch_norm.kinds import live_bn_layers, running_stats
 from ..core.batch_norm.moments import distance
 from ..core.comm.collectives import failing_together, get_rank
-from ..core.errors import InputError, some
-from ..data.samplers import PaddedTrainingSampler
+from ..core.errors import InputError
+from ..data.samplers import PaddedTrainingSampler, aspect_ratio_groups
 from ..data.train_loader import TrainLoader, training_dicts
-from ..engine.checkpoint import SafeCheckpointer, write_atomically
+from ..engine.assembly import seed_run
+from ..engine.checkpoint import write_atomically
 from ..engine.hooks.precise_bn import recalibrate
-from ..engine.loop import seed_run
-from ..engine.preflight import check_weights, config_checks, run_checks
-from ..engine.trainer import SyncBNTrainer
-from ..modeling.build import build_model, inference_config
-from .common import launch_command, load_yaml_config
+from ..engine.preflight import run_checks
+from ..engine.settings import Settings, get_value, with_value
+from ..engine.weights import check_weights, load_weights
+from .common import launch_command, load_config
+from .logs import RunLog
 from .plot import plot_layers
+from .train import check_test_set, trainer_class
 
 _LAYERS_SHOWN = 10
 
@@ -40,36 +39,74 @@ def run(args: argparse.Namespace) -> None:
     paths = (args.checkpoint, args.output)
     if all(map(os.path.exists, paths)) and os.path.samefile(*paths):
         raise InputError("--output would overwrite --checkpoint. Give it another name.")
-    launch_command(_main, args, load_yaml_config(args).MODEL.DEVICE)
+    launch_command(_main, args, Settings.of(load_config(args.config_file, args.opts)).device)
 
 
-def _configure(args: argparse.Namespace) -> CfgNode:
-    cfg = inference_config(load_yaml_config(args))
-    cfg.DATASETS.TRAIN = tuple(args.dataset or cfg.DATASETS.TRAIN)
-    cfg.DATASETS.TEST = cfg.DATASETS.TEST if args.evaluate else ()
-    cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS = False  # another domain may have no labels at all
-    cfg.DATALOADER.PADDED_SAMPLER.SOURCE = "shuffle"
-    cfg.OUTPUT_DIR = str(Path(args.output).with_suffix(""))
-    weights = partial(check_weights, args.checkpoint, "--checkpoint", required=True)
-    run_checks([*config_checks(cfg, training=False), weights])
-    cfg.SEED = seed_run(cfg.SEED)
-    return cfg
+def _configure(args: argparse.Namespace) -> Any:
+    cfg = load_config(args.config_file, args.opts)
+    kind, settings = trainer_class(cfg), Settings.of(cfg)
+    changes: dict[str, Any] = {settings.key("output_dir"): str(Path(args.output).with_suffix(""))}
+    if settings.is_lazy:
+        if args.dataset:
+            changes["dataloader.train.dataset.names"] = args.dataset
+        if not args.evaluate:
+            changes["dataloader.evaluator"] = None
+    else:
+        changes["DATASETS.TRAIN"] = tuple(args.dataset or cfg.DATASETS.TRAIN)
+        changes["DATASETS.TEST"] = cfg.DATASETS.TEST if args.evaluate else ()
+        changes["DATALOADER.FILTER_EMPTY_ANNOTATIONS"] = False  # another domain may have no labels
+    for key, value in changes.items():
+        cfg = with_value(cfg, key, value)
+    cfg = kind._prepare_config(cfg, training=False)
+    checks = [partial(check_weights, args.checkpoint, "--checkpoint", required=True)]
+    checks += [partial(check_test_set, cfg, "--evaluate")] * args.evaluate
+    run_checks([*kind._all_checks(cfg, training=False), *checks])
+    return with_value(cfg, settings.key("seed"), seed_run(settings.seed))
+
+
+def _data(cfg: Any) -> tuple[TrainLoader, int]:
+    """A plain shuffle of the training set, and the config's budget in batches."""
+    if isinstance(cfg, CfgNode):
+        dicts, mapper = training_dicts(cfg), DatasetMapper(cfg, True)
+        classes = min(cfg.MODEL.ROI_HEADS.NUM_CLASSES, cfg.MODEL.RETINANET.NUM_CLASSES)
+        size, workers = cfg.SOLVER.IMS_PER_BATCH, cfg.DATALOADER.NUM_WORKERS
+        grouped, batches = cfg.DATALOADER.ASPECT_RATIO_GROUPING, cfg.TEST.PRECISE_BN.NUM_ITER
+    else:
+        node = cfg.dataloader.train
+        if "names" in node.dataset:
+            node.dataset.filter_empty = False
+        dicts, mapper = instantiate(node.dataset), instantiate(node.mapper)
+        classes = get_value(cfg, "model.roi_heads.num_classes") or cfg.model.get("num_classes")
+        size, workers = node.total_batch_size, node.get("num_workers", 0)
+        grouped, hook = node.get("aspect_ratio_grouping", True), cfg.train.get("precise_bn")
+        batches = 200 if hook is None else hook.get("num_iter") or -1
+    _drop_foreign_labels(dicts, classes, masks=getattr(mapper, "use_instance_mask", False))
+    sampler = PaddedTrainingSampler(
+        len(dicts),
+        total_batch_size=size,
+        seed=Settings.of(cfg).seed,
+        group_ids=aspect_ratio_groups(dicts) if grouped else None,
+    )
+    return TrainLoader(dicts, mapper, sampler, workers), batches
 
 
 def _main(args: argparse.Namespace) -> None:
-    setup_logger(distributed_rank=get_rank())
+    RunLog()
     cfg = _configure(args)
-    dicts = training_dicts(cfg)
-    model = build_model(cfg)
-    rest = _load(model, args.checkpoint)
-    _drop_foreign_labels(dicts, cfg)
+    kind, (loader, batches) = trainer_class(cfg), _data(cfg)
+    model = kind._build_checked_model(cfg)
+    if not live_bn_layers(model):
+        raise InputError(
+            "The model has no BN layer to recalibrate. Set its NORM keys to 'SyncBN' and "
+            "MODEL.BACKBONE.FREEZE_AT to 0."
+        )
+    rest = load_weights(model, args.checkpoint, "--checkpoint", complete=True)
+    rest = {k: v for k, v in rest.items() if k not in ("matching_heuristics", "__author__")}
     old = {name: (m.clone(), v.clone()) for name, (m, v) in running_stats(model).items()}
-    results = {"before": SyncBNTrainer.test(cfg, model)} if args.evaluate else {}
+    results = {"before": kind.test(cfg, model)} if args.evaluate else {}
 
-    sampler = PaddedTrainingSampler(cfg, dicts)
-    loader = TrainLoader(dicts, DatasetMapper(cfg, True), sampler, cfg.DATALOADER.NUM_WORKERS)
-    budget = args.num_images or cfg.TEST.PRECISE_BN.NUM_ITER * cfg.SOLVER.IMS_PER_BATCH
-    budget = len(dicts) if args.exact or budget < 0 else budget
+    budget = args.num_images or batches * loader.sampler.total_batch_size
+    budget = loader.num_images if args.exact or budget < 0 else budget
     report = recalibrate(model, loader.first_images(budget), None)
 
     output, new = Path(args.output), running_stats(model)
@@ -81,43 +118,19 @@ def _main(args: argparse.Namespace) -> None:
             lines = {"mean, in units of sigma": means, "variance, relative": variances}
             plot_layers(output.with_suffix(".png"), list(moved), {"Change of statistics": lines})
     if args.evaluate:
-        results["after"] = SyncBNTrainer.test(cfg, model)
+        results["after"] = kind.test(cfg, model)
     if get_rank() == 0:
         _print_summary(moved, results)
         print(f"Wrote {output} from {budget} images, and the plot {output.with_suffix('.png')}.")
 
 
-def _load(model: nn.Module, path: str) -> dict[str, Any]:
-    """Fill the whole model, and return what else the checkpoint holds."""
-
-    def floats() -> dict[str, Tensor]:
-        return {k: v for k, v in model.state_dict().items() if v.is_floating_point()}
-
-    with failing_together():
-        if not live_bn_layers(model):
-            raise InputError(
-                "The model has no BN layer to recalibrate. Set its NORM keys to 'SyncBN' and "
-                "MODEL.BACKBONE.FREEZE_AT to 0."
-            )
-        for tensor in floats().values():
-            tensor.fill_(torch.nan)  # what loading leaves unfilled will show
-        rest = SafeCheckpointer(model).load(PathManager.get_local_path(path), checkpointables=[])
-        if unfilled := [name for name, tensor in floats().items() if tensor.isnan().any()]:
-            raise InputError(
-                f"{path} has no usable value for {some(unfilled)}. Give the config that it was "
-                "trained with."
-            )
-    return {k: v for k, v in rest.items() if k not in ("matching_heuristics", "__author__")}
-
-
-def _drop_foreign_labels(dicts: list[dict[str, Any]], cfg: CfgNode) -> None:
-    """Boxes only guide the sampling of ROIs here, so another data set's classes need not fit."""
-    classes = min(cfg.MODEL.ROI_HEADS.NUM_CLASSES, cfg.MODEL.RETINANET.NUM_CLASSES)
+def _drop_foreign_labels(dicts: list[dict[str, Any]], classes: int | None, *, masks: bool) -> None:
+    """Make another data set's labels fit the model. They only guide the sampling of ROIs here."""
     for record in dicts:
         objects = record.setdefault("annotations", [])
-        if cfg.MODEL.MASK_ON:
+        if masks:
             objects[:] = [obj for obj in objects if "segmentation" in obj]
-        for obj in objects:
+        for obj in objects if classes else ():
             obj["category_id"] %= classes
 
 

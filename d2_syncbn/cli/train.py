@@ -1,67 +1,131 @@
 """d2-syncbn train, which is also tools/train_net.py."""
 
 import argparse
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from detectron2.config import CfgNode
-from detectron2.engine import default_setup
+import torch
+from detectron2.config import CfgNode, LazyConfig
 from detectron2.evaluation import verify_results
+from detectron2.evaluation.testing import flatten_results_dict
+from detectron2.utils.collect_env import collect_env_info
+from detectron2.utils.events import EventStorage, JSONWriter
+from detectron2.utils.file_io import PathManager
 
-from ..core.comm.collectives import get_rank
+from ..compat import get_logger
+from ..core.comm.collectives import broadcast_object, failing_together, get_rank
+from ..core.errors import Check, InputError
+from ..engine.assembly import Trainer
 from ..engine.checkpoint import SafeCheckpointer
-from ..engine.lazy import LazyTrainer, build_lazy_model, evaluate_lazy
-from ..engine.preflight import Check, check_weights, config_checks, run_checks
+from ..engine.lazy import LazyTrainer
+from ..engine.preflight import run_checks
+from ..engine.run_folder import is_local, new_subfolder
+from ..engine.settings import Settings, get_value, with_value
 from ..engine.trainer import SyncBNTrainer
-from ..modeling.build import inference_config
+from ..engine.weights import check_weights, load_weights
 from .common import find_config, launch_command, load_config
+from .logs import RunLog
+from .summary import PLOT, log_overview, log_summary
+
+logger = get_logger(__name__)
+
+_OWN_FILES = ("config.yaml", "config.yaml.pkl", "log.txt", "log.txt.rank*", PLOT)
+
+
+def trainer_class(cfg: Any) -> type[Trainer]:
+    return SyncBNTrainer if isinstance(cfg, CfgNode) else LazyTrainer
 
 
 def run(args: argparse.Namespace) -> None:
     args.config_file = find_config(args.config_file)
-    cfg = load_config(args.config_file, args.opts)
-    launch_command(_main, args, cfg.MODEL.DEVICE if isinstance(cfg, CfgNode) else cfg.train.device)
+    launch_command(_main, args, Settings.of(load_config(args.config_file, args.opts)).device)
 
 
 def _main(args: argparse.Namespace) -> None:
-    cfg = load_config(args.config_file, args.opts)
-    default_setup(cfg, args)
-    (_run_yaml if isinstance(cfg, CfgNode) else _run_lazy)(cfg, args)
+    log = RunLog()
+    (_evaluate if args.eval_only else _train)(load_config(args.config_file, args.opts), args, log)
 
 
-def _weights_check(path: str, key: str, output_dir: str, args: argparse.Namespace) -> list[Check]:
-    folder = Path(output_dir)
-    if args.resume and ((folder / "last_checkpoint").exists() or any(folder.glob("model_*.pth"))):
-        return []
-    return [partial(check_weights, path, key, required=args.eval_only)]
+def _train(cfg: Any, args: argparse.Namespace, log: RunLog) -> None:
+    settings = Settings.of(cfg)
+    torch.backends.cudnn.benchmark = settings.cudnn_benchmark
+    trainer = trainer_class(cfg)(cfg, _more_checks=_weights_checks(settings, args))
+    trainer.resume_or_load(args.resume)
+    weights = trainer._take_over_folder(_OWN_FILES)
+    _record(with_value(cfg, settings.key("weights"), weights), args, log)
+    log_overview(trainer)
+    trainer.train()
+    if get_rank() == 0 and is_local(settings.output_dir):
+        log_summary(trainer)
 
 
-def _run_yaml(cfg: CfgNode, args: argparse.Namespace) -> None:
-    weights = _weights_check(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS", cfg.OUTPUT_DIR, args)
-    run_checks([*config_checks(cfg, training=not args.eval_only), *weights])
-    if not args.eval_only:
-        trainer = SyncBNTrainer(cfg)
-        trainer.resume_or_load(args.resume)
-        trainer.train()
-        return
-    cfg = inference_config(cfg)
-    model = SyncBNTrainer.build_model(cfg)
-    SafeCheckpointer(model, cfg.OUTPUT_DIR).load_weights(cfg.MODEL.WEIGHTS, resume=args.resume)
-    results = SyncBNTrainer.test(cfg, model)
-    if get_rank() == 0:
+def _evaluate(cfg: Any, args: argparse.Namespace, log: RunLog) -> None:
+    kind, settings = trainer_class(cfg), Settings.of(cfg)
+    given, cfg = cfg, kind._prepare_config(cfg, training=False)
+    checks = kind._all_checks(cfg, training=False) + _weights_checks(settings, args)
+    run_checks([*checks, partial(check_test_set, cfg, "--eval-only")])
+    model = kind._build_checked_model(cfg)
+    newest = args.resume and SafeCheckpointer(model, settings.output_dir).find_resume_file()
+    weights = newest or settings.weights
+    rest = load_weights(model, weights, settings.key("weights"), complete=True)
+
+    folder = _evaluation_folder(settings.output_dir)
+    cfg, given = (with_value(c, settings.key("output_dir"), folder) for c in (cfg, given))
+    _record(with_value(given, settings.key("weights"), weights), args, log)
+    results = kind.test(cfg, model)
+    if get_rank() == 0 and folder:
+        with EventStorage(int(rest.get("iteration", 0))) as storage:
+            storage.put_scalars(**flatten_results_dict(results), smoothing_hint=False)
+            writer = JSONWriter(os.path.join(folder, "metrics.json"))
+            writer.write()
+            writer.close()
+        logger.info(f"The metrics are in {os.path.join(folder, 'metrics.json')}.")
+    if get_rank() == 0 and not settings.is_lazy:
         verify_results(cfg, results)
 
 
-def _run_lazy(cfg: Any, args: argparse.Namespace) -> None:
-    weights, output_dir = cfg.train.init_checkpoint, cfg.train.output_dir
-    run_checks(_weights_check(weights, "train.init_checkpoint", output_dir, args))
-    if not args.eval_only:
-        trainer = LazyTrainer(cfg)
-        trainer.restore(weights, resume=args.resume)
-        trainer.run()
+def check_test_set(cfg: Any, flag: str) -> None:
+    key = "DATASETS.TEST" if isinstance(cfg, CfgNode) else "dataloader.evaluator"
+    if not get_value(cfg, key):
+        raise InputError(f"{key} is empty, so {flag} has nothing to evaluate. Name a test set.")
+
+
+def _weights_checks(settings: Settings, args: argparse.Namespace) -> list[Check]:
+    """A run that has a checkpoint to resume from does not need its initial weights."""
+    folder = Path(settings.output_dir)
+    if args.resume and (
+        not is_local(settings.output_dir)
+        or os.path.exists(folder / "last_checkpoint")
+        or any(folder.glob("model_*.pth"))
+    ):
+        return []
+    key = settings.key("weights")
+    return [partial(check_weights, settings.weights, key, required=args.eval_only)]
+
+
+def _evaluation_folder(folder: str) -> str:
+    """OUTPUT_DIR, or a new subfolder of it if an evaluation would replace anything there."""
+    used = (*_OWN_FILES, "metrics.json", "inference", "last_checkpoint", ".lock")
+    with failing_together():
+        if get_rank() == 0 and is_local(folder) and any(Path(folder, n).exists() for n in used):
+            folder = str(new_subfolder(Path(folder), "eval"))
+    return broadcast_object(folder, 0)
+
+
+def _record(cfg: Any, args: argparse.Namespace, log: RunLog) -> None:
+    """Start log.txt and write config.yaml. Until now, the run has written nothing."""
+    folder = Settings.of(cfg).output_dir
+    if not folder:
         return
-    cfg.train.sync_group = None  # groups matter only in training, and may not fit these ranks
-    model = build_lazy_model(cfg)
-    SafeCheckpointer(model, output_dir).load_weights(weights, resume=args.resume)
-    evaluate_lazy(cfg, model)
+    with failing_together():
+        log.write_to(folder)
+        logger.debug(f"Arguments: {args}\nEnvironment:\n{collect_env_info()}")
+        path = os.path.join(folder, "config.yaml")
+        if get_rank() == 0 and isinstance(cfg, CfgNode):
+            with PathManager.open(path, "w") as file:
+                file.write(cfg.dump())
+        elif get_rank() == 0:
+            LazyConfig.save(cfg, path)
+        logger.debug(f"Config:\n{cfg.dump() if isinstance(cfg, CfgNode) else cfg}")

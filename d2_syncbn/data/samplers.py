@@ -28,12 +28,12 @@ shards itself as detectron2's do.
 SOURCES = ("shuffle", "repeat_factor", "weights")
 
 
-def check_batch_size(total: int, world_size: int) -> None:
+def check_batch_size(total: int, world_size: int, key: str = "SOLVER.IMS_PER_BATCH") -> None:
     if total < 1 or total % world_size:
         below = max(total // world_size, 1) * world_size
         raise InputError(
-            f"SOLVER.IMS_PER_BATCH is {total}, which {world_size} ranks cannot share evenly. Use "
-            f"a multiple of {world_size}, such as {below} or {below + world_size}."
+            f"{key} is {total}, which {world_size} ranks cannot share evenly. Use a multiple of "
+            f"{world_size}, such as {below} or {below + world_size}."
         )
 
 

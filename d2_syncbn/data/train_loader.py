@@ -110,7 +110,7 @@ class TrainLoader:
         return self._load([batch for batch in keys if batch])
 
     def every_image_once(self) -> Iterable[list[Any]]:
-        """Whatever the sampler. Padding ends an epoch, so stopping short leaves it out."""
+        """Batches that hold every image of the data set once, ignoring the sampler's weights."""
         sampler = self.sampler.unweighted(self.num_images)
         plain = TrainLoader(self._batches.records, self._batches.mapper, sampler, self.num_workers)
         return plain.first_images(self.num_images)

@@ -1,21 +1,23 @@
-"""Checkpoints that a kill or a full disk cannot damage, and finding the newest whole one."""
+"""Checkpoint files that a kill or a full disk cannot damage, and finding the newest intact one."""
 
+import hashlib
 import os
-import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
 
-from ..compat import get_logger
+from ..compat import get_logger, numpy_allowed_in_checkpoints
 from ..core.batch_norm.kinds import is_sharded
 from ..core.comm.collectives import all_gather_objects, failing_together, get_rank
 from ..core.errors import InputError, some
 from .parallel import unshard
+from .state import make_loadable
 
 logger = get_logger(__name__)
 
@@ -48,8 +50,18 @@ def write_atomically(path: str | Path, write: Callable[[IO[bytes]], object]) -> 
             os.close(folder)
 
 
-def _damage(path: Path) -> str | None:
-    """Why the file is not a whole checkpoint. torch.load alone does not verify checksums."""
+def fingerprint(state: Mapping[str, Any]) -> str:
+    """Twelve hex digits that change with any bit of a model's parameters and buffers."""
+    digest = hashlib.blake2b(digest_size=6)
+    for name, value in sorted(state.items()):
+        if isinstance(value, torch.Tensor):
+            digest.update(name.encode())
+            digest.update(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def damage_of(path: str | Path) -> str | None:
+    """Why the file is not an intact archive. torch.load alone does not verify checksums."""
     try:
         with zipfile.ZipFile(path) as archive:
             return "a checksum does not match" if archive.testzip() else None
@@ -57,36 +69,65 @@ def _damage(path: Path) -> str | None:
         return str(error)
 
 
-def _iteration(path: Path) -> int | None:
-    """None for a file that holds no training state, such as pretrained weights."""
-    with suppress(pickle.UnpicklingError, AttributeError):
-        saved = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-        return saved.get("trainer", {}).get("iteration")
+def progress_of(path: Path, *, trusted: bool = True) -> tuple[bool, int] | None:
+    """Whether the file was saved between two iterations, and after which.
+
+    It is None for a file that holds no training state, such as pretrained weights.
+
+    Args:
+        trusted: the file may hold any Python object, as the states of users' hooks can.
+    """
+    with suppress(Exception), numpy_allowed_in_checkpoints():
+        state = torch.load(path, map_location="cpu", mmap=True, weights_only=not trusted)["trainer"]
+        return not state.get("d2_syncbn", {}).get("mid_step"), state["iteration"]
     return None
 
 
-def newest_whole_checkpoint(folder: Path) -> Path | None:
-    """The file that last_checkpoint names, or failing that the most advanced whole one."""
+def newest_intact_checkpoint(folder: Path) -> Path | None:
+    """The file that last_checkpoint names, or failing that the most advanced intact one.
+
+    A file that a hook saved in the middle of an iteration is taken only if there is no other.
+    """
     pointer = folder / "last_checkpoint"
     name = pointer.read_text("utf-8-sig", "replace").strip("\0\r\n ") if pointer.exists() else ""
     named = [folder / name] if name else []
-    damaged, whole = [], []
+    damaged, intact = [], []
     for path in dict.fromkeys([*named, *sorted(folder.glob("model_*.pth"))]):
-        if reason := _damage(path):
+        if reason := damage_of(path):
             logger.warning(f"Skipping the damaged checkpoint {path}: {reason}")
             damaged.append(path.name)
-        elif path in named:
+            continue
+        progress = progress_of(path)
+        if path in named and (progress is None or progress[0]):
             return path
-        elif (iteration := _iteration(path)) is not None:
-            whole.append((iteration, path.name == "model_final.pth", path.stat().st_mtime, path))
-    if whole:
-        return max(whole)[-1]
+        if progress is None and path.stem[6:].isdigit():
+            return path  # loading it says why it cannot be read, where skipping it would lose work
+        if progress is not None:
+            intact.append((progress, path.name == "model_final.pth", path.stat().st_mtime, path))
+    if intact:
+        return max(intact)[-1]
     if damaged or pointer.exists():
         raise InputError(
-            f"Cannot resume: nothing in {folder} is whole ({some(damaged or [pointer.name])})."
+            f"Cannot resume: nothing in {folder} is intact ({some(damaged or [pointer.name])})."
             " Restore one, or start over without --resume or in another OUTPUT_DIR."
         )
     return None
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    """A checkpoint that a hook wants written once all hooks of the iteration have run."""
+
+    name: str
+    resume_from: bool = True  # whether last_checkpoint should name it
+    replaces: Sequence[str] = ()  # checkpoints to delete once it is on disk
+
+
+@dataclass(frozen=True)
+class SavedFile:
+    name: str
+    fingerprint: str
+    extras: Mapping[str, Any]
 
 
 class SafeCheckpointer(DetectionCheckpointer):
@@ -95,15 +136,53 @@ class SafeCheckpointer(DetectionCheckpointer):
     A ``save_dir`` that is a URI is left to iopath, with neither atomic writes nor damage checks.
     """
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # The trainer empties both lists at the end of each iteration.
+        self.requests: list[SaveRequest] = []
+        self.saved_directly: list[SavedFile] = []
+
     def save(self, name: str, **kwargs: Any) -> None:
-        if not self.save_dir or not (self.save_to_disk or is_sharded(self.model)):
-            return
-        parts = {"model": self.model, **self.checkpointables}
-        data = unshard({key: part.state_dict() for key, part in parts.items()}) | kwargs
-        if self.save_to_disk:
-            self.logger.info(f"Saving checkpoint to {os.path.join(self.save_dir, name)}.pth")
-            self._write(f"{name}.pth", lambda file: torch.save(data, file))
+        if saved := self.write(name, kwargs):
             self.tag_last_checkpoint(f"{name}.pth")
+            self.saved_directly.append(saved)
+
+    def write(
+        self, name: str, extras: Mapping[str, Any], *, only_if: str | None = None
+    ) -> SavedFile | None:
+        """Write a checkpoint and leave last_checkpoint alone. Ranks that write nothing get None.
+
+        Args:
+            only_if: the fingerprint that the model must have.
+        """
+        if not self.save_dir or not (self.save_to_disk or is_sharded(self.model)):
+            return None
+        parts = {"model": self.model, **self.checkpointables}
+        data = unshard({key: part.state_dict() for key, part in parts.items()}) | extras
+        if not self.save_to_disk:
+            return None
+        saved = SavedFile(name, fingerprint(data["model"]), extras)
+        if only_if not in (None, saved.fingerprint):
+            return None
+        make_loadable(data.get("trainer", {}))
+        self._write(f"{name}.pth", lambda file: torch.save(data, file))
+        if only_if is None:
+            logger.info(f"Saved {self.path_of(name)}, with the fingerprint {saved.fingerprint}.")
+        return saved
+
+    def path_of(self, name: str) -> str:
+        return os.path.join(self.save_dir, f"{name}.pth")
+
+    def exists(self, name: str) -> bool:
+        return bool(self.save_dir) and self.path_manager.exists(self.path_of(name))
+
+    def remove(self, name: str) -> None:
+        if self.save_to_disk and self.exists(name):
+            self.path_manager.rm(self.path_of(name))
+
+    def load(self, path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        with numpy_allowed_in_checkpoints():
+            return super().load(path, *args, **kwargs)
 
     def tag_last_checkpoint(self, last_filename_basename: str) -> None:
         self._write("last_checkpoint", lambda file: file.write(last_filename_basename.encode()))
@@ -122,7 +201,7 @@ class SafeCheckpointer(DetectionCheckpointer):
             return self.get_checkpoint_file() if self.has_checkpoint() else None
         folder, found = Path(self.save_dir), None
         with failing_together():
-            if get_rank() == 0 and (path := newest_whole_checkpoint(folder)):
+            if get_rank() == 0 and (path := newest_intact_checkpoint(folder)):
                 found = os.path.relpath(path, folder), path.stat().st_size
         found = all_gather_objects(found)[0]
         if found is None:
@@ -135,7 +214,3 @@ class SafeCheckpointer(DetectionCheckpointer):
                     f"file at {path}. Copy it to every machine, or use a shared OUTPUT_DIR."
                 )
         return str(path)
-
-    def load_weights(self, path: str, *, resume: bool) -> None:
-        """Load only the model, from ``path`` or with ``resume`` from the newest checkpoint."""
-        self.load((resume and self.find_resume_file()) or path, checkpointables=[])

@@ -1,96 +1,135 @@
 """The trainer for LazyConfig files. The fields that it reads are in docs/config.md."""
 
 import copy
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from detectron2.config import instantiate
-from detectron2.data import DatasetCatalog
-from detectron2.engine import default_writers
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.engine import HookBase
 from detectron2.solver import LRMultiplier
 from detectron2.utils.registry import locate
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig
 from torch import nn
 
+from ..compat import get_logger
+from ..core.comm.collectives import get_world_size
+from ..core.errors import Check, InputError, some
 from ..data.catalog import adopt
-from ..data.test_loader import build_test_loader
+from ..data.checks import dataset_checks
+from ..data.samplers import check_batch_size
 from ..evaluation.run import run_evaluation
 from ..modeling.build import make_invariant, use_our_sync_bn
 from ..modeling.invariant.parts import TWINS
-from .hooks.precise_bn import precise_bn_seed
-from .loop import Loop, seed_run
-from .parallel import parallelize
-from .step import Step
+from .assembly import Trainer
+from .hooks.precise_bn import has_layers_to_update, precise_bn_seed
+from .preflight import check_minimum
+from .settings import Settings, get_value, with_value
 
-
-def _option(cfg: DictConfig, key: str, default: Any) -> Any:
-    return OmegaConf.select(cfg, f"train.{key}", default=default)
+logger = get_logger(__name__)
 
 
 def _target(node: DictConfig) -> Any:
     return locate(node._target_) if isinstance(node._target_, str) else node._target_
 
 
-def build_lazy_model(cfg: DictConfig) -> nn.Module:
-    """Also gives detectron2's VOC sets to our reader, since any part may load them."""
-    for name in list(DatasetCatalog):
-        adopt(name)
-    cfg = copy.deepcopy(cfg)
-    invariant = _option(cfg, "rank_invariant", False)
-    if invariant:
-        for node in (cfg.model, cfg.model.get("proposal_generator"), cfg.model.get("roi_heads")):
+def dataset_names(cfg: DictConfig, loader: str) -> list[str]:
+    """The catalog names that the "train" or "test" loader reads, as far as the config shows."""
+    dataset = get_value(cfg, f"dataloader.{loader}.dataset")
+    names = dataset.get("names") if isinstance(dataset, DictConfig) else None
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def _check_registered(name: str) -> None:
+    if name not in DatasetCatalog:
+        raise InputError(
+            f"The data set {name!r} is not registered. Register it in the config file. Registered: "
+            f"{some(sorted(DatasetCatalog), 20)}."
+        )
+
+
+def _check_present(cfg: DictConfig, key: str) -> None:
+    if get_value(cfg, key) is None:
+        raise InputError(f"The config has no {key}. See pascal_voc_R_50_C4_24k.py for an example.")
+
+
+class LazyTrainer(Trainer):
+    """Makes the parts of a run by instantiating the fields of detectron2's lazy training script."""
+
+    @classmethod
+    def _prepare_config(cls, cfg: DictConfig, *, training: bool) -> DictConfig:
+        for name in list(DatasetCatalog):  # any field may load a VOC set, so all get our reader
+            adopt(name)
+        # Sync groups matter only in training, and may not fit the ranks of an evaluation.
+        return copy.deepcopy(cfg) if training else with_value(cfg, "train.sync_group", None)
+
+    @classmethod
+    def _config_checks(cls, cfg: DictConfig, *, training: bool) -> list[Check]:
+        needed = ["model", *(("dataloader.train", "optimizer", "lr_multiplier") * training)]
+        checks: list[Check] = [partial(_check_present, cfg, key) for key in needed]
+        for key in ("dataloader.train.num_workers", "dataloader.test.num_workers"):
+            checks.append(partial(check_minimum, get_value(cfg, key) or 0, 0, key))
+        key = "dataloader.train.total_batch_size"
+        if training and (size := get_value(cfg, key)) is not None:
+            checks.append(partial(check_batch_size, size, get_world_size(), key))
+        keys = ("model.roi_heads.num_classes", "model.num_classes")
+        counts = ((key, count) for key in keys if (count := get_value(cfg, key)) is not None)
+        return checks + dataset_checks(
+            dataset_names(cfg, "train") if training else (),
+            dataset_names(cfg, "test") if get_value(cfg, "dataloader.evaluator") else (),
+            prepare=_check_registered,
+            class_count=next(counts, None),
+        )
+
+    @classmethod
+    def _class_names(cls, cfg: DictConfig) -> Sequence[str] | None:
+        names = dataset_names(cfg, "train")
+        return MetadataCatalog.get(names[0]).get("thing_classes") if names else None
+
+    @classmethod
+    def build_model(cls, cfg: DictConfig) -> nn.Module:
+        """Build the model of a LazyConfig and convert its synced layers."""
+        cfg, settings = copy.deepcopy(cfg), Settings.of(cfg)
+        parts = (cfg.model, cfg.model.get("proposal_generator"), cfg.model.get("roi_heads"))
+        for node in parts if settings.rank_invariant else ():
             if node is not None:
                 node._target_ = TWINS.get(_target(node), node._target_)
-    model = instantiate(cfg.model).to(cfg.train.device)
-    if _option(cfg, "sync_bn", True):
-        model = use_our_sync_bn(model, instantiate(_option(cfg, "sync_group", None)))
-    if invariant:
-        make_invariant(model)
-    return model
+        model = instantiate(cfg.model).to(settings.device)
+        if settings.sync_bn:
+            model = use_our_sync_bn(model, instantiate(get_value(cfg, "train.sync_group")))
+        if settings.rank_invariant:
+            make_invariant(model)
+        logger.debug(f"Model:\n{model}")
+        return model
 
-
-def evaluate_lazy(cfg: DictConfig, model: nn.Module) -> dict[str, Any]:
-    if cfg.dataloader.get("evaluator") is None:
-        return {}
-    loader = copy.deepcopy(cfg).dataloader.test
-    if _option(cfg, "parallel", "DDP") == "FSDP" and _target(loader) is build_test_loader:
-        loader.pad = True
-    return run_evaluation(model, instantiate(loader), instantiate(cfg.dataloader.evaluator))
-
-
-class LazyTrainer(Loop):
-    def __init__(self, cfg: DictConfig) -> None:
-        super().__init__()
+    @classmethod
+    def build_optimizer(cls, cfg: DictConfig, model: nn.Module) -> torch.optim.Optimizer:
         cfg = copy.deepcopy(cfg)
-        train = cfg.train
-        with open_dict(train):
-            train.seed = seed_run(_option(cfg, "seed", -1))
-        model = build_lazy_model(cfg)
-        parallel = parallelize(model, _option(cfg, "parallel", "DDP"), **_option(cfg, "ddp", {}))
-
-        hook_cfg = copy.deepcopy(cfg)  # before the model goes into cfg
         cfg.optimizer.params.model = model
-        self.optimizer = instantiate(cfg.optimizer)
-        self.scheduler = LRMultiplier(
-            self.optimizer, instantiate(cfg.lr_multiplier), train.max_iter
-        )
-        amp_dtype = (
-            _option(cfg, "amp.dtype", "auto") if _option(cfg, "amp.enabled", False) else None
-        )
-        step = Step(parallel, instantiate(cfg.dataloader.train), self.optimizer, amp_dtype)
-        self.model = parallel
-        self.set_up(step, seed=train.seed, max_iter=train.max_iter, output_dir=train.output_dir)
+        return instantiate(cfg.optimizer)
 
-        eval_cfg = copy.deepcopy(hook_cfg)
-        hook_cfg.train.seed = precise_bn_seed(train.seed)  # for a loader that refers to it
-        if (precise_bn := _option(hook_cfg, "precise_bn", None)) is not None:
-            precise_bn.model = parallel
-        self.register_hooks(
-            self.standard_hooks(
-                instantiate(precise_bn),
-                lambda: evaluate_lazy(eval_cfg, parallel),
-                lambda: default_writers(train.output_dir, train.max_iter),
-                eval_period=train.eval_period,
-                log_period=train.log_period,
-                **train.checkpointer,
-            )
-        )
+    @classmethod
+    def build_lr_scheduler(cls, cfg: DictConfig, optimizer: torch.optim.Optimizer) -> Any:
+        return LRMultiplier(optimizer, instantiate(cfg.lr_multiplier), cfg.train.max_iter)
+
+    @classmethod
+    def build_train_loader(cls, cfg: DictConfig) -> Iterable[Any]:
+        return instantiate(cfg.dataloader.train)
+
+    def _build_precise_bn_hook(self) -> HookBase | None:
+        # A loader that refers to train.seed gets a stream of its own.
+        cfg = with_value(self.cfg, "train.seed", precise_bn_seed(self.seed))
+        node = get_value(cfg, "train.precise_bn")
+        if node is None or not has_layers_to_update(self.model):
+            return None
+        node.model = self.model
+        return instantiate(node)
+
+    @classmethod
+    def test(cls, cfg: DictConfig, model: nn.Module) -> dict[str, Any]:
+        if get_value(cfg, "dataloader.evaluator") is None:
+            return {}
+        loader, evaluator = (instantiate(cfg.dataloader[part]) for part in ("test", "evaluator"))
+        return run_evaluation(model, loader, evaluator)

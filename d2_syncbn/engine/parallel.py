@@ -1,6 +1,5 @@
 """Wrapping a model in DDP or FSDP, and moving state between sharded and ordinary tensors."""
 
-from collections.abc import Mapping
 from copy import copy
 from typing import Any
 
@@ -11,7 +10,6 @@ from detectron2.modeling import ResNetBlockBase
 from torch import Tensor, nn
 
 from .. import compat
-from ..config import check_choice
 from ..core.comm.collectives import get_rank, get_world_size
 
 MODES = ("DDP", "FSDP")
@@ -22,8 +20,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def parallelize(model: nn.Module, mode: str, **ddp_options: Any) -> nn.Module:
-    """Every rank must call this, before it builds the optimizer."""
-    check_choice(mode, MODES, "SOLVER.PARALLEL")
+    """Wrap the model for one of ``MODES``. Every rank must call this, before the optimizer."""
     device = device_of(model)
     if device.type == "cuda":
         torch.cuda.set_device(device)  # the generator that gets seeded is the current device's
@@ -39,7 +36,7 @@ def parallelize(model: nn.Module, mode: str, **ddp_options: Any) -> nn.Module:
 
 
 def _shard(model: nn.Module) -> nn.Module:
-    """One unit for each residual block, and one for the rest.
+    """Apply FSDP, with one unit for each residual block and one for the rest.
 
     Mixed precision is left to autocast, as under DDP, so parameters and BN statistics stay fp32.
     """
@@ -61,7 +58,8 @@ def _is_sharded(value: object) -> bool:
     return isinstance(value, Tensor) and hasattr(value, "full_tensor")
 
 
-def _shard_like(full: Any, parameter: Any) -> Any:
+def shard_like(full: Any, parameter: Any) -> Any:
+    """This rank's shard of ``full`` if the parameter is sharded, and otherwise ``full`` itself."""
     if not _is_sharded(parameter) or _is_sharded(full):
         return full
     if not isinstance(full, Tensor) or full.shape != parameter.shape:  # such as Adam's step
@@ -75,22 +73,11 @@ def _shard_like(full: Any, parameter: Any) -> Any:
 def _shard_loaded_parameters(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     for name, parameter in model.named_parameters(prefix[:-1], remove_duplicate=False):
         if name in state:
-            state[name] = _shard_like(state[name], parameter)
-
-
-def load_optimizer_state(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
-    """Load an ordinary state dict, whether or not the optimizer's parameters are sharded."""
-    numbers = [number for group in saved["param_groups"] for number in group["params"]]
-    parameters = dict(zip(numbers, (p for g in optimizer.param_groups for p in g["params"])))
-    state = {
-        number: {key: _shard_like(value, parameters.get(number)) for key, value in entry.items()}
-        for number, entry in saved["state"].items()
-    }
-    optimizer.load_state_dict({**saved, "state": state})
+            state[name] = shard_like(state[name], parameter)
 
 
 def unshard(value: Any) -> Any:
-    """Nested state with ordinary tensors, on rank 0. With shards in it, all ranks must call."""
+    """Gather the shards in nested state on rank 0. If it has any, every rank must call this."""
     if _is_sharded(value):
         full = value.full_tensor()
         return full.to("cpu", copy=True) if get_rank() == 0 else None

@@ -1,9 +1,13 @@
-"""Finding all that is wrong with a config before the model is built."""
+"""Finding all that is wrong with a config before the first step, and saying it in one line each."""
 
-import os
-from collections.abc import Iterable
+import re
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
+import torch
 from detectron2 import modeling
 from detectron2.config import CfgNode
 
@@ -11,7 +15,7 @@ from .. import compat
 from ..config import check_choice, look_up
 from ..core.comm.collectives import failing_together, get_world_size
 from ..core.comm.groups import check_group_size
-from ..core.errors import Check, InputError, problems_of
+from ..core.errors import Check, InputError, describe, problems_of, some
 from ..data.catalog import prepare_dataset
 from ..data.checks import dataset_checks
 from ..data.samplers import SOURCES, check_batch_size
@@ -22,9 +26,34 @@ from ..modeling.invariant.check import check_invariant_config
 from ..modeling.sync_groups import SYNC_GROUP_REGISTRY
 from .hooks.precise_bn import check_num_iter, hook_entry
 from .parallel import MODES
+from .run_folder import check_writable
+from .settings import Settings, as_text, get_value
 from .step import AMP_DTYPES
 
-HAVE_ROI_HEADS = ("GeneralizedRCNN", "PanopticFPN", "RankInvariantRCNN")
+_HAVE_ROI_HEADS = ("GeneralizedRCNN", "PanopticFPN", "RankInvariantRCNN")
+_LIBRARIES = ("d2_syncbn", "detectron2", "fvcore", "torch", "omegaconf", "yacs", "contextlib")
+
+# detectron2 first looks at these keys in a step or an evaluation, so building does not check them.
+_BOX_LOSSES = ("smooth_l1", "giou", "diou", "ciou")
+_CHOICES = {
+    "INPUT.MASK_FORMAT": ("polygon", "bitmask"),
+    "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
+    "INPUT.FORMAT": ("BGR", "RGB", "L", "YUV-BT.601", "RGBA", "CMYK", "YCbCr", "HSV", "I", "F"),
+    "MODEL.RPN.BBOX_REG_LOSS_TYPE": _BOX_LOSSES,
+    "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": _BOX_LOSSES,
+    "MODEL.RETINANET.BBOX_REG_LOSS_TYPE": _BOX_LOSSES,
+}
+_MINIMA = {
+    "DATALOADER.NUM_WORKERS": 0,
+    "INPUT.MIN_SIZE_TEST": 0,
+    "INPUT.MAX_SIZE_TEST": 1,
+    "INPUT.MAX_SIZE_TRAIN": 1,
+    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 1,
+    "MODEL.RPN.BATCH_SIZE_PER_IMAGE": 1,
+    "MODEL.RPN.PRE_NMS_TOPK_TRAIN": 0,
+    "MODEL.RPN.PRE_NMS_TOPK_TEST": 1,
+    "MODEL.RPN.POST_NMS_TOPK_TEST": 1,
+}
 
 
 def run_checks(checks: Iterable[Check]) -> None:
@@ -35,32 +64,54 @@ def run_checks(checks: Iterable[Check]) -> None:
             raise InputError(f"The run cannot start:\n  {lines}")
 
 
-def config_checks(
-    cfg: CfgNode, *, training: bool = True, data: bool = True, evaluators: bool = True
-) -> list[Check]:
+def check_minimum(value: Any, minimum: int, key: str) -> None:
+    if not isinstance(value, int) or value < minimum:
+        raise InputError(f"{key} is {value!r}. Use an integer of {minimum} or more.")
+
+
+def settings_checks(settings: Settings, *, training: bool) -> list[Check]:
+    """The checks that hold for both kinds of config."""
+    checks: list[Check] = [partial(check_writable, settings.output_dir, settings.key("output_dir"))]
+    if not training:
+        return checks
+    for name, minimum in {"max_iter": 1, "log_period": 1, "max_checkpoints": 0}.items():
+        checks.append(partial(check_minimum, getattr(settings, name), minimum, settings.key(name)))
+    for name, choices in {"parallel": MODES, "amp_dtype": AMP_DTYPES}.items():
+        checks.append(partial(check_choice, getattr(settings, name), choices, settings.key(name)))
+    if settings.parallel == "FSDP":
+        checks.append(compat.fully_shard)
+    return checks
+
+
+def yaml_checks(cfg: CfgNode, *, training: bool, data: bool, evaluators: bool) -> list[Check]:
+    """The checks of keys that only a YAML config has.
+
+    Args:
+        data, evaluators: whether the names in DATASETS go to our loaders and our evaluators.
+    """
     register_parts()
-    model, sync = cfg.MODEL, cfg.MODEL.SYNC_BN
+    model = cfg.MODEL
     names = [
         (modeling.META_ARCH_REGISTRY, model.META_ARCHITECTURE, "MODEL.META_ARCHITECTURE"),
-        (SYNC_GROUP_REGISTRY, sync.GROUP, "MODEL.SYNC_BN.GROUP"),
+        (SYNC_GROUP_REGISTRY, model.SYNC_BN.GROUP, "MODEL.SYNC_BN.GROUP"),
     ]
-    if model.META_ARCHITECTURE in HAVE_ROI_HEADS:
+    heads = {"RetinaNet": "RETINANET"}.get(model.META_ARCHITECTURE)
+    if model.META_ARCHITECTURE in _HAVE_ROI_HEADS:
+        heads = "ROI_HEADS"
         names.append((modeling.BACKBONE_REGISTRY, model.BACKBONE.NAME, "MODEL.BACKBONE.NAME"))
         names.append((modeling.ROI_HEADS_REGISTRY, model.ROI_HEADS.NAME, "MODEL.ROI_HEADS.NAME"))
     checks: list[Check] = [partial(look_up, *name) for name in names]
-    if sync.ENABLED and sync.GROUP == "Contiguous" and training:
-        key = "MODEL.SYNC_BN.GROUP_SIZE"
-        checks.append(partial(check_group_size, sync.GROUP_SIZE, get_world_size(), key))
+    checks += [partial(check_minimum, get_value(cfg, k), low, k) for k, low in _MINIMA.items()]
+    checks.append(partial(_check_norm, model.RESNETS.NORM, "MODEL.RESNETS.NORM"))
     if training:
         checks += _training_checks(cfg)
     if data:
-        nodes = {"RetinaNet": "RETINANET", **dict.fromkeys(HAVE_ROI_HEADS, "ROI_HEADS")}
-        node = nodes.get(model.META_ARCHITECTURE)
+        checks += [partial(check_choice, get_value(cfg, k), v, k) for k, v in _CHOICES.items()]
         checks += dataset_checks(
             cfg.DATASETS.TRAIN if training else (),
             cfg.DATASETS.TEST,
             prepare=partial(prepare_dataset, cfg),
-            class_count=(f"MODEL.{node}.NUM_CLASSES", model[node].NUM_CLASSES) if node else None,
+            class_count=(f"MODEL.{heads}.NUM_CLASSES", model[heads].NUM_CLASSES) if heads else None,
         )
     if evaluators:
         checks += [partial(evaluator_type, name) for name in cfg.DATASETS.TEST]
@@ -68,29 +119,59 @@ def config_checks(
 
 
 def _training_checks(cfg: CfgNode) -> list[Check]:
-    solver, source = cfg.SOLVER, cfg.DATALOADER.PADDED_SAMPLER.SOURCE
+    sync, source = cfg.MODEL.SYNC_BN, cfg.DATALOADER.PADDED_SAMPLER.SOURCE
+    ranks = get_world_size()
     checks: list[Check] = [
         partial(sampler_entry, cfg),
         partial(check_choice, source, SOURCES, "DATALOADER.PADDED_SAMPLER.SOURCE"),
-        partial(check_choice, solver.PARALLEL, MODES, "SOLVER.PARALLEL"),
-        partial(check_choice, solver.AMP.DTYPE, AMP_DTYPES, "SOLVER.AMP.DTYPE"),
+        partial(check_batch_size, cfg.SOLVER.IMS_PER_BATCH, ranks),
     ]
-    if not solver.REFERENCE_WORLD_SIZE:  # else the batch is scaled to the ranks
-        checks.append(partial(check_batch_size, solver.IMS_PER_BATCH, get_world_size()))
+    if sync.ENABLED and sync.GROUP == "Contiguous":
+        checks.append(partial(check_group_size, sync.GROUP_SIZE, ranks, "MODEL.SYNC_BN.GROUP_SIZE"))
     if cfg.TEST.PRECISE_BN.ENABLED:
         checks += [partial(hook_entry, cfg), partial(check_num_iter, cfg.TEST.PRECISE_BN.NUM_ITER)]
-    if solver.PARALLEL == "FSDP":
-        checks.append(compat.fully_shard)
-    if solver.RANK_INVARIANT:
+    if cfg.SOLVER.RANK_INVARIANT:
         checks.append(partial(check_invariant_config, cfg))
     return checks
 
 
-def check_weights(path: str, key: str, *, required: bool = False) -> None:
-    if not path and required:
-        raise InputError(f"{key} is empty, so there is nothing to evaluate. Give a checkpoint.")
-    if path and "://" not in path and not os.path.isfile(path.partition("?")[0]):
-        raise InputError(
-            f"{key} is {path!r}, which is not a file. Give a checkpoint (convert-weights makes one "
-            'from MoCo, torchvision or timm weights), or "" to train from scratch.'
-        )
+def _check_norm(name: str, key: str) -> None:
+    """Only a wrong case is certain to be a mistake, since a user's backbone may know more names."""
+    for known in ("BN", "SyncBN", "FrozenBN", "GN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N"):
+        if name != known and str(name).lower() == known.lower():
+            raise InputError(f"{key} is {name!r}, which is not a kind of norm. Write {known!r}.")
+
+
+@contextmanager
+def blaming_config(part: str, cfg: Any, section: str) -> Iterator[None]:
+    """Turn an error of detectron2's or torch's in building ``part`` into one line.
+
+    Those libraries check a config with asserts and dict look-ups. An error that passed through
+    the user's own code keeps its traceback.
+
+    Args:
+        section: the part of the config that ``part`` is built from.
+    """
+    try:
+        yield
+    except (InputError, torch.distributed.DistError, torch.cuda.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        if any(f.f_globals.get("__name__", "").split(".")[0] not in _LIBRARIES for f, _ in frames):
+            raise
+        source = traceback.extract_tb(error.__traceback__)[-1].line or ""
+        cause = " ".join((describe(error) if str(error) else source).split())[:300].rstrip(".")
+        where = some(_suspects(cfg, section, cause), 4) or f"the config's {section} keys"
+        raise InputError(f"Cannot build {part} ({cause}). Check {where}.") from error
+
+
+def _suspects(cfg: Any, section: str, cause: str) -> list[str]:
+    """The keys whose values an error mentions, or failing that whose names it mentions."""
+    words = set(re.findall(r"-?\w[\w.-]*\w|-?\w", cause))
+    values = {key: value for key, value in as_text(cfg).items() if key.startswith(section)}
+    telling = words - {"0", "1", "True", "False", "None"}
+    by_value = [key for key, value in values.items() if value.strip("'") in telling]
+    by_name = [key for key in values if key.rpartition(".")[2].lower() in words]
+    both = [key for key in by_value if key in by_name]
+    return [f"{key} ({values[key]})" for key in both or by_value or by_name]

@@ -1,10 +1,8 @@
 """One optimisation step, on any device and with or without mixed precision."""
 
-import math
 import time
-from collections.abc import Iterable, Mapping
-from statistics import fmean
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from detectron2.engine import SimpleTrainer
@@ -12,8 +10,12 @@ from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 
 from ..config import check_choice
-from ..core.comm.collectives import all_gather_objects
-from .parallel import device_of, load_optimizer_state
+from ..core.batch_norm.kinds import unwrap
+from ..core.comm.collectives import get_rank, get_world_size
+from .parallel import device_of
+from .step_report import LayerCalls, StepReport, mean_over_ranks
+
+T = TypeVar("T")
 
 AMP_DTYPES = ("auto", "float16", "bfloat16")
 
@@ -33,6 +35,7 @@ class Step(SimpleTrainer):
         amp_dtype: str | None,
     ) -> None:
         super().__init__(model, data_loader, optimizer)
+        self.rank_count = get_world_size()
         self._device = device_of(model).type
         if amp_dtype == "auto":
             amp_dtype = "bfloat16" if self._device == "cpu" else "float16"
@@ -41,44 +44,55 @@ class Step(SimpleTrainer):
         self._dtype = None if amp_dtype is None else getattr(torch, amp_dtype)
         self.grad_scaler = torch.amp.GradScaler(self._device, enabled=amp_dtype == "float16")
 
+    @property
+    def module(self) -> nn.Module:
+        return unwrap(self.model)
+
+    def on_each_rank(self, function: Callable[[nn.Module], T]) -> list[T]:
+        """Call ``function`` with the model of each rank that this process runs."""
+        return [function(self.module)]
+
     def run_step(self) -> None:
         assert self.model.training, "A hook left the model in eval mode."
         start = time.perf_counter()
         batch = next(self._data_loader_iter)
         data_time = time.perf_counter() - start
+        self.optimizer.zero_grad()
+        reports = self.forward_and_backward(batch)
+        # This raises on every rank if the step went wrong on one, before the weights change.
+        scalars = mean_over_ranks(reports, self.rank_count, data_time, self.iter)
+        get_event_storage().put_scalars(**scalars)
+        self.update_weights()
+
+    def forward_and_backward(self, batch: Any) -> dict[int, StepReport]:
+        """Fill the gradients, and report on each rank that this process runs."""
+        with LayerCalls(self.module) as calls:
+            losses = self.forward(self.model, batch)
+        self.scaled_total(losses).backward()
+        return {get_rank(): StepReport(losses, calls.names, calls.groups)}
+
+    def forward(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        # A scripted loss, such as RetinaNet's, rounds differently once the JIT has warmed up, which
+        # would make a resumed run differ. That matters only where the kernels are repeatable.
+        repeatable = self._device == "cpu" or torch.are_deterministic_algorithms_enabled()
         with (
             torch.autocast(self._device, self._dtype, enabled=self._dtype is not None),
-            # A scripted loss, such as RetinaNet's, rounds differently once the JIT has warmed up,
-            # which would make a resumed run differ. GPU kernels are not repeatable anyway.
-            torch.jit.optimized_execution(self._device != "cpu"),
+            torch.jit.optimized_execution(not repeatable),
         ):
-            losses = self.model(batch)
-        if isinstance(losses, Tensor):
-            losses = {"total_loss": losses}
-        self.optimizer.zero_grad()
-        self.grad_scaler.scale(sum(losses.values())).backward()
-        self._record(losses, data_time)
+            losses = model(batch)
+        return {"total_loss": losses} if isinstance(losses, Tensor) else losses
+
+    def scaled_total(self, losses: Mapping[str, Any]) -> Tensor:
+        return self.grad_scaler.scale(sum(losses.values()))
+
+    def update_weights(self) -> None:
         self.grad_scaler.step(self.optimizer)
         self.grad_scaler.update()
-
-    def _record(self, losses: Mapping[str, Tensor], data_time: float) -> None:
-        """Every rank sees the mean losses, so all stop before a diverged step is applied."""
-        mine = {name: loss.item() for name, loss in losses.items()}
-        all_losses, data_times = zip(*all_gather_objects((mine, data_time)))
-        for rank, values in enumerate(all_losses):
-            if not math.isfinite(sum(values.values())):
-                raise FloatingPointError(
-                    f"The loss is not finite at iteration {self.iter} on rank {rank}: {values}. "
-                    "Lower SOLVER.BASE_LR, or check the data."
-                )
-        means = {name: fmean(rank.get(name, 0.0) for rank in all_losses) for name in mine}
-        scalars = {"data_time": max(data_times), **means, "total_loss": sum(means.values())}
-        get_event_storage().put_scalars(**scalars)
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "grad_scaler": self.grad_scaler.state_dict()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        load_optimizer_state(self.optimizer, state_dict["optimizer"])
+        """Load the scaler. `OptimizerState` restores the optimizer, since it knows the config."""
         if state_dict.get("grad_scaler"):
             self.grad_scaler.load_state_dict(state_dict["grad_scaler"])

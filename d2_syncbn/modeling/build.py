@@ -10,7 +10,7 @@ from ..config import editable_copy
 from ..core.batch_norm.convert import convert_layers
 from ..core.batch_norm.kinds import is_synced
 from ..core.batch_norm.layer import SyncBatchNorm
-from .invariant.check import TWIN_KEYS, TWIN_NAMES, check_invariant_config, check_invariant_model
+from .invariant.check import TWIN_KEYS, TWIN_NAMES, check_invariant_model
 from .invariant.parts import TWINS, RankInvariantRCNN, RankInvariantRPN
 from .roi_heads import Res5ROIHeadsExtraNorm
 from .sync_groups import build_sync_group
@@ -19,7 +19,10 @@ logger = get_logger(__name__)
 
 
 def register_parts() -> None:
-    """Not done on import: users' scripts often register Res5ROIHeadsExtraNorm themselves."""
+    """Register our model parts under the names that are free.
+
+    This is not done on import, since users' scripts often register Res5ROIHeadsExtraNorm too.
+    """
     registries = {
         RankInvariantRCNN: modeling.META_ARCH_REGISTRY,
         RankInvariantRPN: modeling.PROPOSAL_GENERATOR_REGISTRY,
@@ -39,14 +42,13 @@ def inference_config(cfg: CfgNode) -> CfgNode:
 
 
 def build_model(cfg: CfgNode) -> nn.Module:
-    """Every rank must call this."""
+    """Build detectron2's model and apply our keys to it. Every rank must call this."""
     register_parts()
     cfg = editable_copy(cfg)
     if cfg.SOLVER.RANK_INVARIANT:
-        check_invariant_config(cfg)
         for name, key in TWIN_KEYS:
             node = cfg.MODEL.get(name, cfg.MODEL)
-            node[key] = TWIN_NAMES[node[key]]
+            node[key] = TWIN_NAMES.get(node[key], node[key])  # `make_invariant` names the others
     return apply_sync_bn_config(cfg, modeling.build_model(cfg))
 
 

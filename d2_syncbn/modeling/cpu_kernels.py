@@ -1,4 +1,4 @@
-"""Steering a detector's ResNet blocks to the faster CPU kernels, for the length of a forward."""
+"""Running a detector's ResNet blocks in the layout that is faster on the CPU, for one forward."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from detectron2 import modeling
+from detectron2.layers import DeformConv, ModulatedDeformConv
 from detectron2.modeling.roi_heads import Res5ROIHeads
 from torch import Tensor, nn
 
@@ -14,7 +15,7 @@ from ..core.batch_norm.kinds import own_type
 
 @contextmanager
 def fast_cpu_kernels(detector: Any, trunk: nn.Module, *, stops_early: bool) -> Iterator[None]:
-    """Run ``trunk`` and a C4 head in channels_last and on oneDNN. Only the rounding changes.
+    """Run ``trunk`` and a C4 head in channels_last. Only the rounding changes.
 
     Args:
         stops_early: the forward ends with the backbone, so no RPN will read its features.
@@ -22,38 +23,22 @@ def fast_cpu_kernels(detector: Any, trunk: nn.Module, *, stops_early: bool) -> I
     with ExitStack() as stack:
         if detector.device.type == "cpu" and type(trunk) is modeling.ResNet and _is_plain(trunk):
             stack.enter_context(trunk.register_forward_pre_hook(_input_to_channels_last))
-            _prefer_onednn(trunk, stack)
             if trunk is detector.backbone and not stops_early:
                 stack.enter_context(trunk.register_forward_hook(_features_to_contiguous))
             heads = getattr(detector, "roi_heads", None)
             if isinstance(heads, Res5ROIHeads) and _is_plain(heads):
                 # Not at res5's entrance, where the caller would keep the other layout alive.
                 stack.enter_context(heads.pooler.register_forward_hook(_output_to_channels_last))
-                _prefer_onednn(heads.res5, stack)
         yield
 
 
 def _is_plain(part: nn.Module) -> bool:
-    """Custom and deformable modules may assume contiguous input."""
+    """Whether all its modules take any layout, which custom and deformable ones may not."""
     return all(
         own_type(m).__module__.startswith(("torch.", "detectron2.", "d2_syncbn."))
-        and "Deform" not in type(m).__name__
+        and not isinstance(m, DeformConv | ModulatedDeformConv)
         for m in part.modules()
     )
-
-
-def _prefer_onednn(part: nn.Module, stack: ExitStack) -> None:
-    """On one thread torch gives 1x1 convolutions to MKL, which is slow on AMD's processors.
-
-    It leaves dilated ones to oneDNN, and a dilation changes nothing about a 1x1 kernel.
-    """
-    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    if not has_both or torch.get_num_threads() > 1:
-        return
-    for conv in part.modules():
-        if isinstance(conv, nn.Conv2d) and conv.kernel_size == conv.stride == (1, 1):
-            stack.callback(setattr, conv, "dilation", conv.dilation)
-            conv.dilation = (2, 2)
 
 
 def _input_to_channels_last(module: nn.Module, args: tuple[Tensor]) -> Tensor:

@@ -17,7 +17,7 @@ from reference import identical
 
 from d2_syncbn import SyncBNTrainer, build_train_loader
 from d2_syncbn.cli.common import load_config
-from d2_syncbn.engine.lazy import build_lazy_model
+from d2_syncbn.engine.lazy import LazyTrainer
 
 
 def detections(folder):
@@ -125,7 +125,7 @@ def test_the_lazy_recipe_is_the_yaml_recipe(shapes):
     lazy = load_config("pascal_voc_R_50_C4_24k.py", ["train.device=cpu"])
     yaml = load_config("pascal_voc_R_50_C4_24k.yaml", ["MODEL.DEVICE", "cpu"])
     lazy.model.roi_heads.batch_size_per_image = yaml.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = 4
-    first, second = build_lazy_model(lazy), SyncBNTrainer.build_model(yaml)
+    first, second = LazyTrainer.build_model(lazy), SyncBNTrainer.build_model(yaml)
     first.load_state_dict(second.state_dict())
     batch, outputs = next(build_train_loader(tiny_config(shapes, "")))[:1], []
     for model in (first, second):
@@ -162,6 +162,7 @@ dataloader.test.mapper.augmentations[0].short_edge_length = 64
 train.update(device="cpu", init_checkpoint="", max_iter=3, seed=0, rank_invariant=True)
 train.checkpointer.update(period=1, max_to_keep=2)
 train.precise_bn.num_iter = 2
+dataloader.evaluator.output_dir = "${{train.output_dir}}/inference/test"
 """
 
 
@@ -181,4 +182,7 @@ def test_a_lazy_config_trains_resumes_and_evaluates(shapes, tmp_path, mode):
     for name in ("model_final.pth", "model_0000002.pth"):
         (tmp_path / name).unlink()
     assert "from iteration 2" in run("--resume") and identical(saved(tmp_path), expected)
-    assert "copypaste: AP" in run("--resume", "--eval-only")
+    run("--resume", "--eval-only")
+    assert detections(tmp_path / "eval_1") == detections(tmp_path)
+    assert any(detections(tmp_path).values())
+    assert metrics(tmp_path / "eval_1")["bbox/AP50"] == metrics(tmp_path)["bbox/AP50"]

@@ -55,10 +55,27 @@ def test_fsdp_equals_ddp_and_each_resumes_the_other(shapes, ddp, tmp_path):
         assert curve == expected[0][3:] and identical(checkpoint, expected[1])
 
 
+class SummingTrainer(QuietTrainer):
+    """FSDP with a typical fault: the ranks' gradients are added, not averaged."""
+
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        for module in self.model.modules():
+            if hasattr(module, "set_gradient_divide_factor"):
+                module.set_force_sum_reduction_for_comms(True)
+                module.set_gradient_divide_factor(1.0)
+
+
+def _summing(rank, data, output):
+    return losses(train(tiny_config(data, output, *FIVE_STEPS, *FSDP), False, SummingTrainer))
+
+
 @needs_fsdp
-def test_control_without_syncing_fails_the_comparison(shapes, ddp, tmp_path):
-    curve, _, _ = run(2, shapes, tmp_path, *FIVE_STEPS, *FSDP, "MODEL.RESNETS.NORM", "BN")
-    assert curve != pytest.approx(ddp[1][0], rel=1e-3)
+def test_control_fsdp_with_wrong_gradients_fails_the_comparison(shapes, ddp, tmp_path):
+    curve, (expected, checkpoint, _) = run_ranks(2, _summing, shapes, tmp_path)[0], ddp[1]
+    assert curve[0] == expected[0] and curve != pytest.approx(expected, rel=1e-4)
+    with pytest.raises(AssertionError):
+        assert_close(saved(tmp_path)["model"], checkpoint["model"], atol=1e-4, rtol=1e-4)
 
 
 CLIP = ("SOLVER.CLIP_GRADIENTS.ENABLED", True, "SOLVER.CLIP_GRADIENTS.CLIP_VALUE", 0.01)

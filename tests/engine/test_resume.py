@@ -10,7 +10,7 @@ from reference import identical
 from torch.testing import assert_close
 
 from d2_syncbn import PaddedSampler, PaddedTrainingSampler, build_train_loader
-from d2_syncbn.engine.checkpoint import newest_whole_checkpoint
+from d2_syncbn.engine.checkpoint import newest_intact_checkpoint
 from d2_syncbn.modeling.build import register_parts
 
 NO_TEST = ("DATASETS.TEST", ())
@@ -88,17 +88,17 @@ def folder(finished, tmp_path):
     return Path(shutil.copytree(finished, tmp_path / "run"))
 
 
-def test_a_damaged_file_is_skipped_for_the_newest_whole_one(shapes, finished, folder, log):
+def test_a_damaged_file_is_skipped_for_the_newest_intact_one(shapes, finished, folder, log):
     data = bytearray((folder / "model_final.pth").read_bytes())
     data[len(data) // 2 : len(data) // 2 + 400] = bytes(400)
     (folder / "model_final.pth").write_bytes(data)
-    assert newest_whole_checkpoint(folder).name == "model_0000001.pth"
+    assert newest_intact_checkpoint(folder).name == "model_0000001.pth"
     assert "Skipping the damaged checkpoint" in log.text and "model_final.pth" in log.text
     trainer = train(tiny_config(shapes, folder, *NO_TEST), resume=True)
     assert trainer.start_iter == 2 and identical(saved(folder), saved(finished))
 
 
-def test_with_no_whole_file_it_does_not_start_over(shapes, folder):
+def test_with_no_intact_file_it_does_not_start_over(shapes, folder):
     for path in folder.glob("*.pth"):
         path.write_bytes(path.read_bytes()[:-50])
     assert "Cannot resume" in error_of(_run, 0, shapes, folder)
@@ -113,7 +113,7 @@ def _full_disk(rank, data, folder):
     )
 
 
-def test_a_failed_write_leaves_the_old_file_whole_and_says_so_on_all_ranks(
+def test_a_failed_write_leaves_the_old_file_intact_and_says_so_on_all_ranks(
     shapes, finished, folder
 ):
     for error in run_ranks(2, _full_disk, shapes, folder):
@@ -161,26 +161,19 @@ def test_detectron2_resumes_our_checkpoint_and_we_resume_mains_layout(shapes, fo
 
 def test_state_from_a_newer_release_is_refused(shapes, folder):
     checkpoint = saved(folder)
-    checkpoint["trainer"]["d2_syncbn"]["version"] = 2
+    checkpoint["trainer"]["d2_syncbn"]["version"] = 3
     torch.save(checkpoint, folder / "model_final.pth")
     assert "Upgrade d2_syncbn" in error_of(_run, 0, shapes, folder)
 
 
-def test_format_version_1_keeps_its_meaning(finished):
+def test_a_saved_seed_and_position_keep_their_meaning(finished):
     """Saved state holds a seed and a position, so what those give must never change."""
-    assert saved(finished)["trainer"]["d2_syncbn"] == {
+    assert saved(finished)["trainer"]["d2_syncbn"]["data_loader"] == {
         "version": 1,
         "seed": 0,
-        "world_size": 1,
-        "pending": None,
-        "loss_normalizers": [None],
-        "data_loader": {
-            "version": 1,
-            "seed": 0,
-            "next_batch": 2,
-            "total_batch_size": 4,
-            "num_images": 10,
-        },
+        "next_batch": 2,
+        "total_batch_size": 4,
+        "num_images": 10,
     }
     sampler = PaddedSampler(torch.utils.data.RandomSampler(range(8)), 2, 1)
     sampler.load_state_dict({"version": 1, "seed": 3, "epoch": 2, "size": 8, "consumed": 2})

@@ -101,11 +101,12 @@ def all_gather_objects(value: T, group: ProcessGroup | None = None) -> list[T]:
     return values
 
 
-def broadcast_bytes(data: bytes, source: int, group: ProcessGroup | None = None) -> bytes:
-    """The ``data`` of the group's rank ``source``."""
-    box = [data]
-    source = source if group is None else dist.get_global_rank(group, source)
-    dist.broadcast_object_list(box, source, host_group(group))
+def broadcast_object(value: T, source: int, group: ProcessGroup | None = None) -> T:
+    """The ``value`` of the group's rank ``source``."""
+    box = [value]
+    if get_world_size(group) > 1:
+        source = source if group is None else dist.get_global_rank(group, source)
+        dist.broadcast_object_list(box, source, host_group(group))
     return box[0]
 
 

@@ -180,7 +180,7 @@ class _Team:
     def _lend(self, batch: Any, lender: int) -> Any:
         with comm.failing_together(self.group):
             lent = comm.to_bytes(batch) if comm.get_rank(self.group) == lender else b""
-        lent = comm.broadcast_bytes(lent, lender, self.group)
+        lent = comm.broadcast_object(lent, lender, self.group)
         return comm.from_bytes(lent, keep_cuda=True) if batch is _NO_BATCH else batch
 
 

@@ -1,15 +1,16 @@
 """The PreciseBN hook, and hooks by name."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from detectron2.config import CfgNode, configurable
-from detectron2.engine import HookBase, hooks
+from detectron2.engine import DefaultTrainer, HookBase, hooks
 from detectron2.utils.events import EventStorage
 from detectron2.utils.registry import Registry
 from torch import nn
 
-from ...compat import get_logger
+from ...compat import get_logger, registered_hooks
 from ...config import editable_copy, look_up
 from ...core.batch_norm.kinds import live_bn_layers
 from ...core.comm.collectives import failing_together
@@ -18,6 +19,8 @@ from ...core.precise_bn.estimator import PreciseBNReport, length_of, update_bn_s
 from ...core.sampling.seeds import derive_seed, preserved_rng, shared_seed
 from ...data.train_loader import TrainLoader, build_train_loader
 from ...modeling.bn_forward import choose_forward
+from .audit import log_audit
+from .schedule import is_due
 
 logger = get_logger(__name__)
 
@@ -27,15 +30,10 @@ Hooks for TEST.PRECISE_BN.NAME. An entry is called as ``entry(cfg, model)`` on e
 returns a ``HookBase``.
 """
 
-_MEND = (
+_HOW_TO_PLACE = (
     "Override build_hooks and put it in the stock hook's place: "
     "[ours if isinstance(h, hooks.PreciseBN) else h for h in super().build_hooks()]."
 )
-
-
-def is_due(iteration: int, period: int, max_iter: int) -> bool:
-    """After every ``period`` steps if that is positive, and after the last."""
-    return iteration + 1 == max_iter or (period > 0 and (iteration + 1) % period == 0)
 
 
 def precise_bn_seed(seed: int | None) -> int:
@@ -56,15 +54,45 @@ def check_num_iter(num_iter: int) -> None:
         )
 
 
+def has_layers_to_update(model: nn.Module) -> bool:
+    """Whether PreciseBN has work to do on the model. It warns if not."""
+    if not (layers := live_bn_layers(model)):
+        logger.warning(
+            "PreciseBN is enabled, but the model has no BN layer in training mode, so it does "
+            "nothing. Set the NORM keys to 'SyncBN' or 'BN', or turn PreciseBN off."
+        )
+    return bool(layers)
+
+
+class _TrainersLoader:
+    """Stands for the loader of the trainer that a hook will be registered with.
+
+    A hook built from a config does not know its trainer yet, and that trainer's
+    ``build_train_loader`` may use a mapper or a data set that the config does not show.
+    """
+
+    def __init__(self, cfg: CfgNode) -> None:
+        self._cfg = precise_bn_config(cfg)
+        self.hook: HookBase | None = None
+
+    def build(self) -> Iterable[Any]:
+        """Every rank must call this."""
+        build = getattr(getattr(self.hook, "trainer", None), "build_train_loader", None)
+        inherited = getattr(build, "__func__", None) is DefaultTrainer.build_train_loader.__func__
+        with preserved_rng():
+            return (build_train_loader if build is None or inherited else build)(self._cfg)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.build())
+
+
 def _from_config(cfg: CfgNode, model: nn.Module, data_loader: Any = None) -> dict[str, Any]:
     num_iter = cfg.TEST.PRECISE_BN.NUM_ITER
     check_num_iter(num_iter)
-    if data_loader is None:
-        data_loader = build_train_loader(precise_bn_config(cfg))
     return {
         "period": cfg.TEST.EVAL_PERIOD,
         "model": model,
-        "data_loader": data_loader,
+        "data_loader": _TrainersLoader(cfg) if data_loader is None else data_loader,
         "num_iter": None if num_iter == -1 else num_iter,
     }
 
@@ -74,7 +102,8 @@ class DistributedPreciseBN(HookBase):
     """A drop-in for detectron2's ``hooks.PreciseBN`` that pools the data of all ranks.
 
     Register it on every rank, before the checkpointer and the evaluator. Build it as
-    ``DistributedPreciseBN(cfg, model)`` or with the arguments below.
+    ``DistributedPreciseBN(cfg, model)``, to use the trainer's ``build_train_loader``, or with the
+    arguments below. After each pass it logs whether the ranks agree.
 
     Args:
         period: run after every that many steps, and after the last. 0 is only after the last.
@@ -90,16 +119,25 @@ class DistributedPreciseBN(HookBase):
     ) -> None:
         if num_iter is not None and num_iter < 1:
             raise InputError(f"num_iter is {num_iter}. Pass 1 or more, or None for one exact pass.")
-        has_end = isinstance(data_loader, TrainLoader) or length_of(data_loader) is not None
-        if num_iter is None and not has_end:
+        self._period, self._model, self._num_iter = period, model, num_iter
+        self._data_loader = data_loader
+        self._running: Iterator[Any] | None = None
+        if isinstance(data_loader, _TrainersLoader):
+            data_loader.hook = self
+        else:
+            self._prepare_loader()
+
+    def _prepare_loader(self) -> None:
+        if isinstance(self._data_loader, _TrainersLoader):
+            self._data_loader = self._data_loader.build()
+        loader = self._data_loader
+        has_end = isinstance(loader, TrainLoader) or length_of(loader) is not None
+        if self._num_iter is None and not has_end:
             raise InputError(
                 "One exact PreciseBN pass needs to know where the data ends. Use a loader that has "
                 "a len(), or build_train_loader's with PaddedTrainingSampler, or give a number of "
                 "batches."
             )
-        self._period, self._model = period, model
-        self._data_loader, self._num_iter = data_loader, num_iter
-        self._running: Iterator[Any] | None = None
 
     @classmethod
     def from_config(cls, cfg: CfgNode, model: nn.Module, data_loader: Any = None) -> dict[str, Any]:
@@ -107,33 +145,35 @@ class DistributedPreciseBN(HookBase):
 
     def before_train(self) -> None:
         with failing_together():  # only rank 0 has the stock checkpointer
-            registered = self.trainer._hooks
+            registered = registered_hooks(self.trainer)
             if any(isinstance(hook, hooks.PreciseBN) for hook in registered):
                 raise InputError(
                     "DistributedPreciseBN is registered beside detectron2's PreciseBN hook, so "
-                    f"one would overwrite the other's statistics. {_MEND}"
+                    f"one would overwrite the other's statistics. {_HOW_TO_PLACE}"
                 )
             for hook in registered[: registered.index(self) if self in registered else 0]:
                 if isinstance(hook, hooks.PeriodicCheckpointer | hooks.EvalHook):
                     raise InputError(
                         f"DistributedPreciseBN is registered after {type(hook).__name__}, which "
-                        f"would see the old statistics; register_hooks appends. {_MEND}"
+                        f"would see the old statistics; register_hooks appends. {_HOW_TO_PLACE}"
                     )
+        self._prepare_loader()
 
     def after_step(self) -> None:
         if not is_due(self.trainer.iter, self._period, self.trainer.max_iter):
             return
         place = self.state_dict()
         self.update_stats()
+        log_audit(self._model, getattr(self.trainer, "storage", None))
         # A run that is later given more iterations must go on as if it had never ended.
         if place and not is_due(self.trainer.iter, self._period, max_iter=0):
             self.load_state_dict(place)
 
     def update_stats(self) -> PreciseBNReport:
         """Run one pass now. Every rank must call this."""
-        if not live_bn_layers(self._model):
-            logger.info("PreciseBN has nothing to do: no BN layer is in training mode.")
+        if not has_layers_to_update(self._model):
             return PreciseBNReport()
+        self._prepare_loader()
         try:
             return recalibrate(self._model, self._batches(), self._num_iter)
         finally:
@@ -156,13 +196,17 @@ class DistributedPreciseBN(HookBase):
         return {"data_loader": loader.state_dict()} if isinstance(loader, TrainLoader) else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._prepare_loader()
         if isinstance(self._data_loader, TrainLoader):
             self._data_loader.load_state_dict(state_dict["data_loader"])
 
 
 def recalibrate(model: nn.Module, batches: Iterable[Any], num_iter: int | None) -> PreciseBNReport:
+    """Run `update_bn_stats` on a detector, and log its report. Every rank must call this."""
+    progress = "tqdm" if sys.stderr.isatty() else None
+    logger.info("Running PreciseBN.")
     with EventStorage():  # detectors log to it as they run; this one is thrown away
-        report = update_bn_stats(model, batches, num_iter, "tqdm", forward=choose_forward(model))
+        report = update_bn_stats(model, batches, num_iter, progress, forward=choose_forward(model))
     logger.info(report)
     return report
 
@@ -175,7 +219,10 @@ def PreciseBN(
     """detectron2's own hook, which leaves each rank with the statistics of its own batches."""
     if num_iter is None:
         raise InputError("detectron2's PreciseBN has no exact pass. Give a positive NUM_ITER.")
-    return hooks.PreciseBN(period, model, data_loader, num_iter)
+    hook = hooks.PreciseBN(period, model, data_loader, num_iter)
+    if isinstance(data_loader, _TrainersLoader):
+        data_loader.hook = hook
+    return hook
 
 
 def hook_entry(cfg: CfgNode) -> Any:
@@ -188,12 +235,13 @@ def build_precise_bn_hook(
     """The hook that TEST.PRECISE_BN.NAME names. Every rank must call this.
 
     Args:
-        data_loader: batches to use in place of the config's, as with a custom mapper.
+        data_loader: the batches to use. By default they come from the ``build_train_loader`` of
+            the trainer that the hook is registered with, or else from the config.
 
     Returns:
         None if TEST.PRECISE_BN.ENABLED is off, or the model has no BN layer in training mode.
     """
-    if not cfg.TEST.PRECISE_BN.ENABLED or not live_bn_layers(model):
+    if not cfg.TEST.PRECISE_BN.ENABLED or not has_layers_to_update(model):
         return None
     options = {} if data_loader is None else {"data_loader": data_loader}
     with preserved_rng():

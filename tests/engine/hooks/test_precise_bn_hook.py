@@ -13,6 +13,7 @@ from detectors import (
     tiny_config,
     train,
 )
+from detectron2.data import DatasetMapper, build_detection_train_loader
 from detectron2.engine import DefaultTrainer, HookBase, hooks
 from detectron2.layers import CycleBatchNormList
 from detectron2.modeling import build_model as build_stock_model
@@ -99,18 +100,18 @@ def _c4_pass(rank, data):
     cfg = tiny_config(data, "", *STOCK_LAYERS)
     model, batches = seeded_model(cfg), batches_of(cfg)
     ordinary = copy.deepcopy(model)
-    with torch.profiler.profile() as profile:
-        stats = one_pass(model, batches)[0]  # which leaves the generator where it was
+    layouts = []
+    model.backbone.res3.register_forward_pre_hook(lambda _, args: layouts.append(args[0].stride(1)))
+    stats = one_pass(model, batches)[0]  # which leaves the generator where it was
     seen = ordinary_inputs(ordinary, batches)
     assert repr(model) == repr(ordinary)
-    return stats, seen, sum("_slow_conv2d" in event.name for event in profile.events())
+    return stats, seen, layouts
 
 
 def test_the_faster_cpu_kernels_give_the_statistics_of_the_ordinary_ones(shapes):
     results = run_ranks(2, _c4_pass, shapes)
     assert check([result[:2] for result in results]) == (True, True)
-    if torch.backends.mkl.is_available():
-        assert results[0][2] <= 2 * 3  # the RPN's three convolutions in each batch
+    assert results[0][2] == [1, 1]  # channels_last
 
 
 def _no_foreground(rank, data):
@@ -265,3 +266,34 @@ def test_a_misplaced_hook_says_so_on_every_rank():
     causes = ["after PeriodicCheckpointer", "after EvalHook", "beside detectron2's"]
     for errors in run_ranks(2, _misplaced):
         assert all(cause in e and "Override build_hooks" in e for cause, e in zip(causes, errors))
+
+
+class BrightTrainer(UsersTrainer):
+    """The README's lines, in a trainer whose loader has a mapper of its own."""
+
+    @classmethod
+    def build_train_loader(cls, cfg):
+        def mapper(record):
+            sample = DatasetMapper(cfg, True)(record)
+            return {**sample, "image": sample["image"] + 1000.0}
+
+        return build_detection_train_loader(cfg, mapper=mapper)
+
+
+@pytest.mark.parametrize("name", ["DistributedPreciseBN", "PreciseBN"])
+def test_the_hook_alone_follows_the_trainers_loader(shapes, tmp_path, log, name):
+    options = ("DATASETS.TEST", (), "DATALOADER.SAMPLER_TRAIN", "TrainingSampler")
+    cfg = tiny_config(shapes, tmp_path, *options, "TEST.PRECISE_BN.NAME", name)
+    build_train_loader(cfg)  # registers the folder
+    register_parts()
+    trainer, brightest = BrightTrainer(cfg), []
+    trainer.model.backbone.register_forward_pre_hook(lambda _, x: brightest.append(x[0].max()))
+    trainer.train()
+    assert len(brightest) == 4 and min(brightest) > 800
+    assert ("BN audit: 0 of 24" in log.text) == (name == "DistributedPreciseBN")
+
+
+def test_it_says_so_when_there_is_no_layer_to_update(shapes, log):
+    cfg = tiny_config(shapes, "", "MODEL.RESNETS.NORM", "FrozenBN")
+    assert build_precise_bn_hook(cfg, build_model(cfg)) is None
+    assert "PreciseBN is enabled, but the model has no BN layer" in log.text

@@ -1,0 +1,102 @@
+"""What a training run prints at its start and its end, and its plot of loss and AP."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from ..compat import get_logger
+from ..core.batch_norm.kinds import is_synced, live_bn_layers, own_type, unwrap
+from ..core.comm.collectives import get_world_size
+from ..core.errors import some
+from ..engine.assembly import Trainer
+
+logger = get_logger(__name__)
+
+PLOT = "training.png"
+# The totals of detectron2's evaluators, also when a data set's name comes before the task.
+_HEADLINE = re.compile(r"(^|/)(bbox|segm|keypoints)/AP(50)?$|/(mIoU|PQ)$")
+
+Curves = dict[str, dict[int, float]]
+
+
+def log_overview(trainer: Trainer) -> None:
+    model, settings = unwrap(trainer.model), trainer.settings
+    layers = live_bn_layers(model).values()
+    millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
+    logger.info(
+        f"Model: {own_type(model).__name__}, {millions:.1f}M parameters, {len(layers)} trained BN "
+        f"layers, {sum(map(is_synced, layers))} of them synced."
+    )
+    if classes := trainer._class_names(trainer.cfg):
+        logger.info(f"Classes: {some(classes, 8)}.")
+    logger.info(
+        f"Ranks: {get_world_size()} on {settings.device}. Seed: {trainer.seed}. "
+        f"Iterations: {trainer.max_iter}. The full log is in {settings.output_dir}."
+    )
+
+
+def read_curves(path: Path) -> Curves:
+    """Each metric by iteration. Of an iteration that a resume repeated, the later value counts."""
+    curves: Curves = defaultdict(dict)
+    for line in path.read_text("utf-8", "replace").splitlines():
+        with suppress(ValueError):  # a kill can cut a line short
+            row = json.loads(line)
+            iteration = row.pop("iteration")
+            for name, value in row.items():
+                curves[name][iteration] = value
+    return {name: dict(sorted(curve.items())) for name, curve in curves.items()}
+
+
+def log_summary(trainer: Trainer) -> None:
+    """Only rank 0 calls this. It covers the entire run, also the part before a resume."""
+    settings, end = trainer.settings, trainer.max_iter
+    folder = Path(settings.output_dir)
+    if not (folder / "metrics.json").is_file():
+        return
+    curves = read_curves(folder / "metrics.json")
+    scores = {
+        name: {min(iteration + 1, end): value for iteration, value in curve.items()}
+        for name, curve in curves.items()
+        if _HEADLINE.search(name) or name == settings.best_metric
+    }
+    lines = [f"Finished {end} iterations."]
+    for name, curve in scores.items():
+        best = max(curve, key=lambda steps: -math.inf if math.isnan(curve[steps]) else curve[steps])
+        lines.append(f"{name}: last {_last(curve):.2f}, best {curve[best]:.2f} after {best}")
+    if audit := curves.get("bn_audit/differing_layers"):
+        lines.append(f"BN layers that differ between ranks: {_last(audit):.0f}")
+    for title, name in (("Best", "model_best"), ("Last", f"{settings.checkpoint_prefix}_final")):
+        if trainer.checkpointer.exists(name):
+            lines.append(f"{title} checkpoint: {trainer.checkpointer.path_of(name)}")
+    losses = {iteration + 1: value for iteration, value in curves.get("total_loss", {}).items()}
+    _plot(folder / PLOT, {"Total loss": {"": losses}, "Evaluation": scores})
+    logger.info("\n  ".join([*lines, f"Plot: {folder / PLOT}"]))
+
+
+def _last(curve: dict[int, float]) -> float:
+    return curve[max(curve)]
+
+
+def _plot(path: Path, panels: dict[str, Curves]) -> None:
+    panels = {title: curves for title, curves in panels.items() if curves}
+    figure = Figure(figsize=(8, 2.8 * len(panels)), layout="constrained")
+    all_axes: Any = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+    for axes, (title, curves) in zip(all_axes, panels.items()):
+        lines = [
+            axes.plot(list(curve), list(curve.values()), marker="o" if len(curve) < 50 else "")[0]
+            for curve in curves.values()
+        ]
+        if any(curves):
+            for text in axes.legend(lines, list(curves)).get_texts():
+                text.set_parse_math(False)  # a data set's name may hold dollar signs
+        axes.set_title(title, loc="left", fontsize=11)
+        axes.grid(alpha=0.3)
+    all_axes[-1].set_xlabel("iteration")
+    all_axes[-1].set_xlim(left=0)
+    figure.savefig(path, dpi=110)

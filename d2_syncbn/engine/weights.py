@@ -1,0 +1,139 @@
+"""Loading weights into a model, and refusing files that would leave it wrongly filled."""
+
+import os
+import pickle
+import zipfile
+from typing import Any
+
+from torch import nn
+
+from ..compat import get_logger
+from ..core.batch_norm.kinds import unwrap
+from ..core.comm.collectives import failing_together
+from ..core.errors import InputError, describe, some
+from .checkpoint import SafeCheckpointer, damage_of
+
+logger = get_logger(__name__)
+
+
+def check_weights(path: str, key: str, *, required: bool = False) -> None:
+    if not path and required:
+        raise InputError(f"{key} is empty, so there is nothing to evaluate. Give a checkpoint.")
+    if path and "://" not in path and not os.path.isfile(path.partition("?")[0]):
+        raise InputError(
+            f"{key} is {path!r}, which is not a file. Give a checkpoint (convert-weights makes one "
+            'from MoCo, torchvision or timm weights), or "" to train from scratch.'
+        )
+
+
+class _Loader(SafeCheckpointer):
+    """Keeps what did not fit, where detectron2 would only log it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.unfilled: list[str] = []
+        self.unused: list[str] = []
+        self.misshapen: list[str] = []
+        self.file_keys: list[str] = []
+
+    def _load_file(self, filename: str) -> dict[str, Any]:
+        if zipfile.is_zipfile(filename) and (reason := damage_of(filename)):
+            raise zipfile.BadZipFile(reason)
+        checkpoint = super()._load_file(filename)
+        self.file_keys = list(checkpoint["model"])
+        for wrapper in ("state_dict", "model_state_dict"):  # only to name the right remedy
+            self.file_keys += list(checkpoint["model"].get(wrapper, ()))
+        return checkpoint
+
+    def _log_incompatible_keys(self, incompatible: Any) -> None:
+        tensors = self.model.state_dict(keep_vars=True)
+        missing = set(incompatible.missing_keys)
+        filled = {id(tensor) for key, tensor in tensors.items() if key not in missing}
+        self.unfilled = [
+            key
+            for key, tensor in tensors.items()
+            if id(tensor) not in filled and not key.endswith("num_batches_tracked")
+        ]
+        self.unused = [k for k in incompatible.unexpected_keys if "num_batches_tracked" not in k]
+        self.misshapen = [f"{k} ({a}, not {b})" for k, a, b in incompatible.incorrect_shapes]
+
+    def fill(self, checkpoint: dict[str, Any]) -> None:
+        self._log_incompatible_keys(self._load_model(checkpoint))
+
+
+def load_weights(model: nn.Module, path: str, key: str, *, complete: bool) -> dict[str, Any]:
+    """Load ``path`` into the model, and return the file's other entries. Every rank must call this.
+
+    Args:
+        key: the config key or flag that gave the path, for messages.
+        complete: the file must fill the entire model. Otherwise it must fill some of the backbone.
+    """
+    with failing_together():
+        check_weights(path, key, required=complete)
+        if not path:
+            logger.info(f"{key} is empty, so training starts from scratch.")
+            return {}
+        loader = _Loader(model)
+        try:
+            rest = loader.load(path, checkpointables=[])
+        except Exception as error:
+            raise InputError(_unreadable(path, error, loader.file_keys)) from error
+        if complete and loader.unfilled:
+            raise InputError(
+                f"{path} has no usable value for {some(loader.unfilled, 3)}, which would stay "
+                f"untrained. Give a trained checkpoint as {key}, with the config that it was "
+                "trained with."
+            )
+        _check_backbone(loader, path)
+    for what, keys in {
+        "are not in the file and keep their initial values": loader.unfilled,
+        "of the file have another shape than the model's": loader.misshapen,
+        "of the file have no place in the model": loader.unused,
+    }.items():
+        if keys:
+            logger.warning(f"{path}: {len(keys)} tensors {what}: {some(keys, 3)}.")
+            logger.debug(f"All of them: {', '.join(keys)}")
+    logger.info(f"Loaded the weights {path}.")
+    return rest
+
+
+def load_saved_model(model: nn.Module, checkpoint: dict[str, Any], path: str) -> None:
+    """Fill the model from the checkpoint of a run that is resumed, which must fit it exactly."""
+    loader = _Loader(model)
+    loader.fill(checkpoint)
+    if differing := loader.misshapen or loader.unfilled or loader.unused:
+        raise InputError(
+            f"Cannot resume from {path}, which holds a model of another shape: it differs in "
+            f"{some(differing, 3)}. Restore the saved config, or give the file as MODEL.WEIGHTS "
+            "and leave out --resume."
+        )
+
+
+def _remedy(path: str, file_keys: list[str]) -> str | None:
+    if path.endswith(".safetensors") or any("layer1.0.conv1" in str(key) for key in file_keys):
+        return f"Convert it first, with `d2-syncbn convert-weights {path} converted.pth`."
+    return None
+
+
+def _unreadable(path: str, error: Exception, file_keys: list[str]) -> str:
+    cause = describe(error).splitlines()[0][:120]
+    if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(path):
+        cause = "it holds Python objects besides tensors"
+        remedy = "For a ResNet use convert-weights; otherwise save only its state dict."
+    else:
+        remedy = "It may be empty, cut short, damaged or a web page. Get the file again."
+    return f"{path} cannot be read as weights ({cause}). {_remedy(path, file_keys) or remedy}"
+
+
+def _check_backbone(loader: _Loader, path: str) -> None:
+    part: Any = unwrap(loader.model)
+    for name in ("backbone", "bottom_up"):
+        part = getattr(part, name, part)
+    wanted = {id(parameter) for parameter in part.parameters()}
+    filled = {id(p) for key, p in loader.model.named_parameters() if key not in loader.unfilled}
+    if wanted and not wanted & filled:
+        remedy = _remedy(path, loader.file_keys) or "Give weights that were made for this backbone."
+        raise InputError(
+            f"{path} fills none of the backbone, so training would start from scratch. Its keys "
+            f"are {some(loader.file_keys, 3) or 'none'}. {remedy}"
+        )

@@ -1,0 +1,39 @@
+import pytest
+from detectors import QuietTrainer, needs_fsdp, saved, tiny_config, train
+from ranks import error_of, run_ranks
+from reference import identical
+
+OPTIONS = ("TEST.EVAL_PERIOD", 1, "TEST.BEST_METRIC", "bbox/AP", "TEST.PRECISE_BN.ENABLED", False)
+OPTIONS += ("SOLVER.CHECKPOINT_PERIOD", 1, "SOLVER.MAX_ITER", 5, "SOLVER.MAX_CHECKPOINTS")
+
+
+def _run(rank, data, output, scores, *overrides):
+    class Trainer(QuietTrainer):
+        def test(self, cfg, model):
+            score = scores[min(self.iter, 4)]  # which raises if the list ends, to stop the run
+            return {"bbox": {"AP": score}} if rank == 0 else {}
+
+    return error_of(train, tiny_config(data, output, *OPTIONS, *overrides), True, Trainer)
+
+
+@pytest.mark.parametrize("mode", ["DDP", pytest.param("FSDP", marks=needs_fsdp)])
+def test_the_best_and_the_last_two_checkpoints_are_kept_across_a_resume(shapes, tmp_path, mode):
+    scores, options = [float("nan"), 7, 3, 6, 5], (2, "SOLVER.PARALLEL", mode)
+    assert "IndexError" in run_ranks(2, _run, shapes, tmp_path, scores[:3], *options)[0]
+    second = saved(tmp_path, "model_0000001.pth")
+    assert run_ranks(2, _run, shapes, tmp_path, scores, *options) == ["no error"] * 2
+    names = sorted(path.stem.removeprefix("model_") for path in tmp_path.glob("*.pth"))
+    assert names == ["0000003", "0000004", "best", "final"]
+    assert identical(saved(tmp_path, "model_best.pth"), second)
+    assert (tmp_path / "last_checkpoint").read_text() == "model_final.pth"
+
+
+def test_the_last_evaluation_can_be_the_best(shapes, tmp_path):
+    assert _run(0, shapes, tmp_path, [1, 2, 1, 1, 3], 0) == "no error"
+    assert identical(saved(tmp_path, "model_best.pth")["model"], saved(tmp_path)["model"])
+    assert len(list(tmp_path.glob("model_0*.pth"))) == 5
+
+
+def test_an_unknown_metric_is_named_with_those_that_exist(shapes, tmp_path):
+    error = _run(0, shapes, tmp_path, [1], 0, "TEST.BEST_METRIC", "AP")
+    assert "TEST.BEST_METRIC is 'AP'" in error and "bbox/AP" in error

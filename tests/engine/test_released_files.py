@@ -1,0 +1,107 @@
+"""The files in tests/released were written by the first release, commit 49beb50."""
+
+import shutil
+import subprocess
+import sys
+
+import torch
+from detectors import ROOT, QuietTrainer, saved
+from detectron2.config import LazyConfig
+from detectron2.engine import HookBase
+from detectron2.utils.registry import locate
+from ranks import error_of
+from reference import identical
+from torch.testing import assert_close
+
+from d2_syncbn.cli.common import load_config
+from d2_syncbn.engine.lazy import LazyTrainer
+from d2_syncbn.engine.settings import as_text
+
+RELEASED = ROOT / "tests/released"
+
+
+class Counter(HookBase):
+    steps = 0
+
+    def after_step(self):
+        self.steps += 1
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+def resumed(shapes, folder, *overrides):
+    """A RetinaNet run of 2 iterations that was killed before its last PreciseBN pass."""
+    for name in ("model_unfinished.pth", "config.yaml"):
+        shutil.copy(RELEASED / name, folder)
+    options = ["OUTPUT_DIR", str(folder), "DATASETS.VOC.ROOT", str(shapes), *overrides]
+    trainer = QuietTrainer(load_config(str(RELEASED / "config.yaml"), options))
+    trainer.register_hooks([Counter()])
+    trainer.resume_or_load()
+    return trainer
+
+
+def test_a_checkpoint_with_pending_work_finishes_it_and_loses_nothing(shapes, tmp_path, log):
+    old = torch.load(RELEASED / "model_unfinished.pth", weights_only=False)
+    assert old["trainer"]["d2_syncbn"]["pending"] == "long_pass"
+    trainer = resumed(shapes, tmp_path)
+    assert "bbox" in trainer.train() and trainer._hooks[-1].steps == 2
+    assert "not exact" not in log.text and not (tmp_path / "model_unfinished.pth").exists()
+
+    new, precise = saved(tmp_path), saved(RELEASED, "precise_statistics.pth")
+    assert_close({key: new["model"][key] for key in precise}, precise, atol=1e-3, rtol=1e-2)
+    assert not any(torch.allclose(old["model"][k], v, 1e-2, 1e-3) for k, v in precise.items())
+    for state in (old, new):
+        state["model"] = {k: v for k, v in state["model"].items() if "running" not in k}
+    assert identical(new["model"], old["model"])
+    old, new = old["trainer"], new["trainer"]
+    assert identical(new["_trainer"]["optimizer"], old["_trainer"]["optimizer"])
+    assert new["hooks"]["LRScheduler"] == old["hooks"]["LRScheduler"]
+    assert new["d2_syncbn"]["data_loader"] == old["d2_syncbn"]["data_loader"]
+    [normalizer] = old["d2_syncbn"]["loss_normalizers"]
+    assert new["d2_syncbn"]["ranks"] == [{"loss_normalizer": normalizer}]
+
+
+def test_a_released_run_takes_a_new_rate_and_refuses_reordered_classes(shapes, tmp_path, log):
+    trainer = resumed(shapes, tmp_path, "SOLVER.BASE_LR", 0.5)
+    assert trainer.scheduler.base_lrs == [0.5, 0.5] and "SOLVER.BASE_LR: 0.02 -> 0.5" in log.text
+    classes = ("DATASETS.VOC.CLASS_NAMES", ("square", "disc", "triangle"))
+    assert "Restore their order" in error_of(resumed, shapes, tmp_path, *classes)
+
+
+def test_a_released_checkpoint_with_a_numpy_number_loads_as_weights(shapes, tmp_path):
+    weights = RELEASED / "model_unfinished.pth"
+    trainer = resumed(shapes, tmp_path, "MODEL.WEIGHTS", str(weights))
+    trainer.model.head.cls_score.bias.data.zero_()
+    trainer.resume_or_load(resume=False)
+    expected = torch.load(weights, weights_only=False)["model"]
+    assert identical(dict(trainer.model.state_dict()), dict(expected))
+
+
+def test_a_dumped_yaml_config_keeps_every_value():
+    dumped = as_text(LazyConfig.load(str(RELEASED / "config.yaml")))
+    loaded = as_text(load_config(str(RELEASED / "config.yaml"), []))
+    assert len(dumped) > 150 and {key: loaded[key] for key in dumped} == dumped
+
+
+def test_a_dumped_lazy_config_builds():
+    cfg = LazyConfig.load(str(RELEASED / "lazy.yaml"))
+    assert LazyTrainer.build_model(cfg).roi_heads.res5.norm.weighting == "ranks"
+    for node in (*cfg.dataloader.values(), cfg.train.precise_bn, cfg.train.sync_group):
+        assert callable(locate(node._target_))
+
+
+def test_a_pickled_model_opens_in_a_new_interpreter():
+    code = f"""
+import torch
+kept = torch.load({str(RELEASED / "pickled.pth")!r}, weights_only=False)
+import d2_syncbn
+assert all(value is getattr(d2_syncbn, name) for name, value in kept["names"].items())
+layer = kept["model"][1]
+output = layer.eval()(torch.full((2, 2), 3.0))
+assert type(layer) is d2_syncbn.SyncBatchNorm and "ranks=[0, 1]" in repr(layer)
+assert not output.any() and layer.train()(torch.randn(4, 2)).requires_grad
+print(list(kept["sampler"]), kept["report"].batches, [cls.__name__ for cls in kept["classes"]])"""
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    expected = "[1, 3, 0] [1] ['RankInvariantRCNN', 'Res5ROIHeadsExtraNorm']\n"
+    assert result.stdout == expected, result.stderr
