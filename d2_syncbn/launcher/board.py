@@ -67,9 +67,10 @@ class FailureBoard:
 
     def wait_for_all(self) -> None:
         """Return when every rank has finished. Until then, each is needed to watch the next."""
-        options = dist.BarrierOptions()
-        options.timeout = _FOREVER
-        self._ring.barrier(options).wait()
+        # A barrier would time out while rank 0 scores a large data set.
+        self._store.add("finished", 1)
+        while self._store.add("finished", 0) < self._place.world_size:
+            time.sleep(POLL_SECONDS / 5)
 
     def close(self) -> None:
         """End the threads, after `wait_for_all`."""
