@@ -90,11 +90,17 @@ def saved_step_state(trainer_state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def fully_shard() -> Callable[..., Any]:
+    """torch's ``fully_shard``. Version 2.6 has it, but cannot load a checkpoint in our way."""
     from torch.distributed import fsdp
 
-    if not hasattr(fsdp, "fully_shard"):
+    usable = hasattr(fsdp, "fully_shard")
+    if usable:
+        from torch.distributed.tensor import distribute_tensor
+
+        usable = "src_data_rank" in inspect.signature(distribute_tensor).parameters
+    if not usable:
         raise InputError(
-            f"SOLVER.PARALLEL is FSDP, which needs torch.distributed.fsdp.fully_shard, and torch "
-            f"{torch.__version__} lacks it. Upgrade torch (2.10 is tested) or use DDP."
+            f"SOLVER.PARALLEL is FSDP, which needs torch 2.7 or newer, and this is torch "
+            f"{torch.__version__}. Upgrade torch (2.10 is tested) or use DDP."
         )
     return fsdp.fully_shard
