@@ -10,7 +10,6 @@ import numpy as np
 from detectron2.config import CfgNode, configurable
 from detectron2.data import (
     DatasetFromList,
-    DatasetMapper,
     MetadataCatalog,
     build_detection_train_loader,
     get_detection_dataset_dicts,
@@ -23,6 +22,7 @@ from ..core.comm.collectives import get_rank, get_world_size
 from ..core.errors import InputError, check_version
 from ..core.sampling.seeds import derive_seed, preserved_rng, seed_rng, seeded_rng, shared_seed
 from .catalog import prepare_dataset
+from .mappers import build_train_mapper
 from .samplers import SAMPLER_REGISTRY, PaddedTrainingSampler, aspect_ratio_groups, check_batch_size
 from .workers import ShieldedLoader, map_record, shielding
 
@@ -184,11 +184,10 @@ class StockLoader:
 def training_dicts(cfg: CfgNode) -> list[dict[str, Any]]:
     if not cfg.DATASETS.TRAIN:
         raise InputError("DATASETS.TRAIN is empty. Name at least one data set.")
-    for name in cfg.DATASETS.TRAIN:
-        prepare_dataset(cfg, name)
+    names = [prepare_dataset(cfg, name).train for name in cfg.DATASETS.TRAIN]
     keypoints = cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE
     return get_detection_dataset_dicts(
-        cfg.DATASETS.TRAIN,
+        names,
         filter_empty=cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS,
         min_keypoints=keypoints if cfg.MODEL.KEYPOINT_ON else 0,
         proposal_files=cfg.DATASETS.PROPOSAL_FILES_TRAIN if cfg.MODEL.LOAD_PROPOSALS else None,
@@ -210,7 +209,7 @@ def _from_config(cfg: CfgNode, *, mapper: Mapper | None = None) -> dict[str, Any
     cfg.SEED = shared_seed(cfg.SEED)
     check_batch_size(cfg.SOLVER.IMS_PER_BATCH, get_world_size())
     entry, dataset = sampler_entry(cfg), training_dicts(cfg)
-    mapper = mapper or DatasetMapper(cfg, True)
+    mapper = mapper or build_train_mapper(cfg)
     with seeded_rng(cfg.SEED):  # a sampler that draws as it is built does so alike on all ranks
         if entry is None:
             stock = build_detection_train_loader.from_config(cfg, mapper, dataset=dataset)

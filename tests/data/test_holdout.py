@@ -1,0 +1,76 @@
+"""Keeping test images out of training."""
+
+import shutil
+from functools import partial
+
+import pytest
+from detectors import tiny_config
+from PIL import Image
+
+from d2_syncbn import build_evaluator, build_test_loader
+from d2_syncbn.core.errors import InputError, problems_of
+from d2_syncbn.data.catalog import prepare_dataset
+from d2_syncbn.data.checks import dataset_checks
+from d2_syncbn.data.train_loader import training_dicts
+
+XML = (
+    "<annotation><object><name>a</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>5</xmax>"
+    "<ymax>5</ymax></bndbox></object></annotation>"
+)
+
+
+def flat_folder(root, numbers):
+    root.mkdir(parents=True, exist_ok=True)
+    for n in numbers:
+        Image.new("L", (8, 8), n % 256).save(root / f"{n}.png")
+        (root / f"{n}.xml").write_text(XML)
+    return root
+
+
+def config(root, train, test, share=0.0):
+    names = ("DATASETS.TRAIN", [train], "DATASETS.TEST", [test])
+    return tiny_config(root, root / "run", *names, "DATASETS.HOLDOUT", share)
+
+
+def problems(cfg):
+    names, prepare = cfg.DATASETS, partial(prepare_dataset, cfg)
+    checks = dataset_checks(names.TRAIN, names.TEST, prepare=prepare, class_count=None)
+    return "\n".join(problems_of(checks))
+
+
+def parts(root, share):
+    cfg = config(root, "all", "all", share)
+    assert problems(cfg) == ""
+    tested = {sample["image_id"] for [sample] in build_test_loader(cfg, "all", mapper=dict)}
+    assert tested == set(build_evaluator(cfg, "all")._ids)
+    return {record["image_id"] for record in training_dicts(cfg)}, tested
+
+
+def test_the_parts_are_disjoint_and_adding_images_moves_none(tmp_path, log):
+    train, test = parts(flat_folder(tmp_path / "few", range(0, 200, 2)), 0.25)
+    more_train, more_test = parts(flat_folder(tmp_path / "more", range(200)), 0.25)
+    assert not more_train & more_test and len(more_train | more_test) == 200
+    assert train < more_train and test < more_test and 35 < len(more_test) < 65
+    assert more_test < parts(tmp_path / "more", 0.5)[1]
+    assert "also trained on" not in log.text
+
+
+@pytest.mark.parametrize("share, cause", [(20.0, "such as 0.2"), (1e-9, "none of the 4 images")])
+def test_a_useless_share_is_refused(tmp_path, share, cause):
+    with pytest.raises(InputError, match=cause):
+        training_dicts(config(flat_folder(tmp_path, range(4)), "all", "all", share))
+
+
+def test_two_names_for_the_same_images_are_refused(tmp_path):
+    text = problems(config(flat_folder(tmp_path, range(4)), "trainval", "test"))
+    assert "the same 4 images" in text and "DATASETS.HOLDOUT" in text
+
+
+def test_shared_images_are_counted(tmp_path, log):
+    flat_folder(tmp_path / "train", range(5))
+    flat_folder(tmp_path / "test", range(3, 7))  # two are copies
+    shutil.copy(tmp_path / "test/6.png", tmp_path / "test/3.png")  # and then one only a namesake
+    assert problems(config(tmp_path, "train", "test", 0.2)) == ""
+    assert "1 of the 4 images of the test set 'test'" in log.text and "is ignored" in log.text
+    assert problems(config(tmp_path, "train", "train")) == ""
+    assert "5 of the 5 images" in log.text
