@@ -17,6 +17,7 @@ from ..data.test_loader import build_test_loader
 from ..data.train_loader import build_train_loader
 from ..evaluation.build import build_evaluator
 from ..evaluation.run import run_evaluation
+from ..extensions import provided
 from ..modeling.build import apply_sync_bn_config, build_model, inference_config
 from .assembly import Trainer
 from .hooks.precise_bn import build_precise_bn_hook
@@ -81,6 +82,11 @@ class SyncBNTrainer(Trainer, DefaultTrainer):
         model = build_model(cfg)
         logger.debug(f"Model:\n{model}")
         return model
+
+    @classmethod
+    def build_lr_scheduler(cls, cfg: CfgNode, optimizer: Any) -> Any:
+        """The schedule of a module given to --import, such as DeepLab's, or else detectron2's."""
+        return (provided("build_lr_scheduler") or super().build_lr_scheduler)(cfg, optimizer)
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Iterable[Any]:
