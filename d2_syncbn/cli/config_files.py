@@ -1,7 +1,9 @@
 """Reading a YAML or LazyConfig file and applying its overrides."""
 
+import copy
 import difflib
 import inspect
+import os
 from typing import IO, Any
 
 import yaml
@@ -11,10 +13,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from ..config import add_syncbn_config, editable_copy
 from ..core.errors import InputError
+from ..data.lazy_config import bind_datasets
 from ..extensions import add_extension_keys, where_raised
 
 MAX_YAML_BYTES = 4 << 20
 
+_LAZY_CONFIGS: dict[tuple[str, bytes], DictConfig] = {}
 _MAY_BE_NONE = ("SOLVER.WEIGHT_DECAY_", "SOLVER.BIAS_LR_FACTOR", "SEED")
 
 
@@ -57,7 +61,7 @@ def read_config(path: str, overrides: list[Any]) -> Any:
     try:
         loaded = None if path.endswith(".py") else _YAMLFiles.load_yaml_with_base(path, True)
         is_lazy = loaded is None or {"model", "train"} <= loaded.keys()
-        cfg = LazyConfig.load(path) if is_lazy else _merge_yaml(CfgNode(loaded), path)
+        cfg = _load_lazy(path) if is_lazy else _merge_yaml(CfgNode(loaded), path)
     except InputError:
         raise
     except Exception as error:
@@ -80,7 +84,18 @@ def read_config(path: str, overrides: list[Any]) -> Any:
     for key in ("model", "train.device") if is_lazy else ():
         if OmegaConf.select(cfg, key, throw_on_resolution_failure=False) is None:
             raise InputError(f"{path} does not define {key}. A LazyConfig needs it.")
+    if is_lazy:
+        bind_datasets(cfg)
     return cfg
+
+
+def _load_lazy(path: str) -> DictConfig:
+    """A file runs once in a process, since it may register data sets and a rank loads it again."""
+    with PathManager.open(path, "rb") as file:
+        key = os.path.abspath(path), file.read()
+    if key not in _LAZY_CONFIGS:
+        _LAZY_CONFIGS[key] = LazyConfig.load(path)
+    return copy.deepcopy(_LAZY_CONFIGS[key])
 
 
 def _explain(error: Exception) -> str:

@@ -12,7 +12,7 @@ from detectron2.data.datasets import pascal_voc
 
 from ..config import editable_copy
 from ..core.errors import InputError, some
-from .entries import COCOEntry, Records, StockEntry, VOCEntry
+from .entries import COCOEntry, DeferredEntry, Records, StockEntry, VOCEntry
 from .holdout import check_share, register_parts, source_of
 from .voc.classes import AnnotationCache, find_class_names
 
@@ -80,7 +80,7 @@ def _cache_of(voc_settings: str) -> AnnotationCache:
     return AnnotationCache()
 
 
-def _is_coco_path(name: str) -> bool:
+def is_coco_path(name: str) -> bool:
     return name.lower().endswith(".json")
 
 
@@ -88,8 +88,9 @@ def register_coco_file(name: str, image_root: str) -> None:
     """Read the COCO file whose path is ``name``, and register it under that name."""
     entry = COCOEntry(name, image_root)
     entry.settings = image_root
+    MetadataCatalog.pop(name, None)
     MetadataCatalog.get(name).set(**entry.file.metadata)
-    DatasetCatalog.register(name, entry)
+    DatasetCatalog.data[name] = entry
 
 
 def _entry_from_metadata(name: str) -> VOCEntry:
@@ -110,8 +111,10 @@ def adopt(name: str) -> None:
     """
     entry = DatasetCatalog.data.get(name)
     module = getattr(entry, "__module__", None) or ""
-    if entry is None and _is_coco_path(name):
+    if entry is None and is_coco_path(name):
         register_coco_file(name, "")
+    elif isinstance(entry, DeferredEntry):
+        entry.register()
     elif module == pascal_voc.__name__:
         DatasetCatalog.data[name] = _entry_from_metadata(name)
         if MetadataCatalog.get(name).get("evaluator_type") is None:
@@ -151,7 +154,7 @@ def prepare_dataset(cfg: CfgNode, name: str) -> Prepared:
 
 
 def _register(name: str, voc: CfgNode, image_root: str) -> None:
-    is_coco = _is_coco_path(name)
+    is_coco = is_coco_path(name)
     settings = image_root if is_coco else voc
     registered_with = getattr(DatasetCatalog.data.get(name), "settings", None)
     if registered_with not in (None, settings) and (is_coco or voc.ROOT):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from detectron2.data import MetadataCatalog
+from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import load_coco_json
 from detectron2.utils.file_io import PathManager
 
@@ -31,6 +31,17 @@ class Entry:
 
     def _read(self) -> Records:
         raise NotImplementedError
+
+
+class DeferredEntry(Entry):
+    """Holds a name until its set is needed. ``register`` then puts the real entry in its place."""
+
+    def __init__(self, name: str, register: Callable[[], None]) -> None:
+        self._name, self.register = name, register
+
+    def __call__(self) -> Records:
+        self.register()
+        return DatasetCatalog.get(self._name)
 
 
 class StockEntry(Entry):

@@ -18,6 +18,10 @@ def part_names(name: str) -> tuple[str, str]:
     return name + _SUFFIXES[0], name + _SUFFIXES[1]
 
 
+def without_part(name: str) -> str:
+    return name.removesuffix(_SUFFIXES[0]).removesuffix(_SUFFIXES[1])
+
+
 def source_of(name: str) -> str:
     """The set that ``name`` is a part of, or else ``name`` itself."""
     entry = DatasetCatalog.data.get(name)
@@ -35,17 +39,15 @@ def register_parts(name: str, share: float) -> tuple[str, str]:
     for part, is_held_out in zip(part_names(name), (False, True)):
         if getattr(DatasetCatalog.data.get(part), "settings", None) == (source, share):
             continue
-        if part in DatasetCatalog:
-            DatasetCatalog.remove(part)
-            MetadataCatalog.remove(part)
         entry = PartEntry(name, share, is_held_out)
         entry.settings = (source, share)
         entry()  # a set may tell its classes only once it is read
         metadata = MetadataCatalog.get(name).as_dict()
         # json_file describes the entire set, so another evaluator must not score against it.
         copied = {key: value for key, value in metadata.items() if key not in ("name", "json_file")}
+        MetadataCatalog.pop(part, None)
         MetadataCatalog.get(part).set(**copied)
-        DatasetCatalog.register(part, entry)
+        DatasetCatalog.data[part] = entry
     return part_names(name)
 
 
@@ -59,7 +61,7 @@ class PartEntry(Entry):
         if not part:
             use, change = ("testing", "Raise") if self._is_held_out else ("training", "Lower")
             raise InputError(
-                f"DATASETS.HOLDOUT is {self._share}, which leaves none of the {len(records)} "
+                f"A HOLDOUT of {self._share} leaves none of the {len(records)} "
                 f"images of {self.source!r} for {use}. {change} it, or add images."
             )
         return part
