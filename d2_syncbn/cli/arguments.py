@@ -1,6 +1,7 @@
 """The flags of every command. Nothing slow may be imported here."""
 
 import argparse
+from contextlib import suppress
 from typing import Any
 
 # The --import values of the command line that was parsed last. Loading a config imports them.
@@ -18,6 +19,21 @@ def _positive(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not an integer of 1 or more")
     return int(text)
+
+
+def _score(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a score from 0 to 1")
+
+
+def _add_run(parser: argparse.ArgumentParser, output_help: str) -> None:
+    add = parser.add_argument
+    add("run", metavar="RUN", help="the OUTPUT_DIR of a training run")
+    add("--output", required=True, metavar="DIR", help=output_help)
+    add("--checkpoint", metavar="FILE", help="default: the run's best checkpoint, else its last")
+    _add_import(parser)
 
 
 def _add_import(parser: argparse.ArgumentParser) -> None:
@@ -95,6 +111,16 @@ def build_parser() -> argparse.ArgumentParser:
     add("--exact", action="store_true", help="use every image of the data set exactly once")
     _add_launch(recalibrate)
     _add_config(recalibrate)
+
+    predict = command("predict", "Run a trained model on images, and draw what it finds.")
+    _add_run(predict, "where to write the drawn images and predictions.json")
+    add = predict.add_argument
+    add("images", nargs="+", metavar="IMAGE", help="an image, or a folder of images")
+    add("--threshold", type=_score, default=0.5, help="the lowest score drawn (default: 0.5)")
+    add("--device", help="default: the run's device if this machine has it, else cpu")
+
+    export = command("export", "Write a trained model as files that stock detectron2 loads.")
+    _add_run(export, "where to write config.yaml, model.pth and classes.json")
 
     add = command("convert-weights", "Convert a MoCo, torchvision or timm ResNet.").add_argument
     add("source", help="a .pth, .pth.tar or .safetensors file, or a Hugging Face name")

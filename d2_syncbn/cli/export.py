@@ -1,0 +1,164 @@
+"""d2-syncbn export."""
+
+import argparse
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.config import CfgNode, LazyConfig, get_cfg, instantiate
+from detectron2.data import DatasetCatalog
+from detectron2.modeling import build_model
+from omegaconf import OmegaConf
+from PIL import Image
+from torch import nn
+
+from ..core.errors import InputError, some
+from ..data.checks import load_records
+from ..engine.run_folder import check_writable
+from ..engine.settings import get_value
+from ..extensions import add_extension_keys
+from ..modeling.export import stock_lazy_model, stock_weights, stock_yaml_config
+from .finished_run import FinishedRun, first_dataset, open_run
+from .logs import RunLog
+
+_FILES = ("model.pth", "classes.json", "config.yaml")
+_IMAGES_COMPARED = 4
+# Rounding can reorder two near-equal scores, and with them what NMS keeps.
+_SHARE_TO_MATCH = 0.95
+_SCORE_TOLERANCE, _BOX_TOLERANCE, _PIXEL_TOLERANCE = 1e-4, 0.05, 1e-3
+
+
+def run(args: argparse.Namespace) -> None:
+    RunLog()
+    output = Path(args.output)
+    check_writable(str(output), "--output")
+    if (output / "config.yaml").exists() and not (output / "classes.json").exists():
+        raise InputError(
+            f"{output} has a config.yaml that is not an export's. Use another --output."
+        )
+    builtin_sets = set(DatasetCatalog)
+    finished = open_run(args, "cpu")
+    with tempfile.TemporaryDirectory(prefix="d2_syncbn-") as temporary:
+        folder = Path(temporary)
+        _write(finished, folder, str(output.resolve() / "model.pth"), builtin_sets)
+        report = _compare(finished, _load_as_stock(folder, finished), folder)
+        output.mkdir(parents=True, exist_ok=True)
+        for name in _FILES:
+            shutil.move(folder / name, output / name)
+    size = os.path.getsize(output / "model.pth") / 2**20
+    print(f"Wrote config.yaml, model.pth ({size:.1f} MiB) and classes.json to {output}. {report}")
+    if args.imports:
+        print(
+            f"If {some(args.imports)} adds parts or keys to the model, loading it needs them too."
+        )
+
+
+def _write(finished: FinishedRun, folder: Path, weights: str, builtin_sets: set[str]) -> None:
+    cfg, model = finished.cfg, finished.model
+    state, mask_width = stock_weights(model)
+    torch.save({"model": state}, folder / "model.pth")
+    names = json.dumps(finished.class_names, indent=1)
+    (folder / "classes.json").write_text(names + "\n")
+    path = folder / "config.yaml"
+    if isinstance(cfg, CfgNode):
+        settings = stock_yaml_config(cfg, model, mask_width, builtin_sets)
+        settings.setdefault("MODEL", {}).update(WEIGHTS=weights, DEVICE="cpu")
+        path.write_text(yaml.safe_dump(settings, default_flow_style=None))
+        return
+    finished.mapper()  # which says so if the config has none
+    mapper = OmegaConf.to_container(get_value(cfg, "dataloader.test.mapper"), resolve=True)
+    parts = {
+        "model": stock_lazy_model(cfg, model, mask_width),
+        "dataloader": {"test": {"mapper": mapper}},
+        "train": {"init_checkpoint": weights, "device": "cpu"},
+    }
+    LazyConfig.save(OmegaConf.create(parts, flags={"allow_objects": True}), str(path))
+    if path.with_suffix(".yaml.pkl").exists() or "d2_syncbn." in path.read_text("utf-8"):
+        raise InputError(
+            "The run's model holds an object that YAML cannot name, such as a lambda, or a part of "
+            'd2_syncbn that detectron2 lacks. Give its norms as names, such as "SyncBN".'
+        )
+
+
+def _load_as_stock(folder: Path, finished: FinishedRun) -> nn.Module:
+    """Load the written files as a user of detectron2 would."""
+    if isinstance(finished.cfg, CfgNode):
+        cfg = get_cfg()
+        add_extension_keys(cfg)
+        cfg.merge_from_file(str(folder / "config.yaml"))
+        model = build_model(cfg)
+    else:
+        model = instantiate(LazyConfig.load(str(folder / "config.yaml")).model)
+    kinds = {type(module) for module in model.modules()}
+    if ours := sorted(kind.__name__ for kind in kinds if kind.__module__.startswith("d2_syncbn")):
+        raise InputError(f"The model uses {some(ours)}, which detectron2 lacks. Train without it.")
+    state = torch.load(folder / "model.pth", weights_only=True)["model"]
+    if lacking := [k for k in model.state_dict() if k not in state and "num_batches" not in k]:
+        raise InputError(f"The export has no value for {some(lacking)}, so nothing was written.")
+    # Only what this model has, since detectron2 warns of every other tensor.
+    torch.save(
+        {"model": {k: state[k] for k in model.state_dict() if k in state}}, folder / "model.pth"
+    )
+    DetectionCheckpointer(model).load(str(folder / "model.pth"))
+    return model.eval()
+
+
+def _sample_images(finished: FinishedRun, folder: Path) -> tuple[list[str], str]:
+    """A few of the run's test images, or else an image of random blobs."""
+    name = first_dataset(finished.cfg, "test")
+    try:
+        records = (load_records(name) or [])[:_IMAGES_COMPARED] if name else []
+    except InputError:
+        records = []
+    if files := [record["file_name"] for record in records if "file_name" in record]:
+        return files, f"{len(files)} test images"
+    pixels = np.random.default_rng(0).integers(256, size=(12, 16, 3), dtype=np.uint8)
+    Image.fromarray(pixels).resize((640, 480)).save(folder / "sample.png")
+    return [str(folder / "sample.png")], "a synthetic image, since the test set is not at hand"
+
+
+def _compare(finished: FinishedRun, exported: nn.Module, folder: Path) -> str:
+    """Refuse an export whose output differs from the run's, and else say what was compared."""
+    models, mapper = (finished.model, exported), finished.mapper()
+    parts: list[Any] = [module for model in models for module in model.modules()]
+    for module in parts:
+        if hasattr(module, "test_score_thresh"):  # so that there are detections to compare
+            module.test_score_thresh = 0.0
+    files, source = _sample_images(finished, folder)
+    same = total = 0
+    for file_name in files:
+        with torch.no_grad():
+            [ours], [theirs] = (model([mapper({"file_name": file_name})]) for model in models)
+        matches = _matches(ours, theirs)
+        same, total = same + int(matches.sum()), total + len(matches)
+    what = "detections" if "instances" in ours else "pixels"
+    if not total or same < _SHARE_TO_MATCH * total:
+        raise InputError(
+            f"The exported model gives only {same} of the run's {total} {what} on {source}, so "
+            "nothing was written. Check that the checkpoint's weights are finite and trained."
+        )
+    return f"On {source}, it gives {same} of the run's {total} {what}."
+
+
+def _matches(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> torch.Tensor:
+    """Whether each of our detections, or without any each pixel's class, is among theirs."""
+    if "instances" not in ours:
+        if "sem_seg" not in ours:
+            raise InputError("The run's model gives neither detections nor regions to compare.")
+        return (ours["sem_seg"].argmax(dim=0) == theirs["sem_seg"].argmax(dim=0)).flatten()
+    a, b = ours["instances"], theirs["instances"]
+    corners = (a.pred_boxes.tensor[:, None] - b.pred_boxes.tensor).abs()
+    pairs = (corners < _BOX_TOLERANCE).all(dim=2) & (a.pred_classes[:, None] == b.pred_classes)
+    pairs &= (a.scores[:, None] - b.scores).abs() < _SCORE_TOLERANCE
+    for i, j in pairs.nonzero().tolist() if a.has("pred_masks") else ():
+        differing = (a.pred_masks[i] != b.pred_masks[j]).sum()
+        pairs[i, j] = differing <= 1 + _PIXEL_TOLERANCE * a.pred_masks[i].sum()
+    return pairs.any(dim=1)

@@ -1,0 +1,123 @@
+"""d2-syncbn predict."""
+
+import argparse
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.data.detection_utils import read_image
+from PIL import Image
+from pycocotools import mask as rle
+
+from ..core.errors import InputError
+from ..data.findings import Findings, with_progress
+from ..data.images import IMAGE_SUFFIXES, ImageHeader, find_files, read_header
+from ..data.text import file_names
+from ..engine.checkpoint import write_atomically
+from ..engine.run_folder import check_writable
+from .drawing import Painter
+from .finished_run import open_run
+from .logs import RunLog
+
+
+def run(args: argparse.Namespace) -> None:
+    RunLog()
+    output = Path(args.output)
+    check_writable(str(output), "--output")
+    headers = _read_headers(_image_paths(args.images, output))
+    drawings = [f"{stem}.jpg" for stem in file_names([path.stem for path in headers])]
+    finished = open_run(args, args.device)
+    mapper, painter = finished.mapper(), Painter(finished.class_names, finished.stuff_names)
+    output.mkdir(parents=True, exist_ok=True)
+    entries, findings = [], Findings(f"{output} has the other images' results. The input")
+    for (path, header), drawing in zip(with_progress(headers.items(), "Predicting"), drawings):
+        try:
+            image = read_image(header.file_name, "RGB")
+        except (OSError, ValueError, SyntaxError) as error:
+            findings.error(f"{path}: it cannot be decoded ({error}). Replace it.")
+            continue
+        size = dict(zip(("width", "height"), header.shown))
+        with torch.no_grad():
+            [result] = finished.model([mapper({"file_name": header.file_name, **size})])
+        Image.fromarray(painter.draw(image, result, args.threshold)).save(
+            output / drawing, quality=92
+        )
+        described = _describe(result, finished.class_names, finished.stuff_names)
+        entries.append({"file_name": str(path), **size, "drawing": drawing, **described})
+    text = "[\n" + ",\n".join(json.dumps(entry) for entry in entries) + "\n]\n"
+    write_atomically(output / "predictions.json", lambda file: file.write(text.encode()))
+    findings.raise_errors()
+    scores = [found["score"] for entry in entries for found in entry.get("detections", ())]
+    drawn = sum(score >= args.threshold for score in scores)
+    counts = f" {drawn} of {len(scores)} detections are drawn, by --threshold {args.threshold}."
+    print(
+        f"Wrote {len(entries)} images and predictions.json to {output}, from "
+        f"{finished.checkpoint}.{counts if scores else ''}"
+    )
+
+
+def _image_paths(given: Sequence[str], output: Path) -> list[Path]:
+    paths, output = [], output.resolve()
+    for path in map(Path, given):
+        if not os.path.exists(path):
+            raise InputError(f"{path} does not exist. Give an image, or a folder of images.")
+        if output == (path if path.is_dir() else path.parent).resolve():
+            raise InputError(f"--output is where {path} is, and would overwrite it. Use another.")
+        found = [p for _, p in find_files(path, IMAGE_SUFFIXES)] if path.is_dir() else [path]
+        inside = {p for p in found if p.resolve().parent == output}
+        if inside and not (output / "predictions.json").exists():
+            raise InputError(
+                f"--output holds images of {path}, and would overwrite them. Use another."
+            )
+        paths += [p for p in found if p not in inside]  # without the drawings of an earlier call
+    if not paths:
+        raise InputError(f"{given[0]} has no images. They end in {', '.join(IMAGE_SUFFIXES)}.")
+    return list(dict.fromkeys(paths))
+
+
+def _read_headers(paths: list[Path]) -> dict[Path, ImageHeader]:
+    headers, findings = {}, Findings("The input")
+    for path in with_progress(paths, "Checking the images"):
+        try:
+            headers[path] = read_header(path)
+        except InputError as error:
+            findings.error(error)
+    findings.raise_errors()
+    return headers
+
+
+def _run_lengths(mask: torch.Tensor) -> dict[str, Any]:
+    encoded = rle.encode(np.asfortranarray(mask.cpu().numpy(), np.uint8))
+    return {"size": encoded["size"], "counts": encoded["counts"].decode()}
+
+
+def _describe(output: Mapping[str, Any], names: list[str], stuff: list[str]) -> dict[str, Any]:
+    described: dict[str, Any] = {}
+    if "instances" in output:
+        found = output["instances"].to("cpu")
+        described["detections"] = []
+        for n, label in enumerate(found.pred_classes.tolist()):
+            entry = {"class": names[label], "class_id": label, "score": found.scores[n].item()}
+            entry["box"] = [round(value, 2) for value in found.pred_boxes.tensor[n].tolist()]
+            if found.has("pred_masks"):
+                entry["mask"] = _run_lengths(found.pred_masks[n])
+            if found.has("pred_keypoints"):
+                entry["keypoints"] = found.pred_keypoints[n].tolist()
+            described["detections"].append(entry)
+    if "sem_seg" in output:
+        labels = output["sem_seg"].argmax(dim=0)
+        described["regions"] = [
+            {
+                "class": stuff[label] if label < len(stuff) else str(label),
+                "class_id": label,
+                "mask": _run_lengths(labels == label),
+            }
+            for label in labels.unique().tolist()
+        ]
+    if not described:
+        raise InputError("The run's model gives neither detections nor regions, so none is drawn.")
+    return described
