@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 NAMES = ("sync_bn", "accuracy", "budget", "precise_bn", "train_step", "data", "evaluation")
-NAMES += ("parallel", "virtual", "recompute", "gpu_cost", "bccd")
-ON_REQUEST = ("soak", "gpu_layer")
+NAMES += ("parallel", "virtual", "recompute", "gpu_cost", "bccd", "elastic")
+ON_REQUEST = ("soak", "gpu_layer", "gpu_recipe")
 
 
 def main() -> None:
@@ -27,8 +27,10 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.names) - {*NAMES, *ON_REQUEST}:
         parser.error(f"unknown benchmarks: {', '.join(sorted(unknown))}")
-    if "gpu_layer" in args.names and not torch.cuda.is_available():
-        parser.error("gpu_layer needs a GPU; gpu_cost counts the same work without one")
+    if {"gpu_layer", "gpu_recipe"} & set(args.names) and not torch.cuda.is_available():
+        parser.error(
+            "that benchmark needs a GPU; gpu_cost and recompute count its work without one"
+        )
     if args.device == "cuda" and (gpus := torch.cuda.device_count()) < args.ranks:
         parser.error(f"found {gpus} GPUs for {args.ranks} ranks; change --ranks or --device")
     args.output_dir.mkdir(parents=True, exist_ok=True)

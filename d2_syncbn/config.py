@@ -40,6 +40,13 @@ _DEFAULTS: dict[str, Any] = {
     "SOLVER.PARALLEL": "DDP",
     # Make a step compute the same losses and gradients on any number of ranks.
     "SOLVER.RANK_INVARIANT": False,
+    # The number of ranks that the run is defined on. It then gives the same result on any number of
+    # processes up to that. 0 is off.
+    "SOLVER.VIRTUAL_RANKS": 0,
+    # Recompute ResNet blocks in backward, which saves memory and changes no result.
+    "SOLVER.RECOMPUTE": False,
+    # Use only GPU kernels that give the same bits in every run.
+    "SOLVER.DETERMINISTIC": False,
     # How many periodic checkpoints to keep. 0 keeps all.
     "SOLVER.MAX_CHECKPOINTS": 0,
     # "float16" or "bfloat16". "auto" is float16 on a GPU and bfloat16 on the CPU.

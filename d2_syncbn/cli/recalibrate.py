@@ -21,8 +21,8 @@ from ..data.samplers import PaddedTrainingSampler, aspect_ratio_groups
 from ..data.train_loader import TrainLoader, training_dicts
 from ..engine.assembly import seed_run
 from ..engine.checkpoint import write_atomically
-from ..engine.hooks.precise_bn import recalibrate
 from ..engine.preflight import run_checks
+from ..engine.recalibration import recalibrate
 from ..engine.settings import Settings, get_value, with_value
 from ..engine.weights import check_weights, load_weights
 from .common import launch_command, load_config
@@ -87,7 +87,7 @@ def _data(cfg: Any) -> tuple[TrainLoader, int]:
         seed=Settings.of(cfg).seed,
         group_ids=aspect_ratio_groups(dicts) if grouped else None,
     )
-    return TrainLoader(dicts, mapper, sampler, workers), batches
+    return TrainLoader(dicts, mapper, sampler, workers, Settings.of(cfg).virtual_ranks), batches
 
 
 def _main(args: argparse.Namespace) -> None:
@@ -107,7 +107,7 @@ def _main(args: argparse.Namespace) -> None:
 
     budget = args.num_images or batches * loader.sampler.total_batch_size
     budget = loader.num_images if args.exact or budget < 0 else budget
-    report = recalibrate(model, loader.first_images(budget), None)
+    report = recalibrate(model, loader.first_images(budget), None, loader.virtual_ranks)
 
     output, new = Path(args.output), running_stats(model)
     moved = {name: distance(*new[name], *old[name]) for name in report.counts}

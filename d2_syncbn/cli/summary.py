@@ -35,8 +35,9 @@ def log_overview(trainer: Trainer) -> None:
     )
     if classes := trainer._class_names(trainer.cfg):
         logger.info(f"Classes: {some(classes, 8)}.")
+    virtual = f", hosting {settings.virtual_ranks} virtual ranks" if settings.virtual_ranks else ""
     logger.info(
-        f"Ranks: {get_world_size()} on {settings.device}. Seed: {trainer.seed}. "
+        f"Ranks: {get_world_size()} on {settings.device}{virtual}. Seed: {trainer.seed}. "
         f"Iterations: {trainer.max_iter}. The full log is in {settings.output_dir}."
     )
 

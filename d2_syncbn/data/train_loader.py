@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..compat import get_logger, stock_sampler_names
 from ..config import editable_copy, look_up
-from ..core.comm.collectives import get_rank, get_world_size
+from ..core.comm.collectives import get_rank, get_world_size, process_count, process_rank
+from ..core.comm.virtual.context import hosted_ranks
 from ..core.errors import InputError, check_version
 from ..core.sampling.seeds import derive_seed, preserved_rng, seed_rng, seeded_rng, shared_seed
 from .catalog import prepare_dataset
@@ -29,21 +30,41 @@ from .workers import ShieldedLoader, map_record, shielding
 logger = get_logger(__name__)
 
 Mapper = Callable[[Any], Any]
-Keys = list[tuple[int, int]]  # a dataset index and a seed for each sample of a batch
+Keys = list[list[tuple[int, int]]]  # for each hosted rank, each sample's dataset index and seed
 
 _STATE_VERSION = 1
 _MAX_REPLACEMENTS = 100
 
 
+class HostedBatch(list[Any]):
+    """The samples of all the virtual ranks that a process hosts."""
+
+    sizes: list[int]
+
+    def shares(self) -> list[list[Any]]:
+        """Each virtual rank's own batch."""
+        samples = iter(self)
+        return [list(itertools.islice(samples, size)) for size in self.sizes]
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
 class _Batches(Dataset[list[Any]]):
     """Maps each sample under its own seed, whichever process does it."""
 
-    def __init__(self, records: Any, mapper: Mapper | None) -> None:
-        self.records, self.mapper = records, mapper
+    def __init__(self, records: Any, mapper: Mapper | None, *, virtual: bool) -> None:
+        self.records, self.mapper, self._virtual = records, mapper, virtual
 
     def __getitem__(self, keys: Keys) -> list[Any]:
         with preserved_rng():
-            return [self._sample(index, seed) for index, seed in keys]
+            samples = [self._sample(index, seed) for share in keys for index, seed in share]
+        if not self._virtual:
+            return samples
+        batch = HostedBatch(samples)
+        batch.sizes = [len(share) for share in keys]
+        return batch
 
     def _sample(self, index: int, seed: int) -> Any:
         seed_rng(seed)
@@ -63,13 +84,19 @@ class TrainLoader:
     """An endless iterator over this rank's batches. It starts its workers at the first `next`."""
 
     def __init__(
-        self, records: Any, mapper: Mapper | None, sampler: PaddedTrainingSampler, num_workers: int
+        self,
+        records: Any,
+        mapper: Mapper | None,
+        sampler: PaddedTrainingSampler,
+        num_workers: int,
+        virtual_ranks: int = 0,
     ) -> None:
         if isinstance(records, list):
             records = DatasetFromList(records, copy=False)
         self.sampler, self.num_workers = sampler, num_workers
         self.num_images = len(records)
-        self._batches = _Batches(records, mapper)
+        self.virtual_ranks = virtual_ranks
+        self._batches = _Batches(records, mapper, virtual=virtual_ranks > 0)
         self._next_batch = 0
         self._running: Iterator[list[Any]] | None = None
 
@@ -93,26 +120,33 @@ class TrainLoader:
             self._batches,
             sampler=keys,
             batch_size=None,
-            collate_fn=list,
+            collate_fn=_unchanged,
             num_workers=self.num_workers,
         )
 
     def _keys(self, number: int, limit: int | None = None) -> Keys:
         indices = self.sampler.global_batch(number)[:limit]
-        slots = np.array_split(np.arange(len(indices)), get_world_size())[get_rank()].tolist()
-        seed = self.sampler.seed
-        return [(int(indices[slot]), derive_seed(seed, "sample", number, slot)) for slot in slots]
+        count, seed = self.virtual_ranks or process_count(), self.sampler.seed
+        shares = np.array_split(np.arange(len(indices)), count)
+        return [
+            [
+                (int(indices[n]), derive_seed(seed, "sample", number, n))
+                for n in shares[rank].tolist()
+            ]
+            for rank in hosted_ranks(count, process_count())[process_rank()]
+        ]
 
     def first_images(self, count: int) -> Iterable[list[Any]]:
         """This rank's batches of the stream's first ``count`` images, which may be none."""
         size = self.sampler.total_batch_size
         keys = (self._keys(start // size, count - start) for start in range(0, count, size))
-        return self._load([batch for batch in keys if batch])
+        return self._load([batch for batch in keys if any(batch)])
 
     def every_image_once(self) -> Iterable[list[Any]]:
         """Batches that hold every image of the data set once, ignoring the sampler's weights."""
         sampler = self.sampler.unweighted(self.num_images)
-        plain = TrainLoader(self._batches.records, self._batches.mapper, sampler, self.num_workers)
+        records, mapper = self._batches.records, self._batches.mapper
+        plain = TrainLoader(records, mapper, sampler, self.num_workers, self.virtual_ranks)
         return plain.first_images(self.num_images)
 
     def seek(self, batch: int) -> None:
@@ -207,7 +241,7 @@ def sampler_entry(cfg: CfgNode) -> Any:
 def _from_config(cfg: CfgNode, *, mapper: Mapper | None = None) -> dict[str, Any]:
     cfg = editable_copy(cfg)
     cfg.SEED = shared_seed(cfg.SEED)
-    check_batch_size(cfg.SOLVER.IMS_PER_BATCH, get_world_size())
+    check_batch_size(cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.VIRTUAL_RANKS or get_world_size())
     entry, dataset = sampler_entry(cfg), training_dicts(cfg)
     mapper = mapper or build_train_mapper(cfg)
     with seeded_rng(cfg.SEED):  # a sampler that draws as it is built does so alike on all ranks
@@ -224,6 +258,7 @@ def _from_config(cfg: CfgNode, *, mapper: Mapper | None = None) -> dict[str, Any
         "aspect_ratio_grouping": cfg.DATALOADER.ASPECT_RATIO_GROUPING,
         "num_workers": cfg.DATALOADER.NUM_WORKERS,
         "seed": cfg.SEED,
+        "virtual_ranks": cfg.SOLVER.VIRTUAL_RANKS,
     }
 
 
@@ -237,6 +272,7 @@ def build_train_loader(
     aspect_ratio_grouping: bool = True,
     num_workers: int = 0,
     seed: int | None = None,
+    virtual_ranks: int = 0,
 ) -> TrainLoader | StockLoader:
     """Build the endless training loader. Every rank must call this.
 
@@ -249,8 +285,10 @@ def build_train_loader(
         sampler: a sized sampler of indices, or a `PaddedTrainingSampler`; the default shuffles.
             An endless sampler such as detectron2's gets detectron2's loader, and none of the above.
         seed: the same on all ranks. If None or negative, all ranks draw one together.
+        virtual_ranks: if not 0, a batch has the samples of all the virtual ranks that this process
+            hosts, and its ``shares()`` gives the batches for `VirtualRanks.backward`.
     """
-    check_batch_size(total_batch_size, get_world_size())
+    check_batch_size(total_batch_size, virtual_ranks or get_world_size())
     if sampler is None or isinstance(sampler, Sized):
         sampler = PaddedTrainingSampler(
             len(dataset) if sampler is None else sampler,
@@ -259,6 +297,11 @@ def build_train_loader(
             group_ids=aspect_ratio_groups(dataset) if aspect_ratio_grouping else None,
         )
     if not isinstance(sampler, PaddedTrainingSampler):
+        if virtual_ranks:
+            raise InputError(
+                f"{type(sampler).__name__} shares the data between processes, not virtual ranks. "
+                "Set DATALOADER.SAMPLER_TRAIN to PaddedTrainingSampler, or use a sized sampler."
+            )
         loader = build_detection_train_loader(
             dataset,
             mapper=partial(map_record, mapper),
@@ -274,4 +317,4 @@ def build_train_loader(
             f"{total_batch_size}. Give both the same total_batch_size."
         )
     logger.info(f"Streaming {len(dataset)} images with seed {sampler.seed}.")
-    return TrainLoader(dataset, mapper, sampler, num_workers)
+    return TrainLoader(dataset, mapper, sampler, num_workers, virtual_ranks)

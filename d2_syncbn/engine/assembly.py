@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, default_writers, hooks
 from detectron2.utils.events import EventWriter
 from detectron2.utils.logger import setup_logger
@@ -14,15 +15,17 @@ from torch import nn
 from ..compat import get_logger, period_of
 from ..core.batch_norm.debug import debug_sync_batchnorm
 from ..core.comm.collectives import failing_together, get_rank
-from ..core.errors import Check
+from ..core.errors import Check, InputError
 from ..core.sampling.seeds import seed_rng, shared_seed
+from ..modeling.deterministic import make_deterministic, use_deterministic_kernels
+from ..modeling.recompute import recompute_blocks
 from .checkpoint import SafeCheckpointer
 from .hooks.audit import AuditBN
 from .hooks.checkpoints import KeepBest, SaveCheckpoints
 from .hooks.precise_bn import DistributedPreciseBN
 from .hooks.writers import WriteMetrics
 from .loop import Loop
-from .parallel import parallelize
+from .parallel import parallelize, use_device_of
 from .preflight import blaming_config, run_checks, settings_checks
 from .rank_state import with_buffers_of_rank_0
 from .run_folder import RunFolder
@@ -30,6 +33,7 @@ from .saver import Saver
 from .settings import Settings, as_text, with_value
 from .state import RunState
 from .step import Step
+from .virtual_step import VirtualStep
 from .weights import load_weights
 
 logger = get_logger(__name__)
@@ -99,20 +103,41 @@ class Trainer(Loop):
 
     @classmethod
     def _build_checked_model(cls, cfg: Any) -> nn.Module:
-        with blaming_config("the model", cfg, "model" if Settings.of(cfg).is_lazy else "MODEL"):
-            return cls.build_model(cfg)
+        """Build the model, with the kernels that the config asks for."""
+        settings = Settings.of(cfg)
+        if settings.deterministic:
+            use_deterministic_kernels()
+        if (
+            settings.virtual_ranks
+            and settings.device == "cpu"
+            and "OMP_NUM_THREADS" not in os.environ
+        ):
+            torch.set_num_threads(1)  # a convolution's bits depend on it, and it on the processes
+        with blaming_config("the model", cfg, "model" if settings.is_lazy else "MODEL"):
+            model = cls._build_converted_model(cfg)
+        if settings.deterministic:
+            make_deterministic(model)
+        return model
+
+    @classmethod
+    def _build_converted_model(cls, cfg: Any) -> nn.Module:
+        return cls.build_model(cfg)
 
     def _build_step(self, cfg: Any) -> Step:
-        settings = self.settings
+        settings, count = self.settings, self.settings.virtual_ranks
         model = self._build_checked_model(cfg)
-        if settings.sync_bn_debug:
+        if settings.recompute:
+            recompute_blocks(model)
+        if settings.sync_bn_debug and not count:  # virtual ranks always make that check
             debug_sync_batchnorm(model)
-        parallel = parallelize(model, settings.parallel, **(settings.ddp or {}))
+        use_device_of(model)
+        wrapped = model if count else parallelize(model, settings.parallel, **(settings.ddp or {}))
         with blaming_config("the optimizer", cfg, "optimizer" if settings.is_lazy else "SOLVER"):
             optimizer = self.build_optimizer(cfg, model)
         with blaming_config("the loader", cfg, "dataloader" if settings.is_lazy else "INPUT"):
             loader = self.build_train_loader(cfg)
-        return Step(parallel, loader, optimizer, settings.amp_dtype if settings.amp else None)
+        parts = wrapped, loader, optimizer, settings.amp_dtype if settings.amp else None
+        return VirtualStep(*parts, count) if count else Step(*parts)
 
     def build_hooks(self) -> list[HookBase]:
         settings = self.settings
@@ -121,6 +146,11 @@ class Trainer(Loop):
         if precise_bn is not None:
             listed.append(precise_bn)
             if not isinstance(precise_bn, DistributedPreciseBN):
+                if settings.virtual_ranks:
+                    raise InputError(
+                        f"The hook {type(precise_bn).__name__} sees processes, not virtual ranks. "
+                        "Use DistributedPreciseBN."
+                    )
                 listed.append(AuditBN(period_of(precise_bn, settings.eval_period)))
         listed += [
             SaveCheckpoints(
@@ -144,7 +174,7 @@ class Trainer(Loop):
 
     def _evaluate(self) -> Any:
         """Without PreciseBN, local BN layers differ between ranks. Score those that get saved."""
-        as_saved = self._saver.precise_bn is None
+        as_saved = self._saver.precise_bn is None or self.settings.virtual_ranks
         with with_buffers_of_rank_0(self._trainer.module) if as_saved else nullcontext():
             self._last_eval_results = self.test(self.cfg, self.model)
         return self._last_eval_results

@@ -16,10 +16,12 @@ from torch import nn
 
 from ..compat import get_logger
 from ..core.comm.collectives import get_world_size
+from ..core.comm.virtual.scheduler import call_on_virtual_ranks
 from ..core.errors import Check, InputError, some
 from ..data.catalog import adopt
 from ..data.checks import dataset_checks
 from ..data.samplers import check_batch_size
+from ..data.train_loader import build_train_loader
 from ..evaluation.run import run_evaluation
 from ..modeling.build import make_invariant, use_our_sync_bn
 from ..modeling.invariant.parts import TWINS
@@ -42,6 +44,13 @@ def dataset_names(cfg: DictConfig, loader: str) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
 
 
+def _sync_group(cfg: DictConfig, virtual_ranks: int) -> Any:
+    node = get_value(cfg, "train.sync_group")
+    if node is not None and virtual_ranks:
+        return call_on_virtual_ranks(virtual_ranks, lambda: instantiate(node))
+    return instantiate(node)
+
+
 def _check_registered(name: str) -> None:
     if name not in DatasetCatalog:
         raise InputError(
@@ -62,8 +71,14 @@ class LazyTrainer(Trainer):
     def _prepare_config(cls, cfg: DictConfig, *, training: bool) -> DictConfig:
         for name in list(DatasetCatalog):  # any field may load a VOC set, so all get our reader
             adopt(name)
-        # Sync groups matter only in training, and may not fit the ranks of an evaluation.
-        return copy.deepcopy(cfg) if training else with_value(cfg, "train.sync_group", None)
+        if not training:  # sync groups may not fit the ranks of an evaluation
+            return with_value(cfg, "train.sync_group", None)
+        cfg = copy.deepcopy(cfg)
+        for key in ("dataloader.train", "train.precise_bn.data_loader"):
+            node, count = get_value(cfg, key), Settings.of(cfg).virtual_ranks
+            if count and isinstance(node, DictConfig) and _target(node) is build_train_loader:
+                node.virtual_ranks = count
+        return cfg
 
     @classmethod
     def _config_checks(cls, cfg: DictConfig, *, training: bool) -> list[Check]:
@@ -72,8 +87,9 @@ class LazyTrainer(Trainer):
         for key in ("dataloader.train.num_workers", "dataloader.test.num_workers"):
             checks.append(partial(check_minimum, get_value(cfg, key) or 0, 0, key))
         key = "dataloader.train.total_batch_size"
+        ranks = Settings.of(cfg).virtual_ranks or get_world_size()
         if training and (size := get_value(cfg, key)) is not None:
-            checks.append(partial(check_batch_size, size, get_world_size(), key))
+            checks.append(partial(check_batch_size, size, ranks, key))
         keys = ("model.roi_heads.num_classes", "model.num_classes")
         counts = ((key, count) for key in keys if (count := get_value(cfg, key)) is not None)
         return checks + dataset_checks(
@@ -98,7 +114,7 @@ class LazyTrainer(Trainer):
                 node._target_ = TWINS.get(_target(node), node._target_)
         model = instantiate(cfg.model).to(settings.device)
         if settings.sync_bn:
-            model = use_our_sync_bn(model, instantiate(get_value(cfg, "train.sync_group")))
+            model = use_our_sync_bn(model, _sync_group(cfg, settings.virtual_ranks))
         if settings.rank_invariant:
             make_invariant(model)
         logger.debug(f"Model:\n{model}")

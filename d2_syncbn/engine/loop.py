@@ -1,17 +1,37 @@
 """The training loop behind both kinds of config."""
 
 from contextlib import suppress
+from typing import Any
 
 from detectron2.engine import TrainerBase, hooks
 from detectron2.utils.events import EventStorage
 
 from ..compat import get_logger, registered_hooks
-from ..core.comm.collectives import get_rank
-from ..core.sampling.seeds import derive_seed, seed_rng
+from ..core.comm.virtual.context import current
 from .saver import Saver
 from .step import Step
 
 logger = get_logger(__name__)
+
+
+def _is_logged() -> bool:
+    return current.rank is None or current.rank.number == 0
+
+
+class _Storage(EventStorage):
+    """Keeps what a model logs only for virtual rank 0, as the writers do for real ranks."""
+
+    def put_scalar(self, *args: Any, **kwargs: Any) -> None:
+        if _is_logged():
+            super().put_scalar(*args, **kwargs)
+
+    def put_image(self, *args: Any, **kwargs: Any) -> None:
+        if _is_logged():
+            super().put_image(*args, **kwargs)
+
+    def put_histogram(self, *args: Any, **kwargs: Any) -> None:
+        if _is_logged():
+            super().put_histogram(*args, **kwargs)
 
 
 class Loop(TrainerBase):
@@ -30,7 +50,7 @@ class Loop(TrainerBase):
         """Train to the end. After an error, no hook but the writers gets ``after_train``."""
         logger.info(f"Starting training from iteration {self.start_iter}")
         saver, self.iter = self._saver, self.start_iter
-        with EventStorage(self.iter) as self.storage, saver.listening():
+        with _Storage(self.iter) as self.storage, saver.listening():
             try:
                 saver.before_training()
                 self.before_train()
@@ -60,7 +80,7 @@ class Loop(TrainerBase):
         self._trainer.run_step()
 
     def _reseed(self, purpose: str) -> None:
-        seed_rng(derive_seed(self.seed, purpose, self.iter, get_rank()), device=True)
+        self._trainer.reseed(self.seed, purpose, self.iter)
 
     def _close_writers(self) -> None:
         for hook in registered_hooks(self):

@@ -19,11 +19,15 @@ def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
 
 
+def use_device_of(model: nn.Module) -> None:
+    """Make the model's GPU the current one, which is the one whose generator gets seeded."""
+    if (device := device_of(model)).type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def parallelize(model: nn.Module, mode: str, **ddp_options: Any) -> nn.Module:
     """Wrap the model for one of ``MODES``. Every rank must call this, before the optimizer."""
     device = device_of(model)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # the generator that gets seeded is the current device's
     if get_world_size() == 1:
         return model
     if mode == "FSDP":

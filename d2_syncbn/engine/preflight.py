@@ -15,6 +15,7 @@ from .. import compat
 from ..config import check_choice, look_up
 from ..core.comm.collectives import failing_together, get_world_size
 from ..core.comm.groups import check_group_size
+from ..core.comm.virtual.context import hosted_ranks
 from ..core.errors import Check, InputError, describe, problems_of, some
 from ..data.catalog import prepare_dataset
 from ..data.checks import dataset_checks
@@ -80,7 +81,18 @@ def settings_checks(settings: Settings, *, training: bool) -> list[Check]:
         checks.append(partial(check_choice, getattr(settings, name), choices, settings.key(name)))
     if settings.parallel == "FSDP":
         checks.append(compat.fully_shard)
+    if settings.virtual_ranks:
+        checks.append(partial(_check_virtual_ranks, settings))
     return checks
+
+
+def _check_virtual_ranks(settings: Settings) -> None:
+    key, ddp = settings.key("virtual_ranks"), settings.ddp or {}
+    hosted_ranks(settings.virtual_ranks, get_world_size(), key)
+    if settings.parallel == "FSDP":
+        raise InputError(f"{key} does not work with FSDP. Set {settings.key('parallel')} to DDP.")
+    if options := [name for name in ("fp16_compression", "broadcast_buffers") if ddp.get(name)]:
+        raise InputError(f"{key} replaces DDP, and has no {options[0]}. Turn that off.")
 
 
 def yaml_checks(cfg: CfgNode, *, training: bool, data: bool, evaluators: bool) -> list[Check]:
@@ -120,7 +132,7 @@ def yaml_checks(cfg: CfgNode, *, training: bool, data: bool, evaluators: bool) -
 
 def _training_checks(cfg: CfgNode) -> list[Check]:
     sync, source = cfg.MODEL.SYNC_BN, cfg.DATALOADER.PADDED_SAMPLER.SOURCE
-    ranks = get_world_size()
+    ranks = max(cfg.SOLVER.VIRTUAL_RANKS, 0) or get_world_size()
     checks: list[Check] = [
         partial(sampler_entry, cfg),
         partial(check_choice, source, SOURCES, "DATALOADER.PADDED_SAMPLER.SOURCE"),

@@ -39,6 +39,9 @@ class Settings:
     sync_bn: bool = _option("MODEL.SYNC_BN.ENABLED", "sync_bn", True)
     sync_bn_debug: bool = _option("MODEL.SYNC_BN.DEBUG", "sync_bn_debug", False)
     rank_invariant: bool = _option("SOLVER.RANK_INVARIANT", "rank_invariant", False)
+    virtual_ranks: int = _option("SOLVER.VIRTUAL_RANKS", "virtual_ranks", 0)
+    recompute: bool = _option("SOLVER.RECOMPUTE", "recompute", False)
+    deterministic: bool = _option("SOLVER.DETERMINISTIC", "deterministic", False)
     cudnn_benchmark: bool = _option("CUDNN_BENCHMARK", "cudnn_benchmark", False)
 
     @classmethod

@@ -190,7 +190,8 @@ class RunState:
         if ours["world_size"] != self.ranks.count:
             logger.warning(
                 f"The run was saved on {ours['world_size']} ranks. Its data continues, but on "
-                f"{self.ranks.count} it takes other steps than it would have."
+                f"{self.ranks.count} it takes other steps than it would have. With "
+                "SOLVER.VIRTUAL_RANKS a run takes the same steps on any number of GPUs."
             )
         self._trainer.seed = ours["seed"]
         self.ranks.load_state_dict(ours["ranks"])

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..config import check_choice
 from ..core.batch_norm.kinds import unwrap
 from ..core.comm.collectives import get_rank, get_world_size
+from ..core.sampling.seeds import derive_seed, seed_rng
 from .parallel import device_of
 from .step_report import LayerCalls, StepReport, mean_over_ranks
 
@@ -47,6 +48,10 @@ class Step(SimpleTrainer):
     @property
     def module(self) -> nn.Module:
         return unwrap(self.model)
+
+    def reseed(self, *parts: int | str) -> None:
+        """Seed the global generators from ``parts`` and the rank."""
+        seed_rng(derive_seed(*parts, get_rank()), device=True)
 
     def on_each_rank(self, function: Callable[[nn.Module], T]) -> list[T]:
         """Call ``function`` with the model of each rank that this process runs."""

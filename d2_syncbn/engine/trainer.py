@@ -40,7 +40,7 @@ class SyncBNTrainer(Trainer, DefaultTrainer):
     @classmethod
     def _prepare_config(cls, cfg: CfgNode, *, training: bool) -> CfgNode:
         cfg = editable_copy(cfg) if training else inference_config(cfg)
-        ranks = get_world_size()
+        ranks = cfg.SOLVER.VIRTUAL_RANKS or get_world_size()
         if training and cfg.SOLVER.REFERENCE_WORLD_SIZE not in (0, ranks):
             with blaming_config("the scaled config", cfg, "SOLVER.REFERENCE_WORLD_SIZE"):
                 cfg = cls.auto_scale_workers(cfg, ranks)
@@ -63,8 +63,8 @@ class SyncBNTrainer(Trainer, DefaultTrainer):
         return MetadataCatalog.get(names[0]).get("thing_classes") if names else None
 
     @classmethod
-    def _build_checked_model(cls, cfg: CfgNode) -> nn.Module:
-        model = super()._build_checked_model(cfg)
+    def _build_converted_model(cls, cfg: CfgNode) -> nn.Module:
+        model = cls.build_model(cfg)
         return apply_sync_bn_config(cfg, model) if cls._overrides("build_model") else model
 
     def _build_precise_bn_hook(self) -> HookBase | None:

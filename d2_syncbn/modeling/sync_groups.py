@@ -12,6 +12,9 @@ from ..compat import get_local_group, get_logger
 from ..config import editable_copy, look_up
 from ..core.comm.collectives import all_gather_objects, get_world_size
 from ..core.comm.groups import check_group_size, new_sync_group, ranks_by_machine
+from ..core.comm.virtual.context import current
+from ..core.comm.virtual.scheduler import call_on_virtual_ranks
+from ..core.errors import InputError
 
 logger = get_logger(__name__)
 
@@ -23,7 +26,7 @@ that rank's process group, usually from `new_sync_group`.
 
 
 def _machines() -> list[list[int]]:
-    """As the launcher sees them, or by host name if it left no local group."""
+    """The ranks of each machine, from the launcher's local group or else by host name."""
     local = get_local_group()
     return ranks_by_machine(
         socket.gethostname() if local is None else tuple(dist.get_process_group_ranks(local))
@@ -39,6 +42,11 @@ def World(cfg: CfgNode | None = None) -> ProcessGroup | None:
 @SYNC_GROUP_REGISTRY.register()
 def Node(cfg: CfgNode | None = None) -> ProcessGroup | None:
     """The ranks of one machine."""
+    if current.rank is not None:
+        raise InputError(
+            "'Node' groups depend on the machines, and a run on virtual ranks must not. Use "
+            "'Contiguous' groups, with the size of the recipe's machines."
+        )
     return new_sync_group(ranks=_machines())
 
 
@@ -64,7 +72,10 @@ def build_sync_group(cfg: CfgNode) -> ProcessGroup | None:
             f"MODEL.SYNC_BN.GROUP_SIZE is ignored, because GROUP is {options.GROUP!r}. Set GROUP "
             "to 'Contiguous' to use it."
         )
-    group = look_up(SYNC_GROUP_REGISTRY, options.GROUP, "MODEL.SYNC_BN.GROUP")(cfg)
+    entry = look_up(SYNC_GROUP_REGISTRY, options.GROUP, "MODEL.SYNC_BN.GROUP")
+    if cfg.SOLVER.VIRTUAL_RANKS and entry is not World:
+        return call_on_virtual_ranks(cfg.SOLVER.VIRTUAL_RANKS, lambda: entry(cfg))
+    group = entry(cfg)
     if get_world_size() > 1:
         _warn_if_uneven(group)
     return group

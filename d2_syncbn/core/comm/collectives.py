@@ -1,6 +1,12 @@
-"""Small collectives for flags and objects. All of them work without a process group."""
+"""Small collectives for statistics, flags and objects. All of them work without a process group.
+
+A "rank" here is the caller's: in a virtual rank's thread it is that virtual rank, and elsewhere it
+is the process. Only the names with "process" in them always mean processes.
+"""
 
 import io
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +20,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..errors import InputError, PeerError, PeerInputError, describe
+from .virtual.context import current
 
 T = TypeVar("T")
 
@@ -43,11 +50,23 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def process_count() -> int:
+    return dist.get_world_size() if is_distributed() else 1
+
+
+def process_rank() -> int:
+    return dist.get_rank() if is_distributed() else 0
+
+
 def get_world_size(group: ProcessGroup | None = None) -> int:
+    if (rank := current.rank) is not None:
+        return len(rank.members(group))
     return dist.get_world_size(group) if is_distributed() else 1
 
 
 def get_rank(group: ProcessGroup | None = None) -> int:
+    if (rank := current.rank) is not None:
+        return rank.members(group).index(rank.number)
     return dist.get_rank(group) if is_distributed() else 0
 
 
@@ -62,10 +81,30 @@ def host_group(group: ProcessGroup | None = None) -> ProcessGroup | None:
     """
     if _takes_cpu_tensors(group) or group not in (None, dist.group.WORLD):
         return group
+    return own_gloo_group("host")
+
+
+def own_gloo_group(purpose: str) -> ProcessGroup:
+    """A gloo group of all processes that serves one purpose. The first call is a collective."""
     job = current_job()
-    if "host" not in job.groups:
-        job.groups["host"] = dist.new_group(backend="gloo", timeout=job.timeout)
-    return job.groups["host"]
+    if purpose not in job.groups:
+        with quiet_gloo():
+            job.groups[purpose] = dist.new_group(backend="gloo", timeout=job.timeout)
+    return job.groups[purpose]
+
+
+@contextmanager
+def quiet_gloo() -> Iterator[None]:
+    """Hide the line that gloo's C++ code prints on every rank for each new group."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def sum_over(values: Tensor, group: ProcessGroup | None, layer: object = None) -> Tensor:
@@ -73,6 +112,8 @@ def sum_over(values: Tensor, group: ProcessGroup | None, layer: object = None) -
 
     ``values`` may be overwritten. ``layer`` is the module that asks, for error messages.
     """
+    if (rank := current.rank) is not None:
+        return rank.reduce(values, "SUM", group, layer)
     size = dist.get_world_size(group)
     if values.device.type == "cpu" and size <= _SMALL_GROUP:
         # gloo's ring all-reduce takes twice the round trips, and for so few bytes they are all.
@@ -87,6 +128,8 @@ def all_reduce_host(values: Tensor, op: str = "SUM", group: ProcessGroup | None 
     """Reduce a tensor over ``group`` into a new CPU tensor."""
     if get_world_size(group) == 1:
         return values.to("cpu", copy=True)
+    if (rank := current.rank) is not None:
+        return rank.reduce(values.cpu(), op, group)
     group = host_group(group)
     values = values.to("cpu" if _takes_cpu_tensors(group) else "cuda", copy=True)
     dist.all_reduce(values, getattr(dist.ReduceOp, op), group)
@@ -96,6 +139,8 @@ def all_reduce_host(values: Tensor, op: str = "SUM", group: ProcessGroup | None 
 def all_gather_objects(value: T, group: ProcessGroup | None = None) -> list[T]:
     """Every rank's ``value``, in rank order."""
     values = [value] * get_world_size(group)
+    if len(values) > 1 and (rank := current.rank) is not None:
+        return rank.gather(value, group)
     if len(values) > 1:
         dist.all_gather_object(values, value, host_group(group))
     return values
@@ -103,6 +148,8 @@ def all_gather_objects(value: T, group: ProcessGroup | None = None) -> list[T]:
 
 def broadcast_object(value: T, source: int, group: ProcessGroup | None = None) -> T:
     """The ``value`` of the group's rank ``source``."""
+    if current.rank is not None:
+        return all_gather_objects(value, group)[source]
     box = [value]
     if get_world_size(group) > 1:
         source = source if group is None else dist.get_global_rank(group, source)

@@ -16,7 +16,9 @@ from .collectives import (
     get_rank,
     get_world_size,
     is_distributed,
+    quiet_gloo,
 )
+from .virtual.context import VirtualGroup, current
 
 Partition = list[tuple[int, ...]]
 
@@ -50,6 +52,8 @@ def new_sync_group(
             f"{partitions[0]} and rank {other} for {partitions[other]}. Pass the same arguments, "
             "naming all groups, on every rank."
         )
+    if current.rank is not None:
+        return _virtual_group(partition)
     if not is_distributed():
         return None
     if len(partition) == 1:
@@ -57,11 +61,21 @@ def new_sync_group(
     job = current_job()
     for members in partition:
         if members not in job.made:
-            group = dist.new_group(list(members), timeout=job.timeout)
+            with quiet_gloo():
+                group = dist.new_group(list(members), timeout=job.timeout)
             job.made.add(members)
             if get_rank() in members:
                 job.groups[members] = group
     return job.groups[next(members for members in partition if get_rank() in members)]
+
+
+def _virtual_group(partition: Partition) -> Any:
+    if len({len(members) == 1 for members in partition}) > 1:
+        raise InputError(
+            f"The groups {partition} leave some virtual ranks alone. Virtual ranks pause at the "
+            "same layers, so put all of them in groups of 2 or more, or each in its own."
+        )
+    return VirtualGroup(tuple(partition)) if len(partition) > 1 else None
 
 
 def ranks_by_machine(machine: object) -> list[list[int]]:
@@ -114,10 +128,15 @@ class GroupHandle:
     An unpickled handle looks its group up on first use, so loading runs no collective.
     """
 
-    def __init__(self, group: ProcessGroup | None = None) -> None:
+    _virtual: Any = None
+
+    def __init__(self, group: ProcessGroup | VirtualGroup | None = None) -> None:
         self.ranks: tuple[int, ...] | None = None  # None is the world, whatever its size
         self._group: ProcessGroup | None = None
         if group is None or group is dist.group.WORLD:
+            return
+        if isinstance(group, VirtualGroup):
+            self._virtual = group
             return
         if not isinstance(group, ProcessGroup):
             raise InputError(
@@ -129,6 +148,8 @@ class GroupHandle:
         current_job().groups.setdefault(self.ranks, group)
 
     def get(self) -> ProcessGroup | None:
+        if current.rank is not None:
+            return self._virtual
         if self.ranks is None or not is_distributed():
             return None
         if self._group is None:
@@ -145,4 +166,4 @@ class GroupHandle:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"ranks": self.ranks, "_group": None}
+        return {"ranks": self.ranks, "_group": None, "_virtual": self._virtual}

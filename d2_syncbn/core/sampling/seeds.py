@@ -5,6 +5,7 @@ import random
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,19 +35,29 @@ def seed_rng(seed: int, *, device: bool = False) -> None:
         torch.cuda.manual_seed(seed)
 
 
+def rng_state(*, device: bool = False) -> tuple[Any, ...]:
+    """The state of the generators that `seed_rng` seeds."""
+    cuda = torch.cuda.get_rng_state() if device and torch.cuda.is_initialized() else None
+    return random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda
+
+
+def set_rng_state(state: tuple[Any, ...]) -> None:
+    python, numpy, cpu, cuda = state
+    random.setstate(python)
+    np.random.set_state(numpy)
+    torch.set_rng_state(cpu)
+    if cuda is not None:
+        torch.cuda.set_rng_state(cuda)
+
+
 @contextmanager
 def preserved_rng(*, device: bool = False) -> Iterator[None]:
     """Put back on exit the generators that `seed_rng` seeds."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    cuda = torch.cuda.get_rng_state() if device and torch.cuda.is_initialized() else None
+    state = rng_state(device=device)
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        if cuda is not None:
-            torch.cuda.set_rng_state(cuda)
+        set_rng_state(state)
 
 
 @contextmanager

@@ -1,12 +1,10 @@
 """The PreciseBN hook, and hooks by name."""
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from detectron2.config import CfgNode, configurable
 from detectron2.engine import DefaultTrainer, HookBase, hooks
-from detectron2.utils.events import EventStorage
 from detectron2.utils.registry import Registry
 from torch import nn
 
@@ -15,10 +13,11 @@ from ...config import editable_copy, look_up
 from ...core.batch_norm.kinds import live_bn_layers
 from ...core.comm.collectives import failing_together
 from ...core.errors import InputError
-from ...core.precise_bn.estimator import PreciseBNReport, length_of, update_bn_stats
+from ...core.precise_bn.estimator import PreciseBNReport, length_of
 from ...core.sampling.seeds import derive_seed, preserved_rng, shared_seed
 from ...data.train_loader import TrainLoader, build_train_loader
-from ...modeling.bn_forward import choose_forward
+from ..recalibration import recalibrate
+from ..virtual_step import VirtualStep, check_loader
 from .audit import log_audit
 from .schedule import is_due
 
@@ -158,6 +157,8 @@ class DistributedPreciseBN(HookBase):
                         f"would see the old statistics; register_hooks appends. {_HOW_TO_PLACE}"
                     )
         self._prepare_loader()
+        if (step := self._step()) is not None:
+            check_loader(self._data_loader, step.rank_count, "PreciseBN's loader")
 
     def after_step(self) -> None:
         if not is_due(self.trainer.iter, self._period, self.trainer.max_iter):
@@ -175,10 +176,16 @@ class DistributedPreciseBN(HookBase):
             return PreciseBNReport()
         self._prepare_loader()
         try:
-            return recalibrate(self._model, self._batches(), self._num_iter)
+            count = getattr(self._data_loader, "virtual_ranks", 0)
+            return recalibrate(self._model, self._batches(), self._num_iter, count, self._step())
         finally:
             if isinstance(self._data_loader, TrainLoader):
                 self._data_loader.close()  # its workers would idle until the next pass
+
+    def _step(self) -> VirtualStep | None:
+        """The trainer's step, if that runs this hook's model on virtual ranks."""
+        step = getattr(self.trainer, "_trainer", None)
+        return step if isinstance(step, VirtualStep) and step.model is self._model else None
 
     def _batches(self) -> Iterable[Any]:
         loader = self._data_loader
@@ -199,16 +206,6 @@ class DistributedPreciseBN(HookBase):
         self._prepare_loader()
         if isinstance(self._data_loader, TrainLoader):
             self._data_loader.load_state_dict(state_dict["data_loader"])
-
-
-def recalibrate(model: nn.Module, batches: Iterable[Any], num_iter: int | None) -> PreciseBNReport:
-    """Run `update_bn_stats` on a detector, and log its report. Every rank must call this."""
-    progress = "tqdm" if sys.stderr.isatty() else None
-    logger.info("Running PreciseBN.")
-    with EventStorage():  # detectors log to it as they run; this one is thrown away
-        report = update_bn_stats(model, batches, num_iter, progress, forward=choose_forward(model))
-    logger.info(report)
-    return report
 
 
 @HOOK_REGISTRY.register()
