@@ -1,10 +1,12 @@
 """What the benchmarks share."""
 
 import argparse
+import ctypes
 import importlib
 import itertools
 import logging
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -82,6 +84,24 @@ def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int) -> 
             work()
             times[name].append(now() - start)
     return {name: Timing(values[1:]) for name, values in times.items()}
+
+
+def peak_mib(work: Callable[[], object], device: str) -> float:
+    """Above the level before ``work``. On the CPU this is resident memory, and needs Linux."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+    def high_water() -> float:
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = high_water()
+    work()
+    return high_water() - before
 
 
 def profiled(work: Callable[[], object]) -> str:

@@ -2,13 +2,10 @@
 
 import argparse
 import ctypes
-import re
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import torch
 from detectron2 import model_zoo
 from detectron2.config import CfgNode
 from detectron2.engine import hooks
@@ -21,28 +18,11 @@ from .common import (
     first_batches,
     interleaved,
     on_ranks,
+    peak_mib,
     profiled,
     show,
     voc_recipe,
 )
-
-
-def _peak_mib(work: Callable[[], object], device: str) -> float:
-    """Above the level before ``work``. On the CPU this is resident memory, and needs Linux."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return (torch.cuda.max_memory_allocated() - before) / 2**20
-
-    def high_water() -> float:
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = high_water()
-    work()
-    return high_water() - before
 
 
 def _passes(cfg: CfgNode) -> dict[str, Callable[[list[Any]], object]]:
@@ -68,7 +48,7 @@ def _memory(cfg: CfgNode) -> list[str]:
     for work in passes:
         work(batch)  # loads the kernels
     return [
-        " / ".join(f"{_peak_mib(partial(work, data), cfg.MODEL.DEVICE):.0f}" for work in passes)
+        " / ".join(f"{peak_mib(partial(work, data), cfg.MODEL.DEVICE):.0f}" for work in passes)
         for data in (batch, batch * 8)
     ]
 
