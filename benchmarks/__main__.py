@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 NAMES = ("sync_bn", "accuracy", "budget", "precise_bn", "train_step", "data", "evaluation")
-NAMES += ("parallel", "virtual", "recompute", "gpu_cost", "bccd", "elastic")
+NAMES += ("parallel", "virtual", "recompute", "gpu_cost", "bccd", "elastic", "demo_seeds")
 ON_REQUEST = ("soak", "gpu_layer", "gpu_recipe")
 
 

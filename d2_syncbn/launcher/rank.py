@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from ..compat import forget_groups, set_local_group
-from ..core.comm.collectives import current_job
+from ..core.comm.collectives import current_job, quiet_gloo
 from ..core.comm.groups import new_sync_group, ranks_by_machine
 from ..core.errors import InputError
 from .board import POLL_SECONDS, FailureBoard
@@ -179,13 +179,14 @@ def _join(task: Task, place: Place, store: dist.Store) -> None:
         # Where an old torch gives no UUID, NCCL reports a shared GPU in its first collective.
         if uuid := getattr(torch.cuda.get_device_properties(index), "uuid", None):
             claim_gpu(store, place.rank, str(uuid))
-    dist.init_process_group(
-        "nccl" if task.device == "cuda" else "gloo",
-        store=dist.PrefixStore("world", store),
-        rank=place.rank,
-        world_size=place.world_size,
-        timeout=task.timeout,
-    )
+    with nullcontext() if task.device == "cuda" else quiet_gloo():
+        dist.init_process_group(
+            "nccl" if task.device == "cuda" else "gloo",
+            store=dist.PrefixStore("world", store),
+            rank=place.rank,
+            world_size=place.world_size,
+            timeout=task.timeout,
+        )
     current_job().timeout = task.timeout
     set_local_group(new_sync_group(ranks=ranks_by_machine(place.machine)))
 

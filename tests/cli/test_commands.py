@@ -77,10 +77,14 @@ def test_check_data(shapes, tmp_path):
 
 def test_demo_on_a_given_folder(shapes, tmp_path):
     flags = ("--voc-root", shapes, "--iterations", 1, "--output-dir", tmp_path)
-    lines = Command("demo", *flags).finish().output.splitlines()
-    stock, ours = (line.split("|")[2:5] for line in lines if line.startswith("|") and "BN" in line)
-    assert int(stock[0].split()[0]) > 40 and float(stock[2]) > 1e-3
-    assert ours[0].strip() == "0 of 54" and float(ours[1]) == 0 and float(ours[2]) < 1e-5
+    output = Command("demo", *flags).finish().output
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in output.split("\n")]
+    rows = {row[0]: row[1:] for row in rows if row}
+    stock, ours = rows["detectron2's"], rows["ours"]
+    assert int(stock[0].split()[0]) > 40 and float(stock[1]) > 1e-3 and stock[2] != "0 of 5"
+    assert ours[0] == "0 of 54" and float(ours[1]) < 1e-5 and ours[2] == "0 of 5"
+    assert len(set(rows["0 (off)"][:2])) == 2 and len(set(rows["2"][:2])) == 1
+    assert len(output.splitlines()) < 22 and "\r" not in output and "Gloo" not in output
     assert (tmp_path / "layers.png").stat().st_size
 
 
