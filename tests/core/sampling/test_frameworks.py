@@ -36,23 +36,30 @@ def network():
 def _fit(rank, port, folder):
     namespace = {"__name__": "__main__"}
     exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)), namespace)
-    # As under torchrun, the sampler is built first, and Lightning then starts the process group.
+    # Lightning starts the process group, as under torchrun. So the first fit's sampler is built
+    # before there is one, and the second fit's after.
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
     place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2}
     place |= {"LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     place |= {"TORCHELASTIC_RUN_ID": "test", "TORCHELASTIC_USE_AGENT_STORE": True}
     os.environ.update({name: str(value) for name, value in place.items()})
-    dataset = Recording()
     options = {"accelerator": "cpu", "devices": 2, "max_epochs": 2, "default_root_dir": folder}
-    model = namespace["fit_with_lightning"](network(), dataset, barebones=True, **options)
-    return dataset.seen, model.state_dict()
+    results = []
+    for dataset in (Recording(), Recording()):
+        model = namespace["fit_with_lightning"](network(), dataset, barebones=True, **options)
+        results.append((dataset.seen, model.state_dict()))
+    return results
 
 
 @pytest.mark.skipif(not find_spec("lightning"), reason="needs lightning")
 def test_the_lightning_example_equals_one_process_on_every_item(tmp_path):
     agent = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
-    (first, state), (second, _) = run_ranks(2, _fit, agent.port, tmp_path)
+    for (first, state), (second, _) in zip(*run_ranks(2, _fit, agent.port, tmp_path)):
+        check_against_one_process(first, second, state)
+
+
+def check_against_one_process(first, second, state):
     order = torch.tensor([first, second]).T.flatten()
     epochs = order.view(2, -1).tolist()
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(24)) and epochs[0] != epochs[1]
