@@ -6,9 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import torch
-
-from ..core.comm.collectives import all_reduce_host
 from .failure import STOP_SIGNALS, Preempted
 
 
@@ -54,7 +51,3 @@ class StopRequest:
         if all_saved and self._requested:
             self._all_saved = False
             raise Preempted("Stopped by a signal. All training is saved; continue with --resume.")
-
-    def agreed(self) -> bool:
-        """Whether any rank was asked to stop. Every rank must call this."""
-        return bool(all_reduce_host(torch.tensor([float(self._requested)])))

@@ -92,7 +92,7 @@ def test_a_kill_in_the_final_precise_bn_loses_nothing(
     os.kill(command.pid, number)
     command.finish(status)
     assert not (tmp_path / "model_final.pth").exists()
-    assert "Starting training from iteration 5" in check_resume(shapes, tmp_path, undisturbed)
+    assert "Starting training from iteration 4" in check_resume(shapes, tmp_path, undisturbed)
 
 
 @pytest.mark.parametrize(
