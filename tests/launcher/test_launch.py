@@ -51,7 +51,8 @@ def in_pairs(shapes, tmp_path_factory):
     """What two machines of two ranks must give with Node groups."""
     folder = tmp_path_factory.mktemp("pairs")
     pairs = ("MODEL.SYNC_BN.GROUP", "Contiguous", "MODEL.SYNC_BN.GROUP_SIZE", 2)
-    assert "ranks=[0, 1]" in train_command(shapes, folder, *pairs, ranks=4).finish().output
+    train_command(shapes, folder, *pairs, ranks=4).finish()
+    assert "ranks=[0, 1]" in (folder / "log.txt").read_text()
     return saved(folder)
 
 
@@ -74,6 +75,7 @@ def test_two_machines(shapes, tmp_path, in_pairs):
     check_machines(tmp_path, in_pairs)
     for command in machines("--resume"):
         assert "Copy it to every machine" in command.finish(1).last_line
+        assert "Traceback" not in command.output
 
 
 def test_torchrun_on_two_machines(shapes, tmp_path, in_pairs):
