@@ -103,7 +103,10 @@ def _explain(error: Exception) -> str:
     if isinstance(error, yaml.reader.ReaderError):
         advice = "Save the file as UTF-8."
     elif isinstance(error, yaml.YAMLError):
-        advice = "Indent with spaces, and put a path that has backslashes in single quotes."
+        advice = (
+            "Fix the YAML there: use plain spaces, not tabs or no-break spaces, and put a path "
+            "that has backslashes in single quotes."
+        )
     elif isinstance(error, RecursionError):
         return "it refers to itself. Check its _BASE_."
     elif "Non-existent" in str(error):

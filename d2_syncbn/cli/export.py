@@ -103,10 +103,9 @@ def _load_as_stock(folder: Path, finished: FinishedRun) -> nn.Module:
     state = torch.load(folder / "model.pth", weights_only=True)["model"]
     if lacking := [k for k in model.state_dict() if k not in state and "num_batches" not in k]:
         raise InputError(f"The export has no value for {some(lacking)}, so nothing was written.")
-    # Only what this model has, since detectron2 warns of every other tensor.
-    torch.save(
-        {"model": {k: state[k] for k in model.state_dict() if k in state}}, folder / "model.pth"
-    )
+    stock = model.state_dict()  # with the keys and the layers' format versions that loading expects
+    stock.update({key: state[key] for key in stock if key in state})
+    torch.save({"model": stock}, folder / "model.pth")
     DetectionCheckpointer(model).load(str(folder / "model.pth"))
     return model.eval()
 

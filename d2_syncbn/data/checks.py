@@ -51,6 +51,8 @@ def dataset_checks(
                 checks.append(partial(_check_boxes, part, records, training))
                 if prepared is not None:
                     checks.append(partial(_check_needs, prepared.cfg, part, records, training))
+                if prepared is not None and not training:
+                    checks.append(partial(_check_pixel_classes, prepared.cfg, part))
         if class_count is not None:
             checks.append(partial(_check_class_count, name, *class_count))
         if prepared is not None and train and test and name == train[0]:
@@ -172,8 +174,14 @@ def _check_needs(cfg: CfgNode, name: str, records: Records, training: bool) -> N
             )
 
 
-def _check_class_count(name: str, key: str, count: int) -> None:
-    classes = MetadataCatalog.get(name).get("thing_classes")
+def _check_pixel_classes(cfg: CfgNode, name: str) -> None:
+    if cfg.MODEL.META_ARCHITECTURE in ("SemanticSegmentor", "PanopticFPN"):
+        count = cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES
+        _check_class_count(name, "MODEL.SEM_SEG_HEAD.NUM_CLASSES", count, "stuff_classes")
+
+
+def _check_class_count(name: str, key: str, count: int, field: str = "thing_classes") -> None:
+    classes = MetadataCatalog.get(name).get(field)
     if classes and len(classes) != count:
         raise InputError(
             f"{key} is {count}, and the data set {name!r} has {len(classes)} classes. Set it to "

@@ -62,6 +62,8 @@ def folder(tmp_path):
 def test_deeplab_trains_with_its_schedule_and_predicts(folder):
     imports = ("--import", "detectron2.projects.deeplab", "--import", folder / "my_parts.py")
     config = ("--config-file", folder / "deeplab.yaml", "OUTPUT_DIR", folder / "run")
+    too_many = Command("train", *imports, *config, "MODEL.SEM_SEG_HEAD.NUM_CLASSES", 19)
+    assert "has 2 classes" in too_many.finish(1).last_line
     Command("train", *imports, "--num-gpus", 2, *config).finish()
     results = metrics(folder / "run")
     assert results["lr"] == pytest.approx(0.01 * (1 / 3) ** 0.9) and results["sem_seg/pACC"] > 0

@@ -93,7 +93,8 @@ def _index(
     by_id: dict[Any, Entry] = {}
     for number, image in enumerate(images, 1):
         try:
-            if not isinstance(image.get("file_name"), str) or "\0" in image["file_name"]:
+            if not isinstance(image.get("file_name"), str) or not image["file_name"].strip("\0 "):
+                by_id[identifier(image, "id")] = image  # its annotations are not at fault
                 raise InputError('it has no "file_name". Add it.')
             if by_id.setdefault(identifier(image, "id"), image) is not image:
                 raise InputError(f"another image has its id, {brief(image['id'])}. Renumber one.")

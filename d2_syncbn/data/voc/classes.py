@@ -20,7 +20,9 @@ class AnnotationCache:
         self._parsed: dict[str, tuple[tuple[int, int], VOCAnnotation]] = {}
         self.spellings: Counter[str] = Counter()  # of the entire folder, once its classes are found
 
-    def read(self, path: Path) -> VOCAnnotation:
+    def read(self, path: Path, *, keep: bool = False) -> VOCAnnotation:
+        if not (keep or self._parsed):
+            return read_annotation(path)
         try:
             status = path.stat()
         except OSError:
@@ -40,7 +42,7 @@ def find_class_names(
     files = VOCFolder(dirname, split).all_annotation_files()
     for path in with_progress(files, f"Finding the classes of {dirname}"):
         with suppress(InputError):  # `read_voc` reports the broken files of a split in use
-            cache.spellings.update(obj.name for obj in cache.read(path).objects)
+            cache.spellings.update(obj.name for obj in cache.read(path, keep=True).objects)
     commonest: dict[str, str] = {}
     for name, _ in cache.spellings.most_common():
         commonest.setdefault(fold(name), name)

@@ -14,7 +14,11 @@ _USUAL_SPLITS = ("train", "trainval", "valid", "val", "test")
 
 
 def _subfolder(parent: Path, *names: str) -> Path | None:
-    found = {child.name.lower(): child for child in sorted(parent.iterdir()) if child.is_dir()}
+    try:
+        children = sorted(child.name for child in os.scandir(parent) if child.is_dir())
+    except OSError as error:
+        raise InputError(f"{parent} cannot be listed ({error.strerror}). Check it.") from None
+    found = {name.lower(): parent / name for name in children}
     return next((found[name.lower()] for name in names if name.lower() in found), None)
 
 

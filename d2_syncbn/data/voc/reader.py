@@ -32,7 +32,7 @@ def read_voc(
     classes = ClassIndex(class_names)
     reader = _Reader(folder, classes, cache, findings)
     if folder.is_entire_folder and split != "all":
-        findings.note(f"no split files, so {split!r} is the whole folder", folder.root)
+        findings.note(f"no split files, so {split!r} is the entire folder", folder.root)
     ids, dicts = folder.ids(), []
     for image_id in with_progress(ids, f"Reading split {split!r}"):
         if ids[image_id] > 1:
