@@ -10,7 +10,8 @@ from .moments import Moments, is_channels_last, values_per_channel
 from .portable import Local, Portable, Running, Statistics
 
 # These fix the order of every sum, so they must not depend on the GPU.
-_TILE = {"BLOCK_C": 64, "BLOCK_P": 64, "num_warps": 8}
+_NCHW_TILE = {"RUN": 64, "BLOCK_C": 4, "BLOCK_P": 512}
+_CHANNELS_LAST_TILE = {"RUN": 1, "BLOCK_C": 64, "BLOCK_P": 32}
 _PARTS_TILE = {"BLOCK_C": 8, "BLOCK_P": 128}
 _PROGRAMS = 1024  # in the first stage of a sum
 _CHANNEL_BLOCK = 1024  # of a kernel that is one program
@@ -23,7 +24,8 @@ def _cdiv(a: int, b: int) -> int:
 class _Tiling(NamedTuple):
     """How the kernels cut up one shape of activation."""
 
-    sizes: tuple[int, int, int, bool]  # samples, channels, width, and whether channels come last
+    sizes: tuple[int, int, int]  # samples, channels and width
+    tile: dict[str, int]
     blocks: int  # of channels
     tiles: int  # in each block
     steps: int  # tiles that one program sums
@@ -33,15 +35,13 @@ class _Tiling(NamedTuple):
 @lru_cache(maxsize=1024)
 def _tiling(shape: torch.Size, channels_last: bool) -> _Tiling:
     samples, channels, width = shape[0], shape[1], shape[2:].numel()
+    tile = _NCHW_TILE
     if channels_last or width == 1:
-        samples, width, channels_last = samples * width, 1, True
-        tiles = _cdiv(samples, _TILE["BLOCK_P"])
-    else:
-        tiles = samples * _cdiv(width, _TILE["BLOCK_P"])
-    blocks = _cdiv(channels, _TILE["BLOCK_C"])
-    steps = max(1, _cdiv(tiles * blocks, _PROGRAMS))
-    sizes = (samples, channels, width, channels_last)
-    return _Tiling(sizes, blocks, tiles, steps, _cdiv(tiles, steps))
+        samples, width, tile = samples * width, 1, _CHANNELS_LAST_TILE
+    tiles = _cdiv(samples * _cdiv(width, tile["RUN"]), tile["BLOCK_P"] // tile["RUN"])
+    blocks = _cdiv(channels, tile["BLOCK_C"])
+    steps = max(2, _cdiv(tiles * blocks, _PROGRAMS))
+    return _Tiling((samples, channels, width), tile, blocks, tiles, steps, _cdiv(tiles, steps))
 
 
 def _tiled(x: Tensor) -> tuple[Tensor, _Tiling]:
@@ -85,7 +85,7 @@ class Fused(Portable):
             for size in (t.parts * 2 * channels, channels, channels, 2 * channels + 2)
         )
         args: tuple[Any, ...] = (x, parts, t.tiles, t.steps, *t.sizes)
-        _launch(self._kernels.sum_powers, t.blocks * t.parts, *args, **_TILE)
+        _launch(self._kernels.sum_powers, t.blocks * t.parts, *args, **t.tile)
         programs = _cdiv(channels, _PARTS_TILE["BLOCK_C"])
         args = (parts, mean, var, message, t.parts, count, weight, channels)
         _launch(self._kernels.write_message, programs, *args, **_PARTS_TILE)
@@ -114,7 +114,7 @@ class Fused(Portable):
         x, t = _tiled(x)
         y = torch.empty_like(x)
         args = (x, y, stats.mean, stats.var, _dense(weight), _dense(bias), eps, *t.sizes)
-        _launch(self._kernels.normalize, t.blocks * t.tiles, *args, **_TILE)
+        _launch(self._kernels.normalize, t.blocks * t.tiles, *args, **t.tile)
         return y
 
     def gradient_sums(
@@ -124,7 +124,7 @@ class Fused(Portable):
         channels = x.shape[1]
         parts = stats.mean.new_empty(t.parts * 2 * channels)
         args: tuple[Any, ...] = (grad, x, stats.mean, parts, t.tiles, t.steps, *t.sizes)
-        _launch(self._kernels.sum_gradients, t.blocks * t.parts, *args, **_TILE)
+        _launch(self._kernels.sum_gradients, t.blocks * t.parts, *args, **t.tile)
         like = stats.mean if weight is None else weight
         results = like.new_empty(channels), like.new_empty(channels), parts.new_empty(2, channels)
         programs = _cdiv(channels, _PARTS_TILE["BLOCK_C"])
@@ -144,7 +144,7 @@ class Fused(Portable):
         grad, x, t = _tiled_with(grad, x)
         result = torch.empty_like(x)
         args = (grad, x, result, *stats, _dense(weight), sums, eps, *t.sizes)
-        _launch(self._kernels.input_gradient, t.blocks * t.tiles, *args, **_TILE)
+        _launch(self._kernels.input_gradient, t.blocks * t.tiles, *args, **t.tile)
         return result
 
     def accumulate(self, total: Moments, dropped: Tensor, local: Local) -> None:

@@ -1,8 +1,9 @@
 """Triton kernels for the steps of `portable.Portable`. Only `fused.Fused` launches them.
 
-An activation is read as (samples, channels, width), where channels_last has a width of 1. It is
-cut into tiles of BLOCK_C channels by BLOCK_P positions, and offsets are 64-bit. Sums take two
-stages in a fixed order, with no atomic adds, so the same input gives the same bits.
+An activation is read as (samples, channels, width), where channels_last has a width of 1. The
+width is padded to whole runs of RUN adjacent values, and a tile holds BLOCK_P / RUN consecutive
+runs of BLOCK_C channels. Offsets are 64-bit. Sums take two stages in a fixed order, with no atomic
+adds, so the same input gives the same bits.
 
 Of the sizes that vary with the image, Triton specialises only on whether 16 divides the width.
 """
@@ -20,21 +21,28 @@ def _place(channels, BLOCK_C: tl.constexpr):
 
 
 @triton.jit
-def _tile(tile, c, samples, channels, width, CHANNELS_LAST: tl.constexpr, BLOCK_P: tl.constexpr):
-    """A tile's offsets, its mask, and its number of positions."""
+def _tile(tile, c, samples, channels, width, RUN: tl.constexpr, BLOCK_P: tl.constexpr):
+    """A tile's offsets and its mask."""
     lanes = tl.arange(0, BLOCK_P)
-    if CHANNELS_LAST:
-        start = tile.to(tl.int64) * BLOCK_P
-        left = samples - start
-        offsets = (start + lanes[None, :]) * channels + c[:, None]
+    if RUN == 1:
+        sample = tile.to(tl.int64) * BLOCK_P + lanes
+        offsets, inside = (sample * channels)[None, :] + c[:, None], sample < samples
     else:
-        per_sample = tl.cdiv(width, BLOCK_P)
-        start = (tile % per_sample).to(tl.int64) * BLOCK_P
-        left = width - start
-        rows = (tile // per_sample).to(tl.int64) * channels + c
-        offsets = (rows * width + start)[:, None] + lanes[None, :]
-    mask = (c < channels)[:, None] & (lanes < left)[None, :]
-    return offsets, mask, tl.minimum(left, BLOCK_P).to(tl.float32)
+        run, per_sample = tile * (BLOCK_P // RUN) + lanes // RUN, tl.cdiv(width, RUN)
+        sample = run // per_sample
+        column = (run - sample * per_sample).to(tl.int64) * RUN + lanes % RUN
+        start = sample.to(tl.int64) * channels * width + column
+        offsets = start[None, :] + (c.to(tl.int64) * width)[:, None]
+        inside = (sample < samples) & (column < width)
+    return offsets, (c < channels)[:, None] & inside[None, :]
+
+
+@triton.jit
+def _values_before(tile, samples, width, RUN: tl.constexpr, BLOCK_P: tl.constexpr):
+    """The number of a channel's values in the tiles before this one."""
+    runs, per_sample = tile.to(tl.int64) * (BLOCK_P // RUN), tl.cdiv(width, RUN)
+    before = runs // per_sample * width + runs % per_sample * RUN
+    return tl.minimum(before, samples.to(tl.int64) * width)
 
 
 @triton.jit
@@ -65,7 +73,7 @@ def _add_parts(parts, num_parts, c, channels, BLOCK_C: tl.constexpr, BLOCK_P: tl
 
 @triton.jit
 def _invstd(var, c, channels, eps):
-    return 1 / tl.sqrt_rn(_load(var, c, c < channels) + tl.cast(eps, tl.float32))
+    return tl.rsqrt(_load(var, c, c < channels) + tl.cast(eps, tl.float32))
 
 
 @triton.jit
@@ -82,7 +90,7 @@ def _not_finite(mean, var):
 @triton.jit(do_not_specialize=["samples", "tiles", "steps"])
 def sum_powers(
     x, parts, tiles, steps, samples, channels, width,
-    CHANNELS_LAST: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
+    RUN: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
 ):  # fmt: skip
     """Sum x and x^2 over ``steps`` tiles.
 
@@ -90,19 +98,19 @@ def sum_powers(
     """
     c, part = _place(channels, BLOCK_C)
     first = part * steps
-    offsets, mask, count = _tile(first, c, samples, channels, width, CHANNELS_LAST, BLOCK_P)
+    before = _values_before(first, samples, width, RUN, BLOCK_P)
+    in_first = _values_before(first + 1, samples, width, RUN, BLOCK_P) - before
+    n = (_values_before(first + steps, samples, width, RUN, BLOCK_P) - before).to(tl.float64)
+    offsets, mask = _tile(first, c, samples, channels, width, RUN, BLOCK_P)
     values = _load(x, offsets, mask)
-    centre = tl.sum(values, 1) / count
+    centre = tl.sum(values, 1) / in_first.to(tl.float32)
     linear = tl.where(mask, values - centre[:, None], 0.0)
     square = linear * linear
-    n = count.to(tl.float64)
     for step in range(1, tl.minimum(steps, tiles - first)):
-        tile = first + step
-        offsets, mask, count = _tile(tile, c, samples, channels, width, CHANNELS_LAST, BLOCK_P)
+        offsets, mask = _tile(first + step, c, samples, channels, width, RUN, BLOCK_P)
         deviation = tl.where(mask, _load(x, offsets, mask) - centre[:, None], 0.0)
         linear += deviation
         square += deviation * deviation
-        n += count
     shift, total = centre.to(tl.float64), tl.sum(linear, 1).to(tl.float64)
     squares = tl.sum(square, 1).to(tl.float64) + shift * (2 * total + n * shift)
     _store_parts(parts, part, c, channels, total + n * shift, squares)
@@ -179,10 +187,10 @@ def finish(
 @triton.jit(do_not_specialize=["samples"])
 def normalize(
     x, y, mean, var, weight, bias, eps, samples, channels, width,
-    CHANNELS_LAST: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
+    RUN: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
 ):  # fmt: skip
     c, tile = _place(channels, BLOCK_C)
-    offsets, mask, _ = _tile(tile, c, samples, channels, width, CHANNELS_LAST, BLOCK_P)
+    offsets, mask = _tile(tile, c, samples, channels, width, RUN, BLOCK_P)
     values = _load(x, offsets, mask)
     scale = _invstd(var, c, channels, eps)
     if weight is not None:
@@ -196,7 +204,7 @@ def normalize(
 @triton.jit(do_not_specialize=["samples", "tiles", "steps"])
 def sum_gradients(
     grad, x, mean, parts, tiles, steps, samples, channels, width,
-    CHANNELS_LAST: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
+    RUN: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
 ):  # fmt: skip
     """Sum grad * (x - mean) and grad over ``steps`` tiles."""
     c, part = _place(channels, BLOCK_C)
@@ -205,7 +213,7 @@ def sum_gradients(
     product = tl.zeros([BLOCK_C, BLOCK_P], tl.float32)
     plain = tl.zeros([BLOCK_C, BLOCK_P], tl.float32)
     for step in range(0, tl.minimum(steps, tiles - first)):
-        offsets, mask, _n = _tile(first + step, c, samples, channels, width, CHANNELS_LAST, BLOCK_P)
+        offsets, mask = _tile(first + step, c, samples, channels, width, RUN, BLOCK_P)
         g = _load(grad, offsets, mask)
         product += g * (_load(x, offsets, mask) - centre)
         plain += g
@@ -230,10 +238,10 @@ def write_gradients(
 @triton.jit(do_not_specialize=["samples"])
 def input_gradient(
     grad, x, result, mean, var, share, weight, sums, eps, samples, channels, width,
-    CHANNELS_LAST: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
+    RUN: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
 ):  # fmt: skip
     c, tile = _place(channels, BLOCK_C)
-    offsets, mask, _ = _tile(tile, c, samples, channels, width, CHANNELS_LAST, BLOCK_P)
+    offsets, mask = _tile(tile, c, samples, channels, width, RUN, BLOCK_P)
     g, values = _load(grad, offsets, mask), _load(x, offsets, mask)
     invstd, each = _invstd(var, c, channels, eps), tl.load(share).to(tl.float32)
     slope = _load(sums, c, c < channels) * each * invstd

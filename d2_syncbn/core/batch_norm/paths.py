@@ -83,10 +83,10 @@ def checked(path: Portable, device: torch.device, dtype: torch.dtype) -> Portabl
     """``path`` if it runs and agrees with the portable path, and otherwise the fallback."""
     generator = torch.Generator().manual_seed(0)
     # Each of these is compiled separately: a width that 16 divides, another, and channels_last.
-    cases = [(width, torch.contiguous_format) for width in (16, 9)] + [(9, torch.channels_last)]
+    cases = [(width, torch.contiguous_format) for width in (16, 15)] + [(3, torch.channels_last)]
     try:
         for width, layout in cases:
-            data = torch.randn(2, 2, 80, 9, width, generator=generator, device="cpu") * 2 + 1
+            data = torch.randn(2, 9, 80, 5, width, generator=generator, device="cpu") * 2 + 1
             x, grad = (part.to(device, dtype, memory_format=layout) for part in data)
             for ours, expected in zip(_every_step(path, x, grad), _every_step(FALLBACK, x, grad)):
                 error = max(1e-4, 4 * torch.finfo(expected.dtype).eps)
