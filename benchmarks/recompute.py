@@ -117,7 +117,7 @@ def _step_times(cfg: CfgNode) -> dict[str, Timing]:
         return step
 
     with EventStorage():
-        return interleaved({"off": stepper(False), "on": stepper(True)}, rounds=7)
+        return interleaved({"off": stepper(False), "on": stepper(True)}, rounds=5)
 
 
 def _hosting(memory: _Memory, ranks: int) -> str:

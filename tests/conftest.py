@@ -1,5 +1,6 @@
 import logging
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,13 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 torch.set_num_threads(1)
 
+if find_spec("detectron2") is None:
+    collect_ignore = [path for path in Path(__file__).parent.iterdir() if path.name != "core"]
+
+
+def pytest_report_header():
+    return [] if find_spec("detectron2") else "detectron2 is not installed, so only tests/core runs"
+
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
@@ -19,7 +27,7 @@ def device(request):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+        pytest.skip("needs a GPU, and D2_SYNCBN_PYTHON set to a Python whose torch has CUDA")
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -29,7 +30,9 @@ def _backend(device, rank, world):
     return "nccl" if torch.cuda.device_count() >= world else "gloo"
 
 
-def _rank_main(function, rank, world, folder, args, device):
+def _rank_main(function, rank, world, folder, args, device, filters):
+    warnings.resetwarnings()
+    warnings.filters.extend(filters)  # so that pytest's -W reaches the ranks
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     try:
@@ -50,8 +53,9 @@ def run_ranks(world, function, *args, timeout=180, device="cpu"):
     With ``device="cuda"``, each rank's current device is its own GPU if there are enough.
     """
     with tempfile.TemporaryDirectory() as folder:
+        shared = (world, folder, args, device, warnings.filters)
         processes = [
-            CONTEXT.Process(target=_rank_main, args=(function, rank, world, folder, args, device))
+            CONTEXT.Process(target=_rank_main, args=(function, rank, *shared))
             for rank in range(world)
         ]
         results, deadline = {}, time.monotonic() + timeout

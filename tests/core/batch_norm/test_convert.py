@@ -114,6 +114,7 @@ def test_the_norm_inside_detectron2s_conv_reverts_to_batch_norm_2d():
     assert type(revert_sync_batchnorm(conv).norm) is nn.BatchNorm2d
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_a_reverted_model_scripts_and_exports():
     model, x = convert_sync_batchnorm(net()), torch.randn(5, 3, 2, 2)
     model(x)

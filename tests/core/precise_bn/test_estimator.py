@@ -254,10 +254,10 @@ def test_only_rank_0_shows_progress():
 
 def _audit(rank):
     model = net()
-    same = audit_bn(model)
+    same, wrapped = audit_bn(model), DistributedDataParallel(model)
     model[4].running_var[2] = 4 + rank
     model[4].running_mean[2] = rank
-    return same, audit_bn(DistributedDataParallel(model, broadcast_buffers=False))
+    return same, audit_bn(wrapped)
 
 
 def test_audit_names_the_layers_and_their_spread():
