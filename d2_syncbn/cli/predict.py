@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
     counts = f" {drawn} of {len(scores)} detections are drawn, by --threshold {args.threshold}."
     print(
         f"Wrote {len(entries)} images and predictions.json to {output}, from "
-        f"{finished.checkpoint}.{counts if scores else ''}"
+        f"{finished.checkpoint}.{counts if 'detections' in entries[0] else ''}"
     )
 
 
