@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed.fsdp
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, ResNet
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
@@ -15,10 +14,12 @@ from detectron2.modeling.backbone.resnet import BasicStem, BottleneckBlock
 
 from d2_syncbn import SyncBNTrainer, register_voc
 from d2_syncbn.cli.common import load_config
+from d2_syncbn.compat import fully_shard
+from d2_syncbn.core.errors import problems_of
 
 ROOT = Path(__file__).parents[1]
 needs_fsdp = pytest.mark.skipif(
-    not hasattr(torch.distributed.fsdp, "fully_shard"), reason="this torch has no fully_shard"
+    bool(problems_of([fully_shard])), reason="this torch is too old for FSDP"
 )
 
 

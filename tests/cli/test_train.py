@@ -166,14 +166,19 @@ dataloader.evaluator.output_dir = "${{train.output_dir}}/inference/test"
 """
 
 
-@pytest.mark.parametrize("mode", ["DDP", pytest.param("FSDP", marks=needs_fsdp)])
-def test_a_lazy_config_trains_resumes_and_evaluates(shapes, tmp_path, mode):
+@pytest.fixture
+def lazy(shapes, tmp_path):
     recipe = str(ROOT / "configs/pascal_voc_R_50_C4_24k.py")
     (tmp_path / "tiny.py").write_text(LAZY.format(data=str(shapes), recipe=recipe))
+    return tmp_path / "tiny.py"
+
+
+@pytest.mark.parametrize("mode", ["DDP", pytest.param("FSDP", marks=needs_fsdp)])
+def test_a_lazy_config_trains_resumes_and_evaluates(lazy, tmp_path, mode):
 
     def run(*flags):
         options = (f"train.output_dir={tmp_path}", f"train.parallel={mode}")
-        config = ("--config-file", tmp_path / "tiny.py", "--num-gpus", 2)
+        config = ("--config-file", lazy, "--num-gpus", 2)
         return Command("train", *config, *flags, *options).finish().output
 
     assert "BN audit: 0 of 26" in run()
@@ -186,3 +191,31 @@ def test_a_lazy_config_trains_resumes_and_evaluates(shapes, tmp_path, mode):
     assert detections(tmp_path / "eval_1") == detections(tmp_path)
     assert any(detections(tmp_path).values())
     assert metrics(tmp_path / "eval_1")["bbox/AP50"] == metrics(tmp_path)["bbox/AP50"]
+
+
+def test_a_lazy_config_on_virtual_ranks_and_its_recalibration(lazy, tmp_path):
+    options = ["train.virtual_ranks=4", "train.sync_group.group_size=2", "train.max_iter=1"]
+    options += ["train.rank_invariant=False", "dataloader.evaluator=null"]
+    for ranks in (1, 3):
+        folder, config = tmp_path / str(ranks), ("--config-file", lazy)
+        config += ("--num-gpus", ranks)
+        Command("train", *config, *options, f"train.output_dir={folder}").finish()
+        files = ("--checkpoint", folder / "model_final.pth", "--output", folder / "new.pth")
+        Command("recalibrate", *config, *files, "--exact", *options).finish()
+    one, three = ([saved(tmp_path / n, f) for f in ("model_final.pth", "new.pth")] for n in "13")
+    assert identical(one, three) and not identical(one[0]["model"], one[1]["model"])
+
+
+@pytest.mark.parametrize(
+    "word, cause",
+    [
+        ("train.max_iter=0", "train.max_iter is 0"),
+        ("dataloader.train.total_batch_size=3", "dataloader.train.total_batch_size is 3"),
+        ("model.roi_heads.num_classes=5", "Set it to 3"),
+        ("model.backbone.stages.depth=51", "model.backbone.stages.depth (51)"),
+    ],
+)
+def test_a_lazy_config_gets_the_same_checks(lazy, tmp_path, word, cause):
+    config = ("--config-file", lazy, "--num-gpus", 2)
+    command = Command("train", *config, f"train.output_dir={tmp_path}", word).finish(1)
+    assert cause in command.last_line and "Traceback" not in command.output
