@@ -57,8 +57,14 @@ def _tiled_with(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor, _Tiling]:
     return grad if dense is x else grad.contiguous(), dense, tiling
 
 
-def _dense(parameter: Tensor | None) -> Tensor | None:
-    return parameter if parameter is None else parameter.contiguous()
+def _vector(values: Tensor | None, channels: int) -> Tensor | None:
+    """A layer's per-channel tensor, made safe for kernels, which check no bounds."""
+    if values is not None and values.numel() != channels:
+        raise RuntimeError(
+            f"The input has {channels} channels, but a tensor of the layer has {values.numel()} "
+            "elements. Give its weight, bias and running statistics one for each channel."
+        )
+    return values if values is None else values.contiguous()
 
 
 def _launch(kernel: Any, programs: int, *args: Any, **options: int) -> None:
@@ -98,12 +104,13 @@ class Fused(Portable):
     def finish(
         self, local: Local, sums: Tensor | None, dtype: torch.dtype, running: Running | None
     ) -> Statistics:
-        if running and not (running.mean.is_contiguous() and running.var.is_contiguous()):
-            return super().finish(local, sums, dtype, running)
+        channels = local.mean.numel()
+        if running and any(_vector(buffer, channels) is not buffer for buffer in running[:2]):
+            return super().finish(local, sums, dtype, running)  # strided buffers
         mean, var = (torch.empty_like(local.mean, dtype=dtype) for _ in range(2))
         stats = Statistics(mean, var, local.mean.new_empty(()))
         sums = local.message if sums is None else sums
-        args = (sums, local.mean, local.var, *stats, local.values, local.weight, mean.numel())
+        args = (sums, local.mean, local.var, *stats, local.values, local.weight, channels)
         tracking = running or (None, None, None, None, False)
         _launch(self._kernels.finish, 1, *args, *tracking, BLOCK=_CHANNEL_BLOCK)
         return stats
@@ -113,7 +120,8 @@ class Fused(Portable):
     ) -> Tensor:
         x, t = _tiled(x)
         y = torch.empty_like(x)
-        args = (x, y, stats.mean, stats.var, _dense(weight), _dense(bias), eps, *t.sizes)
+        affine = _vector(weight, x.shape[1]), _vector(bias, x.shape[1])
+        args = (x, y, stats.mean, stats.var, *affine, eps, *t.sizes)
         _launch(self._kernels.normalize, t.blocks * t.tiles, *args, **t.tile)
         return y
 
@@ -142,11 +150,13 @@ class Fused(Portable):
         sums: Tensor,
     ) -> Tensor:
         grad, x, t = _tiled_with(grad, x)
-        result = torch.empty_like(x)
-        args = (grad, x, result, *stats, _dense(weight), sums, eps, *t.sizes)
+        result, weight = torch.empty_like(x), _vector(weight, x.shape[1])
+        args = (grad, x, result, *stats, weight, sums.contiguous(), eps, *t.sizes)
         _launch(self._kernels.input_gradient, t.blocks * t.tiles, *args, **t.tile)
         return result
 
     def accumulate(self, total: Moments, dropped: Tensor, local: Local) -> None:
-        args = (*total, dropped, local.mean, local.var, local.values, local.mean.numel())
+        channels = local.mean.numel()
+        _vector(total.mean, channels)
+        args = (*total, dropped, local.mean, local.var, local.values, channels)
         _launch(self._kernels.accumulate, 1, *args, BLOCK=_CHANNEL_BLOCK)

@@ -143,6 +143,14 @@ def test_a_long_sum_with_a_large_mean_stays_accurate(device, layout):
     assert_close(layer.running_var.cpu().double(), var, atol=0, rtol=5e-5)
 
 
+@pytest.mark.parametrize("name", ["weight", "bias", "running_mean", "running_var"])
+def test_a_tensor_of_the_wrong_size_is_refused(device, name):
+    layer = SyncBatchNorm(4).to(device)
+    getattr(layer, name).data = torch.ones(3, device=device)
+    with pytest.raises(RuntimeError, match=r"4.*3|3.*4"):
+        layer(torch.randn(2, 4, 3, 3, device=device))
+
+
 def _non_finite(rank, device):
     layers = [SyncBatchNorm(4), SyncBatchNorm(4, process_group=new_sync_group(1))]
     x = uneven(rank)[0].float()
