@@ -24,7 +24,7 @@ def _step(layer, x, grad):
 
 
 def _batch(shape, dtype=torch.float32, layout=torch.contiguous_format):
-    return [(torch.randn(shape) + 1).to("cuda", dtype, memory_format=layout) for _ in range(2)]
+    return [(torch.randn(shape) + mean).to("cuda", dtype, memory_format=layout) for mean in (1, 0)]
 
 
 def _beside_torch(rank):
