@@ -45,7 +45,6 @@ def _measure(cfg: CfgNode) -> list[str]:
     with EventStorage():
         for _ in range(7):
             start = now()
-            step.optimizer.zero_grad()
             step.forward_and_backward(batch)
             step.update_weights()
             times.append(now() - start)

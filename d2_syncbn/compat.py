@@ -28,7 +28,7 @@ def get_logger(module: str) -> logging.Logger:
 
 
 def silence_iopath() -> None:
-    """iopath 0.1.9's telemetry fails at the first file that is opened, and logs a traceback."""
+    """Turn off iopath's telemetry, which in 0.1.9 logs a traceback at the first opened file."""
     for manager in (PathManager, g_pathmgr):
         if hasattr(manager, "set_logging"):
             manager.set_logging(False)
@@ -51,7 +51,7 @@ def get_local_group() -> ProcessGroup | None:
 
 
 def set_local_group(group: ProcessGroup | None) -> None:
-    """0.6 has no function for this, and main's takes only machines of equal size."""
+    """Tell detectron2 which ranks share this machine. Version 0.6 has no function for that."""
     comm._LOCAL_PROCESS_GROUP = group
 
 

@@ -23,7 +23,7 @@ def download(folder: Path) -> list[Path]:
 
 
 def unpack(archive: Path, root: Path) -> None:
-    """Write the files under VOCdevkit/VOC20xx to root/VOC20xx. Each appears whole or not at all."""
+    """Write the files under VOCdevkit/VOC20xx to root/VOC20xx. No partial file is ever left."""
     count = 0
     with tarfile.open(archive) as tar, tempfile.TemporaryDirectory(dir=root) as scratch:
         for member in tar:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode, instantiate
-from detectron2.data import DatasetMapper
 from detectron2.evaluation.testing import flatten_results_dict
 from tabulate import tabulate
 
@@ -17,6 +16,7 @@ from ..core.batch_norm.kinds import live_bn_layers, running_stats
 from ..core.batch_norm.moments import distance
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.errors import InputError
+from ..data.mappers import build_train_mapper
 from ..data.samplers import PaddedTrainingSampler, aspect_ratio_groups
 from ..data.train_loader import TrainLoader, training_dicts
 from ..engine.assembly import seed_run
@@ -52,6 +52,8 @@ def _configure(args: argparse.Namespace) -> Any:
         if not args.evaluate:
             changes["dataloader.evaluator"] = None
     else:
+        if args.evaluate or not args.dataset:
+            cfg = kind._divide_data(cfg)
         changes["DATASETS.TRAIN"] = tuple(args.dataset or cfg.DATASETS.TRAIN)
         changes["DATASETS.TEST"] = cfg.DATASETS.TEST if args.evaluate else ()
         changes["DATALOADER.FILTER_EMPTY_ANNOTATIONS"] = False  # another domain may have no labels
@@ -67,7 +69,7 @@ def _configure(args: argparse.Namespace) -> Any:
 def _data(cfg: Any) -> tuple[TrainLoader, int]:
     """A plain shuffle of the training set, and the config's budget in batches."""
     if isinstance(cfg, CfgNode):
-        dicts, mapper = training_dicts(cfg), DatasetMapper(cfg, True)
+        dicts, mapper = training_dicts(cfg), build_train_mapper(cfg)
         classes = min(cfg.MODEL.ROI_HEADS.NUM_CLASSES, cfg.MODEL.RETINANET.NUM_CLASSES)
         size, workers = cfg.SOLVER.IMS_PER_BATCH, cfg.DATALOADER.NUM_WORKERS
         grouped, batches = cfg.DATALOADER.ASPECT_RATIO_GROUPING, cfg.TEST.PRECISE_BN.NUM_ITER

@@ -1,4 +1,4 @@
-"""Errors that the user can mend, and the pieces of their messages."""
+"""Errors that the user can fix, and the pieces of their messages."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -11,11 +11,11 @@ class InputError(ValueError):
 
 
 class PeerError(RuntimeError):
-    """The echo of another rank's error."""
+    """Raised on the other ranks when one rank has failed."""
 
 
 class PeerInputError(InputError, PeerError):
-    """The echo of another rank's `InputError`."""
+    """Raised on the other ranks when one rank has raised an `InputError`."""
 
 
 def problems_of(checks: Iterable[Check]) -> list[str]:

@@ -153,6 +153,20 @@ def prepare_dataset(cfg: CfgNode, name: str) -> Prepared:
     return Prepared(name, name, cfg)
 
 
+def with_holdout_parts(cfg: CfgNode) -> CfgNode:
+    """A copy whose DATASETS names the two parts of each set that DATASETS.HOLDOUT divides.
+
+    Any loader or evaluator that reads those names, not only ours, then gets its own part.
+    """
+    new = editable_copy(cfg)
+    names = new.DATASETS
+    both = set(names.TRAIN) & set(names.TEST) if names.HOLDOUT else ()
+    parts = {name: prepare_dataset(cfg, name) for name in both}
+    names.TRAIN = tuple(parts[name].train if name in parts else name for name in names.TRAIN)
+    names.TEST = tuple(parts[name].test if name in parts else name for name in names.TEST)
+    return new
+
+
 def _register(name: str, voc: CfgNode, image_root: str) -> None:
     is_coco = is_coco_path(name)
     settings = image_root if is_coco else voc

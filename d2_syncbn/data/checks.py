@@ -138,9 +138,10 @@ def _check_boxes(name: str, records: Records, training: bool) -> None:
             else "Check that its annotation files are in place; `d2-syncbn check-data` shows what "
             "was found."
         )
-        raise InputError(
-            f"The data set {name!r} has no boxes, so there is nothing to {use}. {advice}"
-        )
+        text = f"The data set {name!r} has no boxes, so there is nothing to {use}. {advice}"
+        if training or not isinstance(_entry(name), VOCEntry):
+            raise InputError(text)
+        logger.warning(text)  # as for VOC2012's test set, the submission files are still of use
 
 
 def _check_needs(cfg: CfgNode, name: str, records: Records, training: bool) -> None:

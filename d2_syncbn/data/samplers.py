@@ -1,4 +1,4 @@
-"""The endless training stream, and samplers by name."""
+"""The endless training sampler, and the registry behind DATALOADER.SAMPLER_TRAIN."""
 
 import bisect
 import itertools
@@ -186,7 +186,7 @@ class PaddedTrainingSampler(Sampler[int]):
         return indices[torch.randperm(len(indices), generator=generator)].numpy()
 
     def _batches(self, order: np.ndarray) -> np.ndarray:
-        """One row per batch, in the order in which they fill. Padding ends the last row."""
+        """Cut an epoch into batches, one in each row. The padding is at the end of the last."""
         size = self.total_batch_size
         labels = np.zeros(len(order)) if self._group_ids is None else self._group_ids[order]
         full, leftovers = [], []

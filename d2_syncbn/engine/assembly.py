@@ -66,10 +66,9 @@ class Trainer(Loop):
         run_checks([*self._all_checks(cfg, training=True), *_more_checks])
         self.settings = settings = Settings.of(cfg)
         self._folder = RunFolder(settings.output_dir)
-        self._folder.lock()
         self._owns_folder = False
         self.seed, self.max_iter = seed_run(settings.seed), settings.max_iter
-        self.cfg = cfg = with_value(cfg, settings.key("seed"), self.seed)
+        self.cfg = cfg = self._divide_data(with_value(cfg, settings.key("seed"), self.seed))
 
         self._trainer = self._build_step(cfg)
         with blaming_config("the schedule", cfg, "lr_" if settings.is_lazy else "SOLVER"):
@@ -88,6 +87,11 @@ class Trainer(Loop):
     @classmethod
     def _config_checks(cls, cfg: Any, *, training: bool) -> list[Check]:
         raise NotImplementedError
+
+    @classmethod
+    def _divide_data(cls, cfg: Any) -> Any:
+        """``cfg`` with the names of its training and held-out parts. A LazyConfig has them."""
+        return cfg
 
     @classmethod
     def _class_names(cls, cfg: Any) -> Sequence[str] | None:
@@ -215,7 +219,9 @@ class Trainer(Loop):
         if self._owns_folder:
             return weights
         self._owns_folder = True
-        if self.start_iter == 0 and (earlier := self._folder.set_aside_earlier_run(also)):
+        own = [f"{saved.name}.pth" for saved in self.checkpointer.saved_directly]
+        own += ["last_checkpoint"] if own else []
+        if self.start_iter == 0 and (earlier := self._folder.set_aside_earlier_run(also, own)):
             moved = earlier / os.path.basename(weights)
             weights = str(moved) if moved.is_file() and not os.path.exists(weights) else weights
         self._folder.record_config(self._given_cfg)

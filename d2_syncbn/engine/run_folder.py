@@ -65,17 +65,16 @@ class RunFolder:
         self._path = Path(folder)
         self._owner = is_local(folder) and get_rank() == 0
         self._lock: IO[bytes] | None = None
-        # Noted now, so that what this run saves before it trains is not taken for an earlier one's.
-        self._earlier = self._files_of_a_run() if self._owner else []
 
-    def _files_of_a_run(self) -> list[Path]:
+    def _files_of_a_run(self, own: Sequence[str]) -> list[Path]:
         files = [
             path
             for path in self._path.glob("*.pth")
             if _CHECKPOINT_NAME.fullmatch(path.name) or progress_of(path, trusted=False)
         ]
         others = (self._path / "last_checkpoint", self._path / _METRICS)
-        return files + [path for path in others if path.is_file() and path.stat().st_size]
+        files += [path for path in others if path.is_file() and path.stat().st_size]
+        return [path for path in files if path.name not in own]
 
     def lock(self) -> None:
         """Refuse to go on if another process trains here. The lock ends with this process."""
@@ -106,24 +105,23 @@ class RunFolder:
             self._lock.close()
             self._lock = None
 
-    def set_aside_earlier_run(self, also: Sequence[str] = ()) -> Path | None:
+    def set_aside_earlier_run(self, also: Sequence[str], own: Sequence[str]) -> Path | None:
         """Move an earlier run's files into a subfolder, and return it if there was such a run.
 
         Args:
             also: patterns of more files that belong to a run.
+            own: the names of files that this run has already written.
         """
         target = None
         with failing_together():
-            if self._owner:
-                target = self._move_results(also)
+            if self._owner and (earlier := self._files_of_a_run(own)):
+                target = self._move(earlier, also)
         return all_gather_objects(target)[0]
 
-    def _move_results(self, also: Sequence[str]) -> Path | None:
-        if not self._earlier:
-            return None
+    def _move(self, earlier: list[Path], also: Sequence[str]) -> Path:
         target = new_subfolder(self._path, "earlier_run")
         others = [path for pattern in (*_RESULTS, *also) for path in self._path.glob(pattern)]
-        for path in filter(Path.exists, [*self._earlier, *others]):
+        for path in (*earlier, *others):
             if path.name == _METRICS:  # not renamed, since a writer of the new run may have it open
                 shutil.copy2(path, target)
                 os.truncate(path, 0)

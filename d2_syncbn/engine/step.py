@@ -62,7 +62,6 @@ class Step(SimpleTrainer):
         start = time.perf_counter()
         batch = next(self._data_loader_iter)
         data_time = time.perf_counter() - start
-        self.optimizer.zero_grad()
         reports = self.forward_and_backward(batch)
         # This raises on every rank if the step went wrong on one, before the weights change.
         scalars = mean_over_ranks(reports, self.rank_count, data_time, self.iter)
@@ -73,6 +72,7 @@ class Step(SimpleTrainer):
         """Fill the gradients, and report on each rank that this process runs."""
         with LayerCalls(self.module) as calls:
             losses = self.forward(self.model, batch)
+        self.optimizer.zero_grad()
         self.scaled_total(losses).backward()
         return {get_rank(): StepReport(losses, calls.names, calls.groups)}
 

@@ -6,13 +6,15 @@ from typing import Any
 from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
 from detectron2.engine import DefaultTrainer, HookBase
-from detectron2.evaluation import DatasetEvaluator, verify_results
+from detectron2.evaluation import DatasetEvaluator, PascalVOCDetectionEvaluator, verify_results
 from torch import nn
 
 from ..compat import get_logger
 from ..config import editable_copy
 from ..core.comm.collectives import get_rank, get_world_size
 from ..core.errors import Check, InputError
+from ..data.catalog import with_holdout_parts
+from ..data.holdout import without_part
 from ..data.test_loader import build_test_loader
 from ..data.train_loader import build_train_loader
 from ..evaluation.build import build_evaluator
@@ -56,6 +58,12 @@ class SyncBNTrainer(Trainer, DefaultTrainer):
         # A subclass with a loader of its own may not use the catalog's names at all.
         data, evaluators = (not cls._overrides(f"build_{n}") for n in ("train_loader", "evaluator"))
         return yaml_checks(cfg, training=training, data=data, evaluators=evaluators)
+
+    @classmethod
+    def _divide_data(cls, cfg: CfgNode) -> CfgNode:
+        cfg = with_holdout_parts(cfg)
+        cfg.freeze()
+        return cfg
 
     @classmethod
     def _class_names(cls, cfg: CfgNode) -> Sequence[str] | None:
@@ -103,11 +111,11 @@ class SyncBNTrainer(Trainer, DefaultTrainer):
     @classmethod
     def test(cls, cfg: CfgNode, model: nn.Module, evaluators: Any = None) -> dict[str, Any]:
         """Evaluate on DATASETS.TEST. The loader's padding reaches no evaluator."""
-        names = cfg.DATASETS.TEST
+        names = cls._divide_data(cfg).DATASETS.TEST
         evaluators = [evaluators] if isinstance(evaluators, DatasetEvaluator) else evaluators
         if evaluators is not None and len(evaluators) != len(names):
             raise InputError(f"Got {len(evaluators)} evaluators for {names}. Give one for each.")
-        results: dict[str, Any] = {name: {} for name in names}
+        results: dict[str, Any] = {without_part(name): {} for name in names}
         for number, name in enumerate(names):
             logger.info(f"Evaluating on {name}.")
             loader = cls.build_test_loader(cfg, name)
@@ -116,5 +124,10 @@ class SyncBNTrainer(Trainer, DefaultTrainer):
             except NotImplementedError:
                 logger.warning(f"build_evaluator has no evaluator for {name}, so it is skipped.")
                 continue
-            results[name] = run_evaluation(model, loader, evaluator)
-        return results[names[0]] if len(names) == 1 else results
+            if name != without_part(name) and isinstance(evaluator, PascalVOCDetectionEvaluator):
+                raise InputError(
+                    f"detectron2's VOC evaluator would score {name!r} against the entire split. "
+                    "Use d2_syncbn's VOCEvaluator with DATASETS.HOLDOUT."
+                )
+            results[without_part(name)] = run_evaluation(model, loader, evaluator)
+        return next(iter(results.values())) if len(names) == 1 else results

@@ -57,5 +57,6 @@ class VirtualStep(Step):
             reports[get_rank()] = StepReport({name: loss.detach() for name, loss in losses.items()})
             return self.scaled_total(losses)
 
+        self.optimizer.zero_grad()
         self._ranks.backward(loss_fn, batch.shares(), seed=self._seed)
         return dict(sorted(reports.items()))

@@ -1,4 +1,4 @@
-"""The cheapest forward that gives every BN layer of a detector its usual input."""
+"""Running only as much of a detector as PreciseBN needs to reach all its BN layers."""
 
 from typing import Any
 

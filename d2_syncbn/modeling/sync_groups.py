@@ -1,4 +1,4 @@
-"""SyncBN groups by name."""
+"""The registry behind MODEL.SYNC_BN.GROUP, which says which ranks pool their statistics."""
 
 import socket
 from collections import Counter

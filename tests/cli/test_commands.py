@@ -10,6 +10,8 @@ from commands import Command
 from detectors import ROOT, saved, tiny_config, tiny_options, train
 from reference import identical, worst_error
 
+from d2_syncbn import build_train_loader
+
 
 @pytest.fixture(scope="module")
 def checkpoint(shapes, tmp_path_factory):
@@ -57,6 +59,13 @@ def test_recalibrate_on_another_domain_without_labels(shapes, checkpoint, tmp_pa
         in recalibrate(images, checkpoint, tmp_path / "new.pth", *flags).finish().output
     )
     assert worst_error(bn_statistics(checkpoint), bn_statistics(tmp_path / "new.pth")) > 0.1
+
+
+def test_recalibrate_leaves_out_the_held_out_images(shapes, checkpoint, tmp_path):
+    options = ("DATASETS.TEST", ("trainval",), "DATASETS.HOLDOUT", 0.4)
+    count = build_train_loader(tiny_config(shapes, "", *options)).num_images
+    command = recalibrate(shapes, checkpoint, tmp_path / "new.pth", "--exact", overrides=options)
+    assert count < 10 and f"from {count} images" in command.finish().output
 
 
 def test_recalibrate_refuses_its_own_input_and_a_wrong_config(shapes, checkpoint, tmp_path):

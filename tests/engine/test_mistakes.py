@@ -8,6 +8,8 @@ import torch
 import torchvision
 from commands import train_command
 from detectors import QuietTrainer, tiny_config
+from detectron2.data import get_detection_dataset_dicts
+from detectron2.evaluation import PascalVOCDetectionEvaluator
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, GeneralizedRCNN
 from ranks import error_of, run_ranks
 from torch import nn
@@ -135,3 +137,21 @@ def _branching(rank, data, output):
 def test_ranks_in_different_layers_are_named_before_the_optimizer_steps(shapes, tmp_path):
     for error, stepped in run_ranks(2, _branching, shapes, tmp_path):
         assert "'branches.a' where rank 1 called 'branches.b'" in error and not stepped
+
+
+def test_a_subclasss_own_loader_and_evaluator_get_the_parts_of_a_held_out_set(shapes, tmp_path):
+    class Trainer(QuietTrainer):
+        @classmethod
+        def build_train_loader(cls, cfg):
+            return get_detection_dataset_dicts(cfg.DATASETS.TRAIN)
+
+        @classmethod
+        def build_evaluator(cls, cfg, name):
+            return PascalVOCDetectionEvaluator(name)
+
+    cfg = tiny_config(shapes, tmp_path, "DATASETS.TEST", ("trainval",), "DATASETS.HOLDOUT", 0.4)
+    trainer = Trainer(cfg)
+    held_out = [batch[0]["image_id"] for batch in trainer.build_test_loader(cfg, "trainval")]
+    trained = [record["image_id"] for record in trainer.data_loader]
+    assert held_out and sorted(trained + held_out) == [f"trainval_{n:04d}" for n in range(10)]
+    assert "against the entire split" in error_of(trainer.test, cfg, trainer.model)

@@ -53,6 +53,16 @@ def test_a_new_run_sets_the_earlier_one_aside_and_can_start_from_it(shapes, fold
     assert weights == str(folder / "earlier_run_1/model_final.pth")
 
 
+def test_a_script_sets_an_earlier_run_aside_only_when_it_trains(shapes, folder):
+    before, trainer = contents(folder), QuietTrainer(tiny_config(shapes, folder, *NO_TEST))
+    trainer.resume_or_load(resume=False)
+    assert contents(folder) == before
+    trainer.checkpointer.save("model_initial")
+    trainer.train()
+    assert sorted(p.name for p in folder.glob("*.pth")) == ["model_final.pth", "model_initial.pth"]
+    assert saved(folder / "earlier_run_1")["iteration"] == 2 and saved(folder)["iteration"] == 1
+
+
 def test_an_evaluation_and_a_refused_run_replace_nothing(shapes, folder):
     before = contents(folder)
     for words in (("SOLVER.MAX_ITER", 0), ("MODEL.WEIGHTS", folder / "config.yaml")):

@@ -147,6 +147,9 @@ class GroupHandle:
         self._group = group
         current_job().groups.setdefault(self.ranks, group)
 
+    def is_world(self) -> bool:
+        return self._virtual is None and get_world_size(self.get()) == get_world_size()
+
     def get(self) -> ProcessGroup | None:
         if current.rank is not None:
             return self._virtual

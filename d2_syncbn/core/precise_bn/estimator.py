@@ -150,7 +150,9 @@ class _Team:
     def run_batches(
         self, batches: Iterator[Any], run: Callable[[Any, bool], None], *, collective: bool
     ) -> None:
-        """Ranks exchange a few flags before each batch, to hear of errors and of who has run out.
+        """Call ``run(batch, counts)`` for each batch, until all ranks have run out.
+
+        Before each batch the ranks exchange flags that say who has failed and who has data left.
 
         If the forward is ``collective``, a rank without a batch borrows one, with no weight. An
         error inside such a forward is raised at once and on its own rank only, because the others
@@ -178,6 +180,7 @@ class _Team:
                 error = failure
 
     def _lend(self, batch: Any, lender: int) -> Any:
+        """This rank's batch, or if it has none a copy of the lender's."""
         with comm.failing_together(self.group):
             lent = comm.to_bytes(batch) if comm.get_rank(self.group) == lender else b""
         lent = comm.broadcast_object(lent, lender, self.group)

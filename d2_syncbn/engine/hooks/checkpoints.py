@@ -3,8 +3,10 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import torch
 from detectron2.engine import HookBase, hooks
 
 from ...compat import get_logger
@@ -14,6 +16,8 @@ from ..checkpoint import SafeCheckpointer, SaveRequest
 from .schedule import evaluation_is_due, is_due
 
 logger = get_logger(__name__)
+
+_BEST = "model_best"
 
 
 class SaveCheckpoints(hooks.PeriodicCheckpointer):
@@ -48,6 +52,16 @@ class KeepBest(HookBase):
         self._metric, self._key = metric, key
         self._best: dict[str, Any] = {}
 
+    def before_train(self) -> None:
+        """A run's last evaluation follows its last checkpoint, so only model_best.pth knows it."""
+        checkpointer = self._checkpointer
+        if self.trainer.start_iter and checkpointer.save_to_disk and checkpointer.exists(_BEST):
+            with suppress(Exception):  # such as a file that another hook wrote
+                path = checkpointer.path_manager.get_local_path(checkpointer.path_of(_BEST))
+                saved = torch.load(path, "cpu", mmap=True, weights_only=True)["trainer"]
+                if saved["iteration"] < self.trainer.start_iter:
+                    self.load_state_dict(saved["hooks"][type(self).__qualname__])
+
     def after_step(self) -> None:
         if evaluation_is_due(self.trainer.iter, self._period, self.trainer.max_iter):
             self._compare(self.trainer.iter)
@@ -60,7 +74,7 @@ class KeepBest(HookBase):
             value = self._latest() if get_rank() == 0 else math.nan
         if value > self._best.get("value", -math.inf):
             self._best = {"metric": self._metric, "value": value, "iteration": iteration}
-            self._checkpointer.requests.append(SaveRequest("model_best", resume_from=False))
+            self._checkpointer.requests.append(SaveRequest(_BEST, resume_from=False))
             logger.info(f"{self._metric} is {value:.2f}, the best so far.")
 
     def _latest(self) -> float:

@@ -1,4 +1,4 @@
-"""The PreciseBN hook, and hooks by name."""
+"""The PreciseBN hook, and the registry behind TEST.PRECISE_BN.NAME."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Refusing, by name, what cannot be rank-invariant."""
+"""Finding the config keys and modules that would keep a step from being rank-invariant."""
 
 from detectron2.config import CfgNode
 from detectron2.modeling.proposal_generator import StandardRPNHead
@@ -12,7 +12,6 @@ from torch import nn
 from ...compat import stock_sampler_names
 from ...core.batch_norm.kinds import BatchNorm, has_base
 from ...core.batch_norm.layer import SyncBatchNorm
-from ...core.comm.collectives import get_world_size
 from ...core.errors import InputError, some
 from .parts import TWINS
 
@@ -71,10 +70,7 @@ def check_invariant_model(model: nn.Module) -> None:
     if local := [
         name
         for name, m in modules.items()
-        if isinstance(m, BatchNorm)
-        and not (
-            isinstance(m, SyncBatchNorm) and get_world_size(m.process_group) == get_world_size()
-        )
+        if isinstance(m, BatchNorm) and not (isinstance(m, SyncBatchNorm) and m._group.is_world())
     ]:
         problems.append(
             f"{some(local, 3)} are local BN layers, or sync over a subgroup. Set their NORM key to "

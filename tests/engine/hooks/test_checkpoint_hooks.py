@@ -10,7 +10,9 @@ OPTIONS += ("SOLVER.CHECKPOINT_PERIOD", 1, "SOLVER.MAX_ITER", 5, "SOLVER.MAX_CHE
 def _run(rank, data, output, scores, *overrides):
     class Trainer(QuietTrainer):
         def test(self, cfg, model):
-            score = scores[min(self.iter, 4)]  # which raises if the list ends, to stop the run
+            score = scores[
+                min(self.iter, self.max_iter - 1)
+            ]  # which raises if the list ends, to stop the run
             return {"bbox": {"AP": score}} if rank == 0 else {}
 
     return error_of(train, tiny_config(data, output, *OPTIONS, *overrides), True, Trainer)
@@ -32,6 +34,8 @@ def test_the_last_evaluation_can_be_the_best(shapes, tmp_path):
     assert _run(0, shapes, tmp_path, [1, 2, 1, 1, 3], 0) == "no error"
     assert identical(saved(tmp_path, "model_best.pth")["model"], saved(tmp_path)["model"])
     assert len(list(tmp_path.glob("model_0*.pth"))) == 5
+    assert _run(0, shapes, tmp_path, [1, 2, 1, 1, 3, 2.5], 0, "SOLVER.MAX_ITER", 6) == "no error"
+    assert saved(tmp_path, "model_best.pth")["iteration"] == 4
 
 
 def test_an_unknown_metric_is_named_with_those_that_exist(shapes, tmp_path):
