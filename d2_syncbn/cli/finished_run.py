@@ -21,6 +21,7 @@ from ..data.mappers import build_test_mapper
 from ..engine.checkpoint import newest_intact_checkpoint
 from ..engine.lazy import dataset_names
 from ..engine.settings import Settings, get_value, with_value
+from ..engine.state import saved_class_names
 from ..engine.weights import load_weights
 from ..extensions import import_extensions
 from .common import device_type, load_config
@@ -70,7 +71,7 @@ def open_run(args: argparse.Namespace, device: str | None) -> FinishedRun:
         raise InputError("The run's model needs precomputed proposals. Train one with an RPN.")
     model = kind._build_checked_model(cfg).eval()
     rest = load_weights(model, str(checkpoint), "--checkpoint", complete=True)
-    saved = rest.get("trainer", {}).get("d2_syncbn", {}).get("class_names")
+    saved = saved_class_names(rest)
     return FinishedRun(cfg, model, checkpoint, *_names(cfg, model, saved))
 
 

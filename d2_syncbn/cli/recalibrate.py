@@ -24,11 +24,12 @@ from ..engine.checkpoint import write_atomically
 from ..engine.preflight import run_checks
 from ..engine.recalibration import recalibrate
 from ..engine.settings import Settings, get_value, with_value
+from ..engine.state import check_class_order, saved_class_names
 from ..engine.weights import check_weights, load_weights
 from .common import launch_command, load_config
 from .logs import RunLog
 from .plot import plot_layers
-from .train import check_test_set, trainer_class
+from .train import check_test_set, evaluation_folder, trainer_class
 
 _LAYERS_SHOWN = 10
 
@@ -105,7 +106,14 @@ def _main(args: argparse.Namespace) -> None:
     rest = load_weights(model, args.checkpoint, "--checkpoint", complete=True)
     rest = {k: v for k, v in rest.items() if k not in ("matching_heuristics", "__author__")}
     old = {name: (m.clone(), v.clone()) for name, (m, v) in running_stats(model).items()}
-    results = {"before": kind.test(cfg, model)} if args.evaluate else {}
+    results = {}
+    if args.evaluate:
+        check_class_order(
+            saved_class_names(rest), kind._class_names(cfg, "test"), "Cannot evaluate"
+        )
+        settings = Settings.of(cfg)
+        cfg = with_value(cfg, settings.key("output_dir"), evaluation_folder(settings.output_dir))
+        results["before"] = kind.test(cfg, model)
 
     budget = args.num_images or batches * loader.sampler.total_batch_size
     budget = loader.num_images if args.exact or budget < 0 else budget

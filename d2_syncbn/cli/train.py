@@ -18,11 +18,12 @@ from ..compat import get_logger
 from ..core.comm.collectives import broadcast_object, failing_together, get_rank
 from ..core.errors import Check, InputError
 from ..engine.assembly import Trainer
-from ..engine.checkpoint import SafeCheckpointer
+from ..engine.checkpoint import SafeCheckpointer, checkpoints_in
 from ..engine.lazy import LazyTrainer
 from ..engine.preflight import run_checks
 from ..engine.run_folder import is_local, new_subfolder
 from ..engine.settings import Settings, get_value, with_value
+from ..engine.state import check_class_order, saved_class_names
 from ..engine.trainer import SyncBNTrainer
 from ..engine.weights import check_weights, load_weights
 from .common import find_config, launch_command, load_config
@@ -67,11 +68,13 @@ def _evaluate(cfg: Any, args: argparse.Namespace, log: RunLog) -> None:
     checks = kind._all_checks(cfg, training=False) + _weights_checks(settings, args)
     run_checks([*checks, partial(check_test_set, cfg, "--eval-only")])
     model = kind._build_checked_model(cfg)
-    newest = args.resume and SafeCheckpointer(model, settings.output_dir).find_resume_file()
+    finder = SafeCheckpointer(model, settings.output_dir)
+    newest = args.resume and finder.find_resume_file(settings.checkpoint_prefix)
     weights = newest or settings.weights
     rest = load_weights(model, weights, settings.key("weights"), complete=True)
+    check_class_order(saved_class_names(rest), kind._class_names(cfg, "test"), "Cannot evaluate")
 
-    folder = _evaluation_folder(settings.output_dir)
+    folder = evaluation_folder(settings.output_dir)
     cfg, given = (with_value(c, settings.key("output_dir"), folder) for c in (cfg, given))
     _record(with_value(given, settings.key("weights"), weights), args, log)
     results = kind.test(cfg, model)
@@ -98,14 +101,14 @@ def _weights_checks(settings: Settings, args: argparse.Namespace) -> list[Check]
     if args.resume and (
         not is_local(settings.output_dir)
         or os.path.exists(folder / "last_checkpoint")
-        or any(folder.glob("model_*.pth"))
+        or checkpoints_in(folder, settings.checkpoint_prefix)
     ):
         return []
     key = settings.key("weights")
     return [partial(check_weights, settings.weights, key, required=args.eval_only)]
 
 
-def _evaluation_folder(folder: str) -> str:
+def evaluation_folder(folder: str) -> str:
     """OUTPUT_DIR, or a new subfolder of it if an evaluation would replace anything there."""
     used = (*_OWN_FILES, "metrics.json", "inference", "last_checkpoint", ".lock")
     with failing_together():

@@ -7,12 +7,13 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from detectron2.data import MetadataCatalog
 from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, default_writers, hooks
 from detectron2.utils.events import EventWriter
 from detectron2.utils.logger import setup_logger
 from torch import nn
 
-from ..compat import get_logger, period_of
+from ..compat import get_logger, period_of, registered_hooks
 from ..core.batch_norm.debug import debug_sync_batchnorm
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.errors import Check, InputError
@@ -94,8 +95,14 @@ class Trainer(Loop):
         return cfg
 
     @classmethod
-    def _class_names(cls, cfg: Any) -> Sequence[str] | None:
+    def _dataset_names(cls, cfg: Any, use: str) -> Sequence[str]:
+        """The catalog names of the "train" or the "test" sets."""
         raise NotImplementedError
+
+    @classmethod
+    def _class_names(cls, cfg: Any, use: str = "train") -> Sequence[str] | None:
+        names = cls._dataset_names(cfg, use)
+        return MetadataCatalog.get(names[0]).get("thing_classes") if names else None
 
     def _build_precise_bn_hook(self) -> HookBase | None:
         raise NotImplementedError
@@ -106,8 +113,12 @@ class Trainer(Loop):
         return [*shared, *cls._config_checks(cfg, training=training)]
 
     @classmethod
-    def _build_checked_model(cls, cfg: Any) -> nn.Module:
-        """Build the model, with the kernels that the config asks for."""
+    def _build_checked_model(cls, cfg: Any, build: Any = None) -> nn.Module:
+        """Build the model, with the kernels that the config asks for.
+
+        Args:
+            build: a trainer's ``build_model``, which a subclass may have made an instance method.
+        """
         settings = Settings.of(cfg)
         if settings.deterministic:
             use_deterministic_kernels()
@@ -118,18 +129,18 @@ class Trainer(Loop):
         ):
             torch.set_num_threads(1)  # a convolution's bits depend on it, and it on the processes
         with blaming_config("the model", cfg, "model" if settings.is_lazy else "MODEL"):
-            model = cls._build_converted_model(cfg)
+            model = cls._convert_model(cfg, (build or cls.build_model)(cfg))
         if settings.deterministic:
             make_deterministic(model)
         return model
 
     @classmethod
-    def _build_converted_model(cls, cfg: Any) -> nn.Module:
-        return cls.build_model(cfg)
+    def _convert_model(cls, cfg: Any, model: nn.Module) -> nn.Module:
+        return model
 
     def _build_step(self, cfg: Any) -> Step:
         settings, count = self.settings, self.settings.virtual_ranks
-        model = self._build_checked_model(cfg)
+        model = self._build_checked_model(cfg, self.build_model)
         if settings.recompute:
             recompute_blocks(model)
         if settings.sync_bn_debug and not count:  # virtual ranks always make that check
@@ -150,11 +161,6 @@ class Trainer(Loop):
         if precise_bn is not None:
             listed.append(precise_bn)
             if not isinstance(precise_bn, DistributedPreciseBN):
-                if settings.virtual_ranks:
-                    raise InputError(
-                        f"The hook {type(precise_bn).__name__} sees processes, not virtual ranks. "
-                        "Use DistributedPreciseBN."
-                    )
                 listed.append(AuditBN(period_of(precise_bn, settings.eval_period)))
         listed += [
             SaveCheckpoints(
@@ -189,7 +195,9 @@ class Trainer(Loop):
 
     def restore(self, weights: str, *, resume: bool) -> None:
         """As `resume_or_load`, with other weights than the config's."""
-        path = self.checkpointer.find_resume_file() if resume else None
+        path = (
+            self.checkpointer.find_resume_file(self.settings.checkpoint_prefix) if resume else None
+        )
         if path is None:
             load_weights(self.model, weights, self.settings.key("weights"), complete=False)
             return
@@ -218,6 +226,7 @@ class Trainer(Loop):
         weights = self.settings.weights
         if self._owns_folder:
             return weights
+        self._check_precise_bn_hooks()
         self._owns_folder = True
         own = [f"{saved.name}.pth" for saved in self.checkpointer.saved_directly]
         own += ["last_checkpoint"] if own else []
@@ -226,6 +235,18 @@ class Trainer(Loop):
             weights = str(moved) if moved.is_file() and not os.path.exists(weights) else weights
         self._folder.record_config(self._given_cfg)
         return weights
+
+    def _check_precise_bn_hooks(self) -> None:
+        """A run that these hooks would refuse must not move an earlier one."""
+        for hook in registered_hooks(self):
+            is_precise_bn = hook is self._saver.precise_bn or isinstance(hook, hooks.PreciseBN)
+            if isinstance(hook, DistributedPreciseBN):
+                hook._check_set_up()
+            elif is_precise_bn and self.settings.virtual_ranks:
+                raise InputError(
+                    f"The hook {type(hook).__name__} sees processes, not virtual ranks. Use "
+                    "DistributedPreciseBN."
+                )
 
     def run(self) -> None:
         """Train to the end, as the only run in OUTPUT_DIR."""

@@ -83,7 +83,11 @@ def progress_of(path: Path, *, trusted: bool = True) -> tuple[bool, int] | None:
     return None
 
 
-def newest_intact_checkpoint(folder: Path) -> Path | None:
+def checkpoints_in(folder: Path, prefix: str) -> list[Path]:
+    return sorted(p for p in folder.glob("*.pth") if p.name.startswith(("model_", f"{prefix}_")))
+
+
+def newest_intact_checkpoint(folder: Path, prefix: str = "model") -> Path | None:
     """The file that last_checkpoint names, or failing that the most advanced intact one.
 
     A file that a hook saved in the middle of an iteration is taken only if there is no other.
@@ -92,7 +96,7 @@ def newest_intact_checkpoint(folder: Path) -> Path | None:
     name = pointer.read_text("utf-8-sig", "replace").strip("\0\r\n ") if pointer.exists() else ""
     named = [folder / name] if name else []
     damaged, intact = [], []
-    for path in dict.fromkeys([*named, *sorted(folder.glob("model_*.pth"))]):
+    for path in dict.fromkeys([*named, *checkpoints_in(folder, prefix)]):
         if reason := damage_of(path):
             logger.warning(f"Skipping the damaged checkpoint {path}: {reason}")
             damaged.append(path.name)
@@ -100,10 +104,10 @@ def newest_intact_checkpoint(folder: Path) -> Path | None:
         progress = progress_of(path)
         if path in named and (progress is None or progress[0]):
             return path
-        if progress is None and path.stem[6:].isdigit():
+        if progress is None and path.stem.rpartition("_")[2].isdigit():
             return path  # loading it says why it cannot be read, where skipping it would lose work
         if progress is not None:
-            intact.append((progress, path.name == "model_final.pth", path.stat().st_mtime, path))
+            intact.append((progress, path.stem == f"{prefix}_final", path.stat().st_mtime, path))
     if intact:
         return max(intact)[-1]
     if damaged or pointer.exists():
@@ -195,13 +199,13 @@ class SafeCheckpointer(DetectionCheckpointer):
         with self.path_manager.open(path, "wb") as file:
             write(file)
 
-    def find_resume_file(self) -> str | None:
+    def find_resume_file(self, prefix: str = "model") -> str | None:
         """Rank 0's choice of a checkpoint to resume from. Every rank must call this."""
         if "://" in self.save_dir:
             return self.get_checkpoint_file() if self.has_checkpoint() else None
         folder, found = Path(self.save_dir), None
         with failing_together():
-            if get_rank() == 0 and (path := newest_intact_checkpoint(folder)):
+            if get_rank() == 0 and (path := newest_intact_checkpoint(folder, prefix)):
                 found = os.path.relpath(path, folder), path.stat().st_size
         found = all_gather_objects(found)[0]
         if found is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from detectron2.config import instantiate
-from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data import DatasetCatalog
 from detectron2.engine import HookBase
 from detectron2.solver import LRMultiplier
 from detectron2.utils.registry import locate
@@ -100,9 +100,8 @@ class LazyTrainer(Trainer):
         )
 
     @classmethod
-    def _class_names(cls, cfg: DictConfig) -> Sequence[str] | None:
-        names = dataset_names(cfg, "train")
-        return MetadataCatalog.get(names[0]).get("thing_classes") if names else None
+    def _dataset_names(cls, cfg: DictConfig, use: str) -> Sequence[str]:
+        return dataset_names(cfg, use)
 
     @classmethod
     def build_model(cls, cfg: DictConfig) -> nn.Module:

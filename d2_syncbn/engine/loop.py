@@ -70,10 +70,9 @@ class Loop(TrainerBase):
                 self._close_writers()
                 raise
             self.iter = self.max_iter
-            saver.after_training()
             self._reseed("hooks")
-            self.after_train()
-            saver.write_requested()
+            with saver.after_training():
+                self.after_train()
 
     def run_step(self) -> None:
         self._trainer.iter = self.iter

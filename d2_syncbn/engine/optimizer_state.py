@@ -17,15 +17,26 @@ def _configured(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "lr")}
 
 
+def _schedule_options(scheduler: Any) -> dict[str, Any]:
+    """What a scheduler keeps of the config. Most put it in their state dict, beside their place."""
+    plain = int | float | str | list | tuple
+    return {
+        key: value
+        for key, value in getattr(scheduler, "__dict__", {}).items()
+        if isinstance(value, plain) and key != "base_lrs" and not key.startswith("_")
+        if not (isinstance(value, list | tuple) and any(map(callable, value)))
+    }
+
+
 class OptimizerState:
-    """Remembers an optimizer's options as the config gave them.
+    """Remembers the options of an optimizer and its scheduler as the config gave them.
 
     On a resume, an option that the config now gives otherwise gets the new value. All others get
     their saved values, since a hook may have changed them.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: Any) -> None:
+        self._optimizer, self._schedule = optimizer, _schedule_options(scheduler)
         self._options = [_configured(group) for group in optimizer.param_groups]
         self._names = {id(p): name for name, p in unwrap(model).named_parameters()}
 
@@ -39,6 +50,7 @@ class OptimizerState:
         return {
             "parameters": list(self._parameters()),
             "options": self._options,
+            "schedule": self._schedule,
             "scheduled_rates": scheduler.get_lr() if isinstance(scheduler, LRMultiplier) else None,
         }
 
@@ -61,6 +73,12 @@ class OptimizerState:
         groups = self._optimizer.param_groups
         if rates_changed and hasattr(scheduler, "base_lrs"):
             scheduler.base_lrs = [group["initial_lr"] for group in groups]
+        old = (description or {}).get("schedule", {})
+        if changed := {k: v for k, v in self._schedule.items() if old.get(k, v) != v}:
+            vars(scheduler).update(changed)
+            if not type(scheduler).__module__.startswith("torch."):  # those build on the last rate
+                for group, rate in zip(groups, scheduler.get_lr()):
+                    group["lr"] = rate
         if isinstance(scheduler, LRMultiplier):  # the schedule, or MAX_ITER, may have changed
             scheduler.last_epoch = steps
             if (rates := scheduler.get_lr()) != (description or {}).get("scheduled_rates"):

@@ -7,9 +7,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2 import modeling
 from detectron2.config import CfgNode
+from detectron2.data import transforms as T
+from detectron2.data.detection_utils import build_augmentation
 
 from .. import compat
 from ..config import check_choice, look_up
@@ -17,6 +20,7 @@ from ..core.comm.collectives import failing_together, get_world_size
 from ..core.comm.groups import check_group_size
 from ..core.comm.virtual.context import hosted_ranks
 from ..core.errors import Check, InputError, describe, problems_of, some
+from ..core.sampling.seeds import preserved_rng
 from ..data.catalog import prepare_dataset
 from ..data.checks import dataset_checks
 from ..data.samplers import SOURCES, check_batch_size
@@ -119,6 +123,7 @@ def yaml_checks(cfg: CfgNode, *, training: bool, data: bool, evaluators: bool) -
         checks += _training_checks(cfg)
     if data:
         checks += [partial(check_choice, get_value(cfg, k), v, k) for k, v in _CHOICES.items()]
+        checks.append(partial(_check_input, cfg, training=training))
         checks += dataset_checks(
             cfg.DATASETS.TRAIN if training else (),
             cfg.DATASETS.TEST,
@@ -145,6 +150,35 @@ def _training_checks(cfg: CfgNode) -> list[Check]:
     if cfg.SOLVER.RANK_INVARIANT:
         checks.append(partial(check_invariant_config, cfg))
     return checks
+
+
+def _check_input(cfg: CfgNode, *, training: bool) -> None:
+    """Try the INPUT keys on a blank image, so that no real one gets the blame for them."""
+    try:
+        with preserved_rng():
+            steps = build_augmentation(cfg, is_train=False)
+            steps += build_augmentation(cfg, is_train=True) if training else []
+            if training and cfg.INPUT.CROP.ENABLED:
+                steps.append(T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
+            T.AugmentationList(steps)(T.AugInput(np.zeros((8, 8, 3), np.uint8)))
+    except Exception as error:
+        raise InputError(
+            f"Images cannot be resized or cropped ({describe(error)}). Check INPUT.MIN_SIZE_TRAIN, "
+            "its SAMPLING and INPUT.CROP."
+        ) from None
+    model, mode = cfg.MODEL, cfg.INPUT.FORMAT
+    channels = {"L": 1, "I": 1, "F": 1, "RGBA": 4, "CMYK": 4}.get(mode, 3)
+    if channels > 1 and {len(model.PIXEL_MEAN), len(model.PIXEL_STD)} - {channels, 1}:
+        raise InputError(
+            f"INPUT.FORMAT {mode} has {channels} channels. Give MODEL.PIXEL_MEAN and "
+            "MODEL.PIXEL_STD that many values."
+        )
+    if (
+        model.PROPOSAL_GENERATOR.NAME == "PrecomputedProposals"
+        and not model.LOAD_PROPOSALS
+        and model.META_ARCHITECTURE in _HAVE_ROI_HEADS
+    ):
+        raise InputError("MODEL.PROPOSAL_GENERATOR.NAME needs MODEL.LOAD_PROPOSALS. Or use 'RPN'.")
 
 
 def _check_norm(name: str, key: str) -> None:

@@ -1,7 +1,7 @@
 """The state of a model that its state dict does not hold, or holds only for rank 0.
 
-That is the numbers that training changes in its attributes, such as RetinaNet's loss normaliser,
-and the buffers that differ between ranks, such as the statistics of local BN.
+That is the numbers and non-persistent buffers that training changes, such as RetinaNet's loss
+normaliser, and the buffers that differ between ranks, such as the statistics of local BN.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,14 +16,29 @@ from .parallel import device_of
 from .step import Step
 
 
-def _numbers(model: nn.Module) -> dict[str, Any]:
-    return {
-        f"{prefix}.{name}".lstrip("."): value.detach().cpu() if torch.is_tensor(value) else value
-        for prefix, module in model.named_modules()
-        for name, value in vars(module).items()
-        if (isinstance(value, int | float) and not isinstance(value, bool))
-        or (isinstance(value, Tensor) and value.dim() == 0)
-    }
+def _unsaved(model: nn.Module) -> dict[str, Any]:
+    """Copies of the numbers and the non-persistent buffers, by attribute path."""
+    found: dict[str, Any] = {}
+    for prefix, module in model.named_modules():
+        own = {
+            name: value
+            for name, value in vars(module).items()
+            if (isinstance(value, int | float) and not isinstance(value, bool))
+            or (isinstance(value, Tensor) and value.dim() == 0)
+        }
+        own |= {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+        found |= {f"{prefix}.{name}".lstrip("."): _copy(value) for name, value in own.items()}
+    return found
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
+def _differs(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return not torch.equal(a, b)
+    return type(a) is not type(b) or a != b
 
 
 def _buffers_of_rank_0(model: nn.Module) -> dict[str, Tensor]:
@@ -46,12 +61,12 @@ def with_buffers_of_rank_0(model: nn.Module) -> Iterator[None]:
 
 
 class RankStates:
-    """Build it before training, so that it can tell which numbers have changed."""
+    """Build it before training, so that it can tell what has changed."""
 
     def __init__(self, step: Step) -> None:
         self._step = step
         self.count = step.rank_count
-        self._initial = _numbers(step.module)
+        self._initial = _unsaved(step.module)
         self._gathered: list[dict[str, Any]] = [{} for _ in range(self.count)]
 
     def gather(self) -> None:
@@ -59,7 +74,7 @@ class RankStates:
         self._gathered = self._step.on_each_rank(self._gather)[0]
 
     def _gather(self, model: nn.Module) -> list[dict[str, Any]]:
-        state = self._changed_numbers(model)
+        state = self._changed(model)
         if get_world_size() > 1:
             first = _buffers_of_rank_0(model)
             for name, buffer in model.named_buffers():
@@ -67,14 +82,15 @@ class RankStates:
                     state[name] = buffer.to("cpu", copy=True)
         return all_gather_objects(state)
 
-    def _changed_numbers(self, model: nn.Module) -> dict[str, Any]:
-        return {k: v for k, v in sorted(_numbers(model).items()) if v != self._initial.get(k)}
+    def _changed(self, model: nn.Module) -> dict[str, Any]:
+        now = _unsaved(model)
+        return {key: now[key] for key in sorted(now) if _differs(now[key], self._initial.get(key))}
 
     def state_dict(self) -> list[dict[str, Any]]:
         """Each rank's state by attribute path, as last gathered. Rank 0's own is always current."""
         if get_rank() > 0:
             return self._gathered
-        return [self._changed_numbers(self._step.module), *self._gathered[1:]]
+        return [self._changed(self._step.module), *self._gathered[1:]]
 
     def load_state_dict(self, states: Sequence[dict[str, Any]]) -> None:
         """Call this after the model's state dict is loaded. Every rank must call it."""

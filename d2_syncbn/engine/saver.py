@@ -5,8 +5,8 @@ after its step. An iteration that ends in PreciseBN or an evaluation is preceded
 run that is stopped in such a long pass therefore repeats one step, and no hook is ever replayed.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -77,6 +77,7 @@ class Saver:
 
     def before_training(self) -> None:
         self._state.iteration = self._saved_iteration = self._trainer.start_iter - 1
+        self._state.mid_step = False
         self._state.load_hooks(last_chance=True)
 
     def finish_saved_iteration(self, reseed: Callable[[], None]) -> None:
@@ -121,18 +122,28 @@ class Saver:
         """Write what the hooks asked for, and stop if any rank got a signal."""
         self._stop.set_all_saved(False)
         self._state.mid_step = False
-        stopping = self.write_requested()
+        stopping = self._write_requested()
         if stopping and self._state.iteration + 1 < self._trainer.max_iter:
             name = f"model_{self._state.iteration:07d}"
             self.save(SaveRequest(name))
             raise Preempted(f"Stopped by a signal, and saved {name}.pth. Continue with --resume.")
 
-    def after_training(self) -> None:
-        """Call this before the hooks' ``after_train``, in which one rank may save alone."""
-        self._state.ranks.gather()
-        self._stop.set_all_saved(True)
+    @contextmanager
+    def after_training(self) -> Iterator[None]:
+        """The block in which the hooks get ``after_train``.
 
-    def write_requested(self) -> bool:
+        What a hook or a script saves from now on may hold other weights, such as an average, so a
+        resume prefers the final checkpoint to it.
+        """
+        self._state.ranks.gather()  # one rank may then save alone
+        self._stop.set_all_saved(True)
+        self._state.mid_step = True
+        yield
+        self._state.mid_step, self._checkpointer.saved_directly = False, []
+        self._write_requested()
+        self._state.mid_step = True
+
+    def _write_requested(self) -> bool:
         """Carry out rank 0's requests, and tell whether any rank was asked to stop."""
         checkpointer = self._checkpointer
         requests, direct = checkpointer.requests, checkpointer.saved_directly

@@ -63,6 +63,23 @@ def _upgraded(ours: Mapping[str, Any] | None) -> dict[str, Any]:
     return {**ours, "ranks": [{"loss_normalizer": n} if n else {} for n in normalizers]}
 
 
+def check_class_order(saved: Sequence[str] | None, now: Sequence[str] | None, refusal: str) -> None:
+    """A class may be renamed after training, but one that keeps its name must keep its id."""
+    if not saved or not now or list(saved) == list(now):
+        return
+    change = f"the model was trained with the classes {some(saved, 10)}, and the data set has "
+    change += some(now, 10)
+    if any(name in saved and saved.index(name) != number for number, name in enumerate(now)):
+        raise InputError(
+            f"{refusal}: {change}, so its outputs would change their meaning. Restore their order."
+        )
+    logger.warning(f"Classes were renamed: {change}.")
+
+
+def saved_class_names(checkpoint: Mapping[str, Any]) -> list[str] | None:
+    return checkpoint.get("trainer", {}).get("d2_syncbn", {}).get("class_names")
+
+
 class RunState:
     """The state of a trainer that has been built, but whose weights may not be loaded yet.
 
@@ -75,7 +92,7 @@ class RunState:
     def __init__(self, trainer: Any, class_names: Sequence[str] | None) -> None:
         self._trainer = trainer
         self._class_names = None if class_names is None else list(class_names)
-        self._optimizer = OptimizerState(trainer.model, trainer.optimizer)
+        self._optimizer = OptimizerState(trainer.model, trainer.optimizer, trainer.scheduler)
         self.ranks = RankStates(trainer._trainer)
         self._unclaimed: dict[str, Any] = {}
         self.iteration, self.mid_step = -1, False
@@ -172,17 +189,7 @@ class RunState:
             self._check_classes(ast.literal_eval(saved_text) or found)
 
     def _check_classes(self, saved: Sequence[str] | None) -> None:
-        """A class may be renamed, but one that keeps its name must keep its id."""
-        now = self._class_names
-        if not saved or not now or list(saved) == now:
-            return
-        change = f"the classes were {some(saved, 10)} and are now {some(now, 10)}"
-        if any(name in saved and saved.index(name) != number for number, name in enumerate(now)):
-            raise InputError(
-                f"Cannot resume: {change}, so the model's outputs would change their meaning. "
-                "Restore their order, or start over without --resume."
-            )
-        logger.warning(f"Since the run was saved, {change}.")
+        check_class_order(saved, self._class_names, "Cannot resume")
 
     def _load_random_and_rank_state(self, ours: Mapping[str, Any]) -> None:
         if ours["seed"] != self._trainer.seed:

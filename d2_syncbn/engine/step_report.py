@@ -14,8 +14,13 @@ from torch import Tensor, nn
 
 from ..core.batch_norm.layer import SyncBatchNorm
 from ..core.comm.collectives import all_gather_objects, all_reduce_host, get_world_size
+from ..core.errors import InputError
 
 _MAX_LOSSES = 60  # more than these, or losses whose names differ between ranks, travel pickled
+
+
+class Diverged(InputError, FloatingPointError):
+    """The loss is not finite. detectron2's trainers raise a ``FloatingPointError`` for that."""
 
 
 class LayerCalls(ExitStack):
@@ -81,7 +86,7 @@ def mean_over_ranks(
         losses = _gather(mine)
     for rank, own in enumerate(losses):
         if not math.isfinite(sum(own.values())):
-            raise FloatingPointError(
+            raise Diverged(
                 f"The loss is not finite at iteration {iteration} on rank {rank}: {own}. Lower "
                 "SOLVER.BASE_LR, or check the data."
             )

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from detectron2.config import CfgNode
-from detectron2.data import MetadataCatalog
 from detectron2.engine import DefaultTrainer, HookBase
 from detectron2.evaluation import DatasetEvaluator, PascalVOCDetectionEvaluator, verify_results
 from torch import nn
@@ -66,13 +65,11 @@ class SyncBNTrainer(Trainer, DefaultTrainer):
         return cfg
 
     @classmethod
-    def _class_names(cls, cfg: CfgNode) -> Sequence[str] | None:
-        names = cfg.DATASETS.TRAIN
-        return MetadataCatalog.get(names[0]).get("thing_classes") if names else None
+    def _dataset_names(cls, cfg: CfgNode, use: str) -> Sequence[str]:
+        return cfg.DATASETS[use.upper()]
 
     @classmethod
-    def _build_converted_model(cls, cfg: CfgNode) -> nn.Module:
-        model = cls.build_model(cfg)
+    def _convert_model(cls, cfg: CfgNode, model: nn.Module) -> nn.Module:
         return apply_sync_bn_config(cfg, model) if cls._overrides("build_model") else model
 
     def _build_precise_bn_hook(self) -> HookBase | None:

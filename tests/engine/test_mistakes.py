@@ -33,6 +33,20 @@ RESNET = ("MODEL.BACKBONE.NAME", "build_resnet_backbone")
         (("SOLVER.BASE_LR", -0.5), "SOLVER.BASE_LR (-0.5)"),
         (("DATALOADER.NUM_WORKERS", -1), "DATALOADER.NUM_WORKERS is -1"),
         (("MODEL.RPN.BBOX_REG_LOSS_TYPE", "l1"), "smooth_l1"),
+        (("INPUT.MIN_SIZE_TRAIN", ()), "INPUT.MIN_SIZE_TRAIN"),
+        (
+            (
+                "INPUT.CROP.ENABLED",
+                True,
+                "INPUT.CROP.TYPE",
+                "relative",
+                "INPUT.CROP.SIZE",
+                [2.0, 2.0],
+            ),
+            "INPUT.CROP",
+        ),
+        (("INPUT.FORMAT", "RGBA"), "4 channels"),
+        (("MODEL.PROPOSAL_GENERATOR.NAME", "PrecomputedProposals"), "MODEL.LOAD_PROPOSALS"),
         (("DATASETS.VOC.CLASS_NAMES", (1, 2, 3)), "in quotes"),
     ],
 )
@@ -63,7 +77,8 @@ def test_a_bug_in_the_users_code_keeps_its_own_error(shapes, tmp_path):
 def files(shapes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("weights")
     state = QuietTrainer.build_model(tiny_config(shapes, "")).state_dict()
-    torch.save({"model": state}, folder / "good.pth")
+    ours = {"d2_syncbn": {"class_names": ["disc", "square", "triangle"]}}
+    torch.save({"model": state, "trainer": ours}, folder / "good.pth")
     torch.save({k: v for k, v in state.items() if "backbone" in k}, folder / "backbone.pth")
     torch.save({k: v for k, v in state.items() if "backbone" not in k}, folder / "heads.pth")
     resnet = {k: v for k, v in torchvision.models.resnet18().state_dict().items() if v.dim() < 2}
@@ -105,6 +120,7 @@ def test_unusable_weights_get_one_line_with_their_path(shapes, tmp_path, files, 
     [
         ("backbone.pth", (), "has no usable value for proposal_generator"),
         ("good.pth", ("DATASETS.TEST", ()), "DATASETS.TEST is empty"),
+        ("good.pth", ("DATASETS.VOC.CLASS_NAMES", ("triangle", "square", "disc")), "their order"),
         ("good.pth", (*RESNET, "MODEL.RESNETS.DEPTH", 51), "DEPTH"),
     ],
 )

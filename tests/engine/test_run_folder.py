@@ -1,6 +1,7 @@
 """A run owns its OUTPUT_DIR, and a resume notices what has changed."""
 
 import json
+import math
 import os
 import shutil
 import signal
@@ -9,13 +10,15 @@ from pathlib import Path
 
 import pytest
 from commands import train_command
-from detectors import QuietTrainer, saved, tiny_config, train
+from detectors import QuietTrainer, losses, saved, tiny_config, train
 from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN
+from detectron2.solver.lr_scheduler import WarmupCosineLR
 from ranks import error_of
 from reference import identical
 from torch.testing import assert_close
 
 from d2_syncbn.cli.common import load_config
+from d2_syncbn.engine.checkpoint import newest_intact_checkpoint
 
 NO_TEST = ("DATASETS.TEST", ())
 
@@ -65,7 +68,8 @@ def test_a_script_sets_an_earlier_run_aside_only_when_it_trains(shapes, folder):
 
 def test_an_evaluation_and_a_refused_run_replace_nothing(shapes, folder):
     before = contents(folder)
-    for words in (("SOLVER.MAX_ITER", 0), ("MODEL.WEIGHTS", folder / "config.yaml")):
+    endless = ("DATALOADER.SAMPLER_TRAIN", "TrainingSampler", "TEST.PRECISE_BN.NUM_ITER", -1)
+    for words in (("SOLVER.MAX_ITER", 0), ("MODEL.WEIGHTS", folder / "config.yaml"), endless):
         train_command(shapes, folder, *words, ranks=1).finish(1)
     train_command(shapes, folder, "SOLVER.MAX_ITER", 1, flags=["--resume"], ranks=1).finish(1)
     assert contents(folder) == before
@@ -140,6 +144,28 @@ def test_a_resume_that_cannot_be_right_is_refused(shapes, folder, change, cause)
     (folder / "config.yaml").unlink()
     error = error_of(resumed, shapes, folder, *change)
     assert error.startswith("InputError: Cannot resume") and cause in error
+
+
+def test_a_schedule_that_saves_its_options_takes_the_new_ones(shapes, tmp_path):
+    class Trainer(QuietTrainer):
+        def build_model(self, cfg):  # DefaultTrainer allows an instance method
+            return super().build_model(cfg)
+
+        def build_lr_scheduler(self, cfg, optimizer):
+            return WarmupCosineLR(optimizer, cfg.SOLVER.MAX_ITER, warmup_iters=0)
+
+    for iterations in (2, 4):
+        cfg = tiny_config(shapes, tmp_path, *NO_TEST, "SOLVER.MAX_ITER", iterations)
+        rates = losses(train(cfg, True, Trainer), "lr")
+    assert rates == pytest.approx([0.01 * (1 + math.cos(math.pi * n / 4)) for n in (2, 3)])
+
+
+def test_a_damaged_file_is_skipped_under_any_prefix(folder):
+    for path in folder.glob("model_*.pth"):
+        path.rename(folder / path.name.replace("model", "own"))
+    (folder / "own_final.pth").write_bytes(b"")
+    (folder / "last_checkpoint").write_text("own_final.pth")
+    assert newest_intact_checkpoint(folder, "own").name == "own_0000002.pth"
 
 
 def test_a_run_that_is_cut_to_its_saved_iteration_gets_its_precise_statistics(shapes, folder):

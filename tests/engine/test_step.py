@@ -37,5 +37,5 @@ def _watched(rank, data, output, count):
 @pytest.mark.parametrize("count", [0, 4], ids=["ddp", "virtual"])
 def test_a_step_reads_the_losses_once_and_pickles_nothing(shapes, tmp_path, count):
     """Two of the three reads are of CPU tensors: the gathered losses and the stop flags."""
-    expected = {"mean_over_ranks": 2, "write_requested": 1}
+    expected = {"mean_over_ranks": 2, "_write_requested": 1}
     assert run_ranks(2, _watched, shapes, tmp_path, count) == [expected] * 2

@@ -134,3 +134,37 @@ def test_other_weights_that_a_hook_saved_are_kept_and_not_resumed_from(shapes, t
     trainer = QuietTrainer(tiny_config(shapes, tmp_path, *options))
     trainer.resume_or_load()
     assert trainer.start_iter == 2
+
+
+class AverageAtTheEnd(HookBase):
+    def after_train(self):
+        self.trainer.model.roi_heads.box_predictor.cls_score.bias.data.fill_(7)
+        self.trainer.checkpointer.save("model_average")
+
+
+class CountingTrainer(QuietTrainer):
+    """Its model counts steps in two kinds of tensor that a state dict leaves out."""
+
+    @classmethod
+    def build_model(cls, cfg):
+        model = super().build_model(cfg)
+        model.steps = torch.zeros(())
+        model.register_buffer("history", torch.zeros(2), persistent=False)
+        model.register_forward_hook(cls.count)
+        return model
+
+    @staticmethod
+    def count(model, args, output):
+        model.steps += torch.is_grad_enabled()
+        model.history += torch.is_grad_enabled()
+
+
+def test_an_extended_run_goes_on_from_its_own_weights_and_state(shapes, tmp_path):
+    for iterations in (2, 3):
+        cfg = tiny_config(shapes, tmp_path, "DATASETS.TEST", (), "SOLVER.MAX_ITER", iterations)
+        trainer = CountingTrainer(cfg)
+        trainer.register_hooks([AverageAtTheEnd()])
+        trainer.resume_or_load()
+        trainer.train()
+    assert trainer.model.steps == 3 and trainer.model.history.tolist() == [3, 3]
+    assert saved(tmp_path)["model"]["roi_heads.box_predictor.cls_score.bias"].max() < 1

@@ -91,7 +91,9 @@ AMP = ("SOLVER.AMP.ENABLED", True, "SOLVER.AMP.DTYPE", "float16", "DATALOADER.NU
 GPU = ("SOLVER.DETERMINISTIC", True, "SOLVER.BASE_LR", 0.002, "MODEL.DEVICE")
 
 
-@pytest.mark.parametrize("options", [MASK, RETINANET, AMP], ids=["mask-fpn", "retinanet", "amp"])
+@pytest.mark.parametrize(
+    "options", [MASK, RETINANET, RETINANET + AMP], ids=["mask-fpn", "retinanet", "amp"]
+)
 def test_other_models_and_an_elastic_resume(shapes, tmp_path, device, options):
     options = (*FOUR, *options, *GPU, device)
     expected = run(1, shapes, tmp_path / "1", *options)
@@ -166,7 +168,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(shapes, tmp_path, device,
 
 
 def _refusals(rank, data, output, cases):
-    return [error_of(QuietTrainer, tiny_config(data, output, *FOUR, *case)) for case in cases]
+    return [error_of(train, tiny_config(data, output, *FOUR, *case)) for case in cases]
 
 
 def test_what_cannot_work_is_refused(shapes, tmp_path):

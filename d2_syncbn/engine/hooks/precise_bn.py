@@ -143,6 +143,9 @@ class DistributedPreciseBN(HookBase):
         return _from_config(cfg, model, data_loader)
 
     def before_train(self) -> None:
+        self._check_set_up()
+
+    def _check_set_up(self) -> None:
         with failing_together():  # only rank 0 has the stock checkpointer
             registered = registered_hooks(self.trainer)
             if any(isinstance(hook, hooks.PreciseBN) for hook in registered):

@@ -4,6 +4,7 @@ import signal
 import threading
 import time
 import traceback
+import types
 import warnings
 import weakref
 
@@ -85,6 +86,8 @@ def _training(rank, device, count):
         ranks.backward(Awkward.__call__, [batch(n, step).to(device) for n in ranks.hosted])
         assert torch.equal(before, torch.get_rng_state()) and model.never.weight.grad is None
         assert model.body[0].weight.grad.stride() == model.body[0].weight.stride()
+        assert all(p.grad is None or p.grad.data_ptr() % 64 == 0 for p in model.parameters())
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
     state = {k: v.cpu() for k, v in model.state_dict().items() if rank == 0 or "local.r" not in k}
     return {name: v.flatten()[::111] if name == "large" else v for name, v in state.items()}
@@ -130,6 +133,43 @@ def test_changes_to_the_model_reach_every_replica():
     (2 * expected.mean()).backward()
     for _ in range(2):  # gradients accumulate, as with Tensor.backward
         assert_close(torch.stack(ranks.backward(cubes, data)), expected)
+    assert_close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
+
+
+def test_changes_inside_an_attribute_and_through_data_reach_every_replica():
+    model = nn.Linear(1, 1)
+    model.options, seen = types.SimpleNamespace(limits=[[1]]), []
+    model.register_buffer("teacher", torch.zeros(2))
+
+    def loss_fn(replica, number):
+        replica.teacher[0] += number
+        seen.append((replica.options.limits[0][0], replica.teacher.tolist()))
+        return replica.bias.sum()
+
+    ranks = VirtualRanks(model, 2)
+    ranks.backward(loss_fn, [1, 2])
+    model.options.limits[0][0], model.teacher.data[1] = 5, 7
+    ranks.backward(loss_fn, [1, 2])
+    assert seen[2:] == [(5, [2, 7]), (5, [4, 7])]
+
+
+class Positioned(nn.Module):
+    """The gradient of ``position`` is a view of the one that the BN layer's backward reads."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.position = network()[:2], nn.Parameter(torch.randn(6, 5, 7))
+
+    def forward(self, x):
+        return self.body(x) + self.position[None]
+
+
+def test_adding_gradients_overwrites_none_that_is_still_in_use():
+    plain, data = Positioned().double(), [batch(n).double() for n in (0, 3)]
+    model = convert_sync_batchnorm(copy.deepcopy(plain))
+    VirtualRanks(model, 2).backward(cubes, data)
+    (cubes(plain, torch.cat(data)) / 2).backward()
     assert_close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
 
 

@@ -20,6 +20,8 @@ from ..collectives import all_reduce_host, gather_into, process_rank
 Span = tuple[int, int]  # the virtual ranks from the first number up to the second
 
 _BUCKET_BYTES = 25 << 20
+# In values. A GPU sums a misaligned tensor in another order, which would change a gradient's norm.
+_ALIGNMENT = 64
 
 
 def _halves(span: Span) -> tuple[Span, Span]:
@@ -87,7 +89,7 @@ class GradientSum:
                 buckets.append(bucket := _Bucket(parameter))
                 filling[kind] = bucket
             bucket.offsets[number] = bucket.size
-            bucket.size += parameter.numel()
+            bucket.size += -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT
             bucket.missing += len(self._subtrees)
         return buckets
 
@@ -106,8 +108,8 @@ class GradientSum:
         while span in self._family and self._family[span][0] in partial:
             sibling, span = self._family[span]
             other = partial.pop(sibling)
-            if other is not None:
-                gradient = other if gradient is None else other.add_(gradient)
+            if other is not None:  # not in place, as it can be a view of a paused rank's gradient
+                gradient = other if gradient is None else other + gradient
         if span in self._family or not self._buckets:
             partial[span] = gradient
             return False
@@ -124,7 +126,6 @@ class GradientSum:
         if bucket.rows is None:
             width = -(-bucket.size // processes) * processes
             bucket.rows = bucket.like.new_empty(len(self._subtrees), width)
-            bucket.rows[:, bucket.size :] = 0
         place = self._view(number, bucket.rows[row])
         if gradient is None:
             place.fill_(-0.0)  # adding it changes no bit, whereas 0.0 would turn -0.0 into 0.0
@@ -180,8 +181,8 @@ class GradientSum:
         """Call ``take`` with the mean gradient of each parameter that any virtual rank used."""
         if not self._buckets:
             for number, partial in enumerate(self._partial):
-                if (total := partial[0, self._count]) is not None:
-                    take(number, total.mul_(1 / self._count))
+                if (total := partial.pop((0, self._count))) is not None:
+                    take(number, total * (1 / self._count))
             return
         self._add_and_gather(self._buckets[-1])
         used = all_reduce_host(torch.tensor(self._used, dtype=torch.int32)).tolist()

@@ -1,20 +1,38 @@
 """A copy of the model for each hosted virtual rank, with shared parameters and its own state."""
 
 import copy
+from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...errors import InputError, describe
 
 
-def _mark(value: Any) -> Any:
-    """What changes when ``value`` is replaced, written to, or given other items."""
+def _mark(value: Any, depth: int = 4) -> Any:
+    """What changes when ``value`` is replaced or written to, or something inside it is."""
+    if value is None or isinstance(value, int | str):
+        return value
+    if isinstance(value, float):
+        return value.hex()  # NaN must equal itself
+    if isinstance(value, nn.Module | nn.Parameter | type | ModuleType) or depth == 0:
+        return id(value)
     if isinstance(value, dict):
-        return [*value, *map(id, value.values())] if value else None
-    if isinstance(value, list | set):
-        return list(map(id, value))
-    return (id(value), value._version) if isinstance(value, Tensor) else id(value)
+        return [(key, _mark(item, depth - 1)) for key, item in value.items()]
+    if isinstance(value, list | tuple | set):
+        return [_mark(item, depth - 1) for item in value]
+    if isinstance(value, Tensor):
+        return id(value), value._version
+    return id(value), _mark(getattr(value, "__dict__", None), depth)
+
+
+def _joined(buffers: list[Tensor]) -> Tensor:
+    return torch.cat([buffer.detach().reshape(-1) for buffer in buffers])
+
+
+def _is_like(value: object, other: Tensor) -> bool:
+    return isinstance(value, Tensor) and (value.dtype, value.device) == (other.dtype, other.device)
 
 
 def _marks(holder: dict[str, Any]) -> dict[str, Any]:
@@ -32,6 +50,7 @@ class Replicas:
         self.models = [model]
         self._twins: list[dict[int, Any]] = [{} for _ in range(count - 1)]  # by the module's id
         self._noted: list[tuple[nn.Module, list[dict[str, Any]], Any]] = []
+        self._noted_values: list[tuple[list[tuple[nn.Module, str]], Tensor]] = []
         self._names: dict[object, str] = {}
         self.models += [self._copy(model, twins) for twins in self._twins]
         self.note_state()
@@ -71,9 +90,35 @@ class Replicas:
             (m, [_marks(vars(m)), _marks(m._buffers)], [*vars(m).values(), *m._buffers.values()])
             for m in (self.models[0].modules() if self._twins else ())
         ]
+        kinds: dict[Any, list[tuple[nn.Module, str]]] = {}
+        for module, _, _ in self._noted:
+            for name, buffer in module.named_buffers(recurse=False):
+                twins = (getattr(twins.get(id(module)), name, None) for twins in self._twins)
+                if all(twin is not None and twin.shape == buffer.shape for twin in twins):
+                    kinds.setdefault((buffer.dtype, buffer.device), []).append((module, name))
+        self._noted_values = [
+            (places, _joined([getattr(*place) for place in places])) for places in kinds.values()
+        ]
 
     def copy_changes(self) -> None:
         """Call this before a run."""
+        self._copy_unmarked_writes()
+        self._copy_marked_changes()
+
+    def _copy_unmarked_writes(self) -> None:
+        """Writing through ``.data`` changes no mark. This finds it without a host sync."""
+        for places, old in self._noted_values:
+            if not all(_is_like(getattr(*place, None), old) for place in places):
+                continue
+            if (new := _joined([getattr(*place) for place in places])).shape != old.shape:
+                continue
+            written = new != old
+            for twins in self._twins:
+                own = [getattr(twins[id(module)], name).detach() for module, name in places]
+                parts = new.where(written, _joined(own)).split([b.numel() for b in own])
+                torch._foreach_copy_(own, [part.view_as(b) for part, b in zip(parts, own)])
+
+    def _copy_marked_changes(self) -> None:
         changes = []
         for module, noted, _ in self._noted:
             for is_buffer, (holder, old) in enumerate(zip((vars(module), module._buffers), noted)):

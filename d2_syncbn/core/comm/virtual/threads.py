@@ -105,6 +105,8 @@ class Coroutine:
                 current.rank = VirtualRank(self.number, self._count, self._meet)
                 if torch.get_num_threads() != threads:
                     torch.set_num_threads(threads)
+                # The cache of cast weights serves all threads, and any of them can empty it.
+                torch.set_autocast_cache_enabled(False)
                 if stream is not None:
                     torch.cuda.set_device(stream.device)
                     torch.cuda.set_stream(stream)
