@@ -14,9 +14,11 @@ SEEDS = 8
 
 
 def run(args: argparse.Namespace) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        cfg = demo_config(build_parser().parse_args(["demo", "--output-dir", folder]))
-        runs = [on_ranks(2, "cpu", measure_hooks, changed(cfg, "SEED", n)) for n in range(SEEDS)]
+    runs = []
+    for seed in range(SEEDS):
+        with tempfile.TemporaryDirectory() as folder:
+            cfg = demo_config(build_parser().parse_args(["demo", "--output-dir", folder]))
+            runs.append(on_ranks(2, "cpu", measure_hooks, changed(cfg, "SEED", seed)))
     rows = []
     for metric in ("AP50", "AP"):
         stock, ours = ([[s[metric] for s in run[name].scores] for run in runs] for name in HOOKS)

@@ -4,13 +4,14 @@ import argparse
 import ctypes
 from collections.abc import Callable
 from functools import partial
+from importlib.resources import files
 from typing import Any
 
-from detectron2 import model_zoo
 from detectron2.config import CfgNode
 from detectron2.engine import hooks
 
 from d2_syncbn import DistributedPreciseBN
+from d2_syncbn.cli.common import load_config
 
 from .common import (
     changed,
@@ -56,7 +57,8 @@ def _memory(cfg: CfgNode) -> list[str]:
 def run(args: argparse.Namespace) -> None:
     c4 = voc_recipe(args, (384,), rois=32)
     fpn = c4.clone()
-    zoo = model_zoo.get_config("COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml").MODEL
+    path = files("detectron2") / "model_zoo/configs/COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml"
+    zoo = load_config(str(path), []).MODEL
     for node in ("ANCHOR_GENERATOR", "FPN", "RPN", "ROI_HEADS", "ROI_BOX_HEAD"):
         fpn.MODEL[node] = zoo[node]
     fpn.MODEL.BACKBONE.NAME = zoo.BACKBONE.NAME

@@ -135,14 +135,14 @@ def run(args: argparse.Namespace) -> None:
 
     off, on = memory[False, False], memory[False, True]
     counted = {
-        "GiB kept for backward": (off.kept, on.kept, 0.4),
-        "GiB of tensors at the peak": (off.state + off.peak, on.state + on.peak, 0.7),
+        "GiB kept for backward": (off.kept, on.kept),
+        "GiB of tensors at the peak": (off.state + off.peak, on.state + on.peak),
     }
     rows = [
-        [name, f"{a / GIB:.2f}", f"{b / GIB:.2f}", f"{b / a:.2f}", target]
-        for name, (a, b, target) in counted.items()
+        [name, f"{a / GIB:.2f}", f"{b / GIB:.2f}", f"{b / a:.2f}"]
+        for name, (a, b) in counted.items()
     ]
     t = on_ranks(args.ranks, args.device, _step_times, voc_recipe(args, (384,), rois=32))
     seconds = (f"{timing.median:.2f}" for timing in t.values())
-    rows.append(["s a step, on smaller images", *seconds, t["on"].over(t["off"]), 1.4])
-    show("SOLVER.RECOMPUTE on R50-C4", ["what", "off", "on", "ratio", "at most"], rows)
+    rows.append(["s a step, on smaller images", *seconds, t["on"].over(t["off"])])
+    show("SOLVER.RECOMPUTE on R50-C4", ["what", "off", "on", "ratio"], rows)

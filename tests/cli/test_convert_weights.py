@@ -1,7 +1,8 @@
+from importlib.resources import files
+
 import pytest
 import torch
 import torchvision
-from detectron2 import model_zoo
 from detectron2.checkpoint import DetectionCheckpointer
 from safetensors.torch import save_file
 from torch.testing import assert_close
@@ -70,7 +71,8 @@ def test_torchvision_and_timm_weights_fill_an_fpn_detector(tmp_path, capsys, sou
             network = timm.create_model(f"hf-hub:{source}", pretrained=True).eval()
         except Exception as error:
             pytest.skip(f"Hugging Face is out of reach: {error}")
-    cfg = model_zoo.get_config("COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml")
+    zoo = files("detectron2") / "model_zoo/configs"
+    cfg = load_config(str(zoo / "COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml"), [])
     model, x = converted(source, tmp_path / "out.pth", cfg, capsys), torch.randn(1, 3, 64, 64)
     assert_close(model.backbone.bottom_up(x)["res5"], features(network, x), atol=1e-4, rtol=1e-4)
 

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from ranks import error_of, run_ranks
 from reference import identical
@@ -24,6 +25,7 @@ def _gather(rank):
 
 
 def test_structure_is_kept_duplicates_go_and_errors_reach_all_ranks():
+    pytest.importorskip("detectron2")
     for gathered, lengths, errors in run_ranks(3, _gather):
         assert identical(gathered, {n: result(n) for n in (0, 2, 10)})
         assert lengths == [0, 1, 2]

@@ -245,6 +245,7 @@ def test_bad_samplers_are_refused(arguments, cause):
 
 
 def test_detectron2s_samplers_are_refused():
+    pytest.importorskip("detectron2")
     from detectron2.data.samplers import InferenceSampler, TrainingSampler
 
     for sampler in (TrainingSampler(4), InferenceSampler(4)):

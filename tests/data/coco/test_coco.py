@@ -242,5 +242,5 @@ def test_masks_and_keypoints_train_and_are_scored_on_a_held_out_part(tmp_path):
     assert {"loss_mask", "loss_keypoint", "bbox/AP", "segm/AP", "keypoints/AP"} <= latest.keys()
     [results] = tmp_path.glob("run/inference/*/coco_instances_results.json")
     scored = {entry["image_id"] for entry in json.loads(results.read_text())}
-    trained = prepare_dataset(trainer.cfg, names[0]).train
+    [trained] = trainer.cfg.DATASETS.TRAIN
     assert scored == set(range(8)) - {record["image_id"] for record in DatasetCatalog.get(trained)}
