@@ -66,19 +66,19 @@ def normalize_differentiably(
 ) -> Tensor:
     """What `Normalize` computes, in operators that `torch.func.grad` can transform."""
     y, _ = _standardize(x, stats, eps, reduce)
-    y = y if weight is None else y * _per_channel(weight, x)
-    y = y if bias is None else y + _per_channel(bias, x)
+    y = y if weight is None else y * per_channel(weight, x)
+    y = y if bias is None else y + per_channel(bias, x)
     return y.to(x.dtype)
 
 
-def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
+def per_channel(vector: Tensor, x: Tensor) -> Tensor:
     return vector.view(-1, *[1] * (x.dim() - 2))
 
 
 def _standardize(x: Tensor, stats: Statistics, eps: float, reduce: Reduce) -> tuple[Tensor, Tensor]:
     mean, var = _PooledMoments.apply(x, *stats, reduce)
-    invstd = _per_channel((var + eps).rsqrt(), x)
-    return (x - _per_channel(mean, x)) * invstd, invstd
+    invstd = per_channel((var + eps).rsqrt(), x)
+    return (x - per_channel(mean, x)) * invstd, invstd
 
 
 def _differentiable_gradients(
@@ -88,8 +88,8 @@ def _differentiable_gradients(
     grad, dims = grad.to(z.dtype), [0, *range(2, x.dim())]
     sums = torch.stack([(grad * z).sum(dims), grad.sum(dims)])
     slope, offset = GroupSum.apply(sums, reduce) * stats.share
-    scale = invstd if weight is None else invstd * _per_channel(weight, x)
-    grad_x = scale * (grad - _per_channel(offset, x) - z * _per_channel(slope, x))
+    scale = invstd if weight is None else invstd * per_channel(weight, x)
+    grad_x = scale * (grad - per_channel(offset, x) - z * per_channel(slope, x))
     return grad_x, sums[0], sums[1]
 
 
@@ -129,5 +129,5 @@ class _PooledMoments(torch.autograd.Function):
     def backward(ctx: Any, grad_mean: Tensor, grad_var: Tensor) -> tuple[Tensor | None, ...]:
         x, mean, share = ctx.saved_tensors
         offset, slope = GroupSum.apply(torch.stack([grad_mean, 2 * grad_var]), ctx.reduce) * share
-        grad_x = _per_channel(offset, x) + _per_channel(slope, x) * (x - _per_channel(mean, x))
+        grad_x = per_channel(offset, x) + per_channel(slope, x) * (x - per_channel(mean, x))
         return grad_x, None, None, None, None

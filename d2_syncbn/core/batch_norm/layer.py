@@ -10,7 +10,9 @@ from torch.distributed import ProcessGroup
 
 from ..comm.collectives import get_world_size, sum_over
 from ..comm.groups import GroupHandle
+from ..comm.virtual.context import current
 from ..errors import InputError
+from . import in_graph
 from .functions import GroupSum, Normalize, normalize_differentiably
 from .fused import Fused
 from .moments import is_channels_last, stats_dtype, values_per_channel
@@ -115,12 +117,12 @@ class SyncBatchNorm(AnyDimBatchNorm):
         self._check_input_dim(input)
         if input.shape[1] != self.num_features:
             raise ValueError(f"Expected {self.num_features} channels, got {tuple(input.shape)}.")
-        if (
-            torch.compiler.is_compiling()
-            and not self._is_synced()
-            and values_per_channel(input) > 1
-        ):
-            return self._forward_alone(input, self._running())
+        if torch.compiler.is_compiling():
+            if not self._is_synced():
+                if values_per_channel(input) > 1:
+                    return self._forward_alone(input, self._running())
+            elif in_graph.is_required() and current.rank is None and self._monitor is None:
+                return self._forward_in_graph(input)
         return self._forward_eagerly(input)
 
     # A compiler may drop, repeat or reorder a collective, and differently for each rank's shapes.
@@ -138,6 +140,11 @@ class SyncBatchNorm(AnyDimBatchNorm):
         if is_transformed():
             return normalize_differentiably(x, self.weight, self.bias, stats, self.eps, reduce)
         return Normalize.apply(x, self.weight, self.bias, stats, self.eps, path, reduce)
+
+    def _forward_in_graph(self, x: Tensor) -> Tensor:
+        running = self._running(unbiased=self.weighting == "elements")
+        counts_for, ranks = rank_weight(x, self.weighting), self._group.ranks
+        return in_graph.normalize(x, self.weight, self.bias, self.eps, counts_for, ranks, running)
 
     def _forward_alone(self, x: Tensor, running: Running | None) -> Tensor:
         """torch's own training kernel, made to hand over the batch's statistics."""

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from d2_syncbn import SyncBatchNorm, convert_sync_batchnorm
+from d2_syncbn import SyncBatchNorm, convert_sync_batchnorm, new_sync_group
 from d2_syncbn.core.batch_norm.replay import replay_contexts
 
 FORMS = ("NCHW", "channels_last", "(N, C)")
@@ -90,19 +90,39 @@ def test_a_second_derivative_in_float32(device):
     assert_close(actual, expected, atol=1e-3, rtol=1e-3, check_dtype=False, check_device=False)
 
 
-def _compiled(rank, sizes, device):
+def _compiled(rank, sizes, fullgraph, device):
+    torch.compiler.reset()
     model, x = convert_sync_batchnorm(critic()).to(device), batches(sizes)[rank]
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=len(sizes) == 1)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=fullgraph)
     return step(model, x, x[:, :1, :2, :3], compiled)
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
 @pytest.mark.parametrize("sizes", [[8], [0, 8], [3, 5]])
-def test_compile(sizes, device):
-    results = run_ranks(len(sizes), _compiled, sizes, device, device=device, timeout=90)
+def test_compile(sizes, fullgraph, device):
+    results = run_ranks(len(sizes), _compiled, sizes, fullgraph, device, device=device, timeout=90)
     x = torch.cat(batches(sizes))
     actual = {key: torch.cat([r[key] for r in results]) for key in ("y", "dx")}
     actual["dparameters"] = [sum(part) for part in zip(*(r["dparameters"] for r in results))]
     assert_close({**actual, "running": results[0]["running"]}, step(critic(), x, x[:, :1, :2, :3]))
+
+
+def _one_graph_in_groups(rank, weighting):
+    torch.compiler.reset()
+    group = new_sync_group(ranks=[[0, 2], [1, 3]])
+    eager = prepared(SyncBatchNorm(3, process_group=group, weighting=weighting)).double()
+    traced = copy.deepcopy(eager)
+    compiled = torch.compile(traced, backend="aot_eager", fullgraph=True)
+    for sizes in ([2, 3, 4, 5], [6, 2, 3, 7]):  # the second makes the shapes symbolic
+        x = batches(sizes)[rank]
+        results = step(traced, x, x.square(), compiled), step(eager, x, x.square())
+    return results
+
+
+@pytest.mark.parametrize("weighting", ["elements", "ranks"])
+def test_one_graph_keeps_the_groups_and_the_weighting(weighting):
+    for compiled, eager in run_ranks(4, _one_graph_in_groups, weighting, timeout=120):
+        assert_close(compiled, eager)
 
 
 def _checkpointed(rank, sizes, device):
