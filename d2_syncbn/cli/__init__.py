@@ -7,10 +7,12 @@ from importlib import import_module
 from .. import _require_detectron2
 from ..core.errors import InputError
 from .arguments import build_parser
+from .library_warnings import hide_library_warnings
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    hide_library_warnings()
     try:
         _require_detectron2(f"d2-syncbn {args.command}")
     except ImportError as error:

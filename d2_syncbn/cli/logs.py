@@ -5,11 +5,11 @@ import logging.handlers
 import os
 import re
 import sys
-import warnings
 
 from detectron2.utils.file_io import PathManager
 
 from ..core.comm.collectives import get_rank
+from .library_warnings import hide_library_warnings
 
 _LOGGERS = ("detectron2", "fvcore")
 # These describe their input at length. Their warnings still reach the console.
@@ -39,7 +39,7 @@ class RunLog:
     """Takes over detectron2's loggers. Records wait in memory until the run owns its folder."""
 
     def __init__(self, *, console: bool = True) -> None:
-        warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming release")
+        hide_library_warnings()
         self._buffer = logging.handlers.MemoryHandler(capacity=1)  # it keeps all, without a target
         handlers: list[logging.Handler] = [self._buffer]
         if console and get_rank() == 0:

@@ -55,6 +55,8 @@ def test_a_checkpoint_with_pending_work_finishes_it_and_loses_nothing(shapes, tm
         state["model"] = {k: v for k, v in state["model"].items() if "running" not in k}
     assert identical(new["model"], old["model"])
     old, new = old["trainer"], new["trainer"]
+    for group in new["_trainer"]["optimizer"]["param_groups"]:
+        group["foreach"] = None  # detectron2's main turns it on, and 0.6 does not
     assert identical(new["_trainer"]["optimizer"], old["_trainer"]["optimizer"])
     assert new["hooks"]["LRScheduler"] == old["hooks"]["LRScheduler"]
     assert new["d2_syncbn"]["data_loader"] == old["d2_syncbn"]["data_loader"]
