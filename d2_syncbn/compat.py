@@ -1,5 +1,6 @@
 """Every difference between the supported stacks. They share a version, so features are detected."""
 
+import ctypes
 import inspect
 import logging
 from collections.abc import Callable, Mapping
@@ -32,6 +33,15 @@ def silence_iopath() -> None:
     for manager in (PathManager, g_pathmgr):
         if hasattr(manager, "set_logging"):
             manager.set_logging(False)
+
+
+def fix_openmp_thread_count() -> None:
+    """Stop OpenMP from using fewer threads on a busy machine, which OpenCV 4.11 allows on import.
+
+    A convolution's backward on the CPU would wait forever for the missing threads.
+    """
+    if set_dynamic := getattr(ctypes.CDLL(torch._C.__file__), "omp_set_dynamic", None):
+        set_dynamic(0)
 
 
 def stock_sampler_names(cfg: CfgNode) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from detectron2.utils.events import EventWriter
 from detectron2.utils.logger import setup_logger
 from torch import nn
 
-from ..compat import get_logger, period_of, registered_hooks
+from ..compat import fix_openmp_thread_count, get_logger, period_of, registered_hooks
 from ..core.batch_norm.debug import debug_sync_batchnorm
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.errors import Check, InputError
@@ -122,6 +122,7 @@ class Trainer(Loop):
         settings = Settings.of(cfg)
         if settings.deterministic:
             use_deterministic_kernels()
+        fix_openmp_thread_count()
         if (
             settings.virtual_ranks
             and settings.device == "cpu"
