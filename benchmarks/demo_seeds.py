@@ -10,7 +10,7 @@ from d2_syncbn.cli.demo.hooks import HOOKS, measure_hooks
 
 from .common import changed, on_ranks, show
 
-SEEDS = 8
+SEEDS = 24
 
 
 def run(args: argparse.Namespace) -> None:
