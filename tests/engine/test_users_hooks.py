@@ -46,11 +46,12 @@ class FailingTrainer(QuietTrainer):
         assert self.iter != self.fail_at, "stopped in the evaluation"
 
 
-def run(data, output, *overrides, fail_at=None, late=False):
+def run(data, output, *overrides, fail_at=None, late=False, starts_at=0):
     trainer = FailingTrainer(tiny_config(data, output, "SOLVER.MAX_ITER", 4, *overrides))
     trainer.fail_at, mine = fail_at, [Stateful(), Stateful(10), Decay()]
     trainer.register_hooks([] if late else mine)
     trainer.resume_or_load()
+    assert trainer.start_iter == starts_at  # starting over would give the same result too
     trainer.register_hooks(mine if late else [])
     trainer.train()
     return [hook.state for hook in mine[:2]]
@@ -62,7 +63,7 @@ def test_a_resume_from_a_periodic_checkpoint(shapes, tmp_path, late):
     expected = run(shapes, tmp_path / "a", *options)
     (tmp_path / "b").mkdir()
     shutil.copy(tmp_path / "a/model_0000001.pth", tmp_path / "b")
-    states = run(shapes, tmp_path / "b", *options, late=late)
+    states = run(shapes, tmp_path / "b", *options, late=late, starts_at=2)
     assert states == expected and [state["count"] for state in states] == [4, 40]
     assert type(states[0]["count"]) is np.float64
     assert identical(saved(tmp_path / "a")["model"], saved(tmp_path / "b")["model"])
@@ -73,7 +74,7 @@ def test_a_resume_from_an_evaluation(shapes, tmp_path, period):
     options = ("SOLVER.CHECKPOINT_PERIOD", period, "TEST.EVAL_PERIOD", 2)
     expected = run(shapes, tmp_path / "a", *options)
     assert "stopped in" in error_of(run, shapes, tmp_path / "b", *options, fail_at=1)
-    assert run(shapes, tmp_path / "b", *options) == expected
+    assert run(shapes, tmp_path / "b", *options, starts_at=1) == expected
     assert identical(saved(tmp_path / "a")["model"], saved(tmp_path / "b")["model"])
 
 
