@@ -18,6 +18,7 @@ dependencies:
   - pip
   - python-build
   - pytest
+  - pytest-xdist
   - hypothesis
   - psutil
   - timm
