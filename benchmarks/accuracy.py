@@ -10,7 +10,7 @@ from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
 from d2_syncbn import DistributedPreciseBN, audit_bn
-from d2_syncbn.cli.demo.reference import InputReference
+from d2_syncbn.cli.demo.hooks import InputReference
 
 from .common import changed, detector, first_batches, on_ranks, peer, show, voc_recipe
 

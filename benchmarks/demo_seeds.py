@@ -5,7 +5,7 @@ import statistics
 import tempfile
 
 from d2_syncbn.cli.arguments import build_parser
-from d2_syncbn.cli.demo.command import demo_config
+from d2_syncbn.cli.demo import demo_config
 from d2_syncbn.cli.demo.hooks import HOOKS, measure_hooks
 
 from .common import changed, on_ranks, show

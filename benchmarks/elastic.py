@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from d2_syncbn import SyncBNTrainer
 from d2_syncbn.cli.common import load_config
 from d2_syncbn.core.batch_norm.kinds import unwrap
-from d2_syncbn.engine.checkpoint import fingerprint
+from d2_syncbn.engine.saving.checkpoint import fingerprint
 
 from .common import changed, data_folder, on_ranks, pretrained, show
 

@@ -16,8 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from d2_syncbn import SyncBatchNorm, VirtualRanks, build_train_loader
 from d2_syncbn.engine.parallel import parallelize
-from d2_syncbn.engine.step import Step
-from d2_syncbn.engine.virtual_step import VirtualStep
+from d2_syncbn.engine.step import Step, VirtualStep
 
 from .common import changed, detector, interleaved, on_ranks, peak_mib, show, voc_recipe
 

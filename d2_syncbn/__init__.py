@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from .core.batch_norm.layer import SyncBatchNorm as SyncBatchNorm
     from .core.comm.gather import gather_samples as gather_samples
     from .core.comm.groups import new_sync_group as new_sync_group
-    from .core.comm.virtual.ranks import VirtualRanks as VirtualRanks
     from .core.precise_bn.audit import audit_bn as audit_bn
     from .core.precise_bn.estimator import update_bn_stats as update_bn_stats
     from .core.sampling.sampler import PaddedSampler as PaddedSampler
+    from .core.virtual.ranks import VirtualRanks as VirtualRanks
     from .data.catalog import register_voc as register_voc
     from .data.samplers import SAMPLER_REGISTRY as SAMPLER_REGISTRY
     from .data.samplers import PaddedTrainingSampler as PaddedTrainingSampler
@@ -40,7 +40,7 @@ _MODULES = {
     "convert_sync_batchnorm": "core.batch_norm.convert",
     "revert_sync_batchnorm": "core.batch_norm.convert",
     "debug_sync_batchnorm": "core.batch_norm.debug",
-    "VirtualRanks": "core.comm.virtual.ranks",
+    "VirtualRanks": "core.virtual.ranks",
     "gather_samples": "core.comm.gather",
     "new_sync_group": "core.comm.groups",
     "update_bn_stats": "core.precise_bn.estimator",

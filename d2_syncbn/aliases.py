@@ -8,6 +8,9 @@ from typing import Any
 
 _MOVED = {
     "core.audit": "core.precise_bn.audit",
+    "core.comm.virtual": "core.virtual",
+    "core.comm.virtual.context": "core.comm.context",
+    "core.comm.virtual.ranks": "core.virtual.ranks",
     "core.convert": "core.batch_norm.convert",
     "core.debug": "core.batch_norm.debug",
     "core.gather": "core.comm.gather",
@@ -33,11 +36,13 @@ def moved_attribute(old_module: str, name: str) -> Any:
 
 
 def add_moved_modules(package: str) -> None:
-    """Make the released paths directly under ``package`` importable."""
+    """Make the released paths under ``package`` importable."""
+    parents = {package}
     for old, new in _MOVED.items():
         path = f"{__package__}.{old}"
         parent, _, name = path.rpartition(".")
-        if parent == package and not new.startswith(f"{old}."):
+        if parent in parents and not new.startswith(f"{old}."):
             alias = sys.modules[path] = ModuleType(path)
             vars(alias)["__getattr__"] = partial(moved_attribute, path)
-            setattr(sys.modules[package], name, alias)
+            setattr(sys.modules[parent], name, alias)
+            parents.add(path)

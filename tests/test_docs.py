@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 from d2_syncbn import DistributedPreciseBN, build_train_loader
 from d2_syncbn.config import _DEFAULTS
-from d2_syncbn.engine.settings import Settings
 from d2_syncbn.modeling.build import register_parts
+from d2_syncbn.recipe.base import Settings
 
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
 

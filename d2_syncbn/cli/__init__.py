@@ -1,13 +1,14 @@
 """The d2-syncbn command. A command's module loads after parsing, so --help answers at once."""
 
+import logging
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
 from .. import _require_detectron2
 from ..core.errors import InputError
 from .arguments import build_parser
-from .library_warnings import hide_library_warnings
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,3 +38,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.stdout.flush()
     print(text, file=sys.stderr)
     return status
+
+
+_MESSAGES = (
+    "torch.meshgrid: in an upcoming release",
+    "`torch.jit.script` is deprecated",
+    "`broadcast_buffers` is deprecated",  # its replacement would overwrite each rank's buffers
+)
+
+
+def hide_library_warnings() -> None:
+    for message in _MESSAGES:
+        warnings.filterwarnings("ignore", message)
+    logging.getLogger("torch.fx._symbolic_trace").addFilter(
+        lambda record: not str(record.msg).startswith("is_fx_tracing")
+    )

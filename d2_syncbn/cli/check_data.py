@@ -16,9 +16,8 @@ from ..compat import get_logger
 from ..config import editable_copy
 from ..core.errors import InputError, problems_of, some
 from ..data.catalog import prepare_dataset
-from ..data.checks import dataset_checks, load_records
+from ..data.checks import ImageSet, dataset_checks, load_records
 from ..data.findings import Findings, with_progress
-from ..data.overlap import ImageSet
 from ..data.text import brief
 from ..data.voc.folder import list_splits
 from .common import load_yaml_config

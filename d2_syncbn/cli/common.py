@@ -18,8 +18,8 @@ from ..core.errors import InputError
 from ..extensions import import_extensions
 from ..launcher.launch import start
 from ..launcher.rank import Task
+from ..recipe.files import read_config
 from .arguments import requested_imports
-from .config_files import read_config
 
 silence_iopath()  # here, so that it also holds in ranks that are spawned
 

@@ -7,7 +7,7 @@ import pickle
 import torch
 
 from ..core.errors import InputError
-from ..engine.checkpoint import write_atomically
+from ..engine.saving.checkpoint import write_atomically
 from ..modeling.weights import convert_weights
 
 

@@ -22,10 +22,10 @@ from torch import nn
 
 from ..core.errors import InputError, some
 from ..data.checks import load_records
-from ..engine.run_folder import check_writable
-from ..engine.settings import get_value
+from ..engine.saving.folder import check_writable
 from ..extensions import add_extension_keys
 from ..modeling.export import stock_lazy_model, stock_weights, stock_yaml_config
+from ..recipe.base import get_value
 from .finished_run import FinishedRun, first_dataset, open_run
 from .logs import RunLog
 

@@ -18,12 +18,12 @@ from ..core.errors import InputError
 from ..data.catalog import adopt, prepare_dataset
 from ..data.checks import load_records
 from ..data.mappers import build_test_mapper
-from ..engine.checkpoint import newest_intact_checkpoint
-from ..engine.lazy import dataset_names
-from ..engine.settings import Settings, get_value, with_value
-from ..engine.state import saved_class_names
-from ..engine.weights import load_weights
+from ..engine.saving.checkpoint import newest_intact_checkpoint
+from ..engine.saving.state import saved_class_names
+from ..engine.saving.weights import load_weights
 from ..extensions import import_extensions
+from ..recipe.base import Settings, get_value, with_value
+from ..recipe.lazy_config import dataset_names
 from .common import device_type, load_config
 from .train import trainer_class
 

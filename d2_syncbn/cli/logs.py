@@ -9,7 +9,7 @@ import sys
 from detectron2.utils.file_io import PathManager
 
 from ..core.comm.collectives import get_rank
-from .library_warnings import hide_library_warnings
+from . import hide_library_warnings
 
 _LOGGERS = ("detectron2", "fvcore")
 # These describe their input at length. Their warnings still reach the console.

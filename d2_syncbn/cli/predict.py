@@ -17,8 +17,8 @@ from ..core.errors import InputError
 from ..data.findings import Findings, with_progress
 from ..data.images import IMAGE_SUFFIXES, ImageHeader, find_files, read_header
 from ..data.text import file_names
-from ..engine.checkpoint import write_atomically
-from ..engine.run_folder import check_writable
+from ..engine.saving.checkpoint import write_atomically
+from ..engine.saving.folder import check_writable
 from .drawing import Painter
 from .finished_run import open_run
 from .logs import RunLog

@@ -20,12 +20,12 @@ from ..data.mappers import build_train_mapper
 from ..data.samplers import PaddedTrainingSampler, aspect_ratio_groups
 from ..data.train_loader import TrainLoader, training_dicts
 from ..engine.assembly import seed_run
-from ..engine.checkpoint import write_atomically
-from ..engine.preflight import run_checks
-from ..engine.recalibration import recalibrate
-from ..engine.settings import Settings, get_value, with_value
-from ..engine.state import check_class_order, saved_class_names
-from ..engine.weights import check_weights, load_weights
+from ..engine.hooks.precise_bn import recalibrate
+from ..engine.saving.checkpoint import write_atomically
+from ..engine.saving.state import check_class_order, saved_class_names
+from ..engine.saving.weights import check_weights, load_weights
+from ..recipe.base import Settings, get_value, with_value
+from ..recipe.yaml_config import run_checks
 from .common import launch_command, load_config
 from .logs import RunLog
 from .plot import plot_layers

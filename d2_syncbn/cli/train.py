@@ -18,14 +18,14 @@ from ..compat import get_logger
 from ..core.comm.collectives import broadcast_object, failing_together, get_rank
 from ..core.errors import Check, InputError
 from ..engine.assembly import Trainer
-from ..engine.checkpoint import SafeCheckpointer, checkpoints_in
-from ..engine.lazy import LazyTrainer
-from ..engine.preflight import run_checks
-from ..engine.run_folder import is_local, new_subfolder
-from ..engine.settings import Settings, get_value, with_value
-from ..engine.state import check_class_order, saved_class_names
+from ..engine.saving.checkpoint import SafeCheckpointer, checkpoints_in
+from ..engine.saving.folder import is_local, new_subfolder
+from ..engine.saving.state import check_class_order, saved_class_names
+from ..engine.saving.weights import check_weights, load_weights
 from ..engine.trainer import SyncBNTrainer
-from ..engine.weights import check_weights, load_weights
+from ..recipe.base import Settings, get_value, with_value
+from ..recipe.lazy_config import LazyTrainer
+from ..recipe.yaml_config import run_checks
 from .common import find_config, launch_command, load_config
 from .logs import RunLog
 from .summary import PLOT, log_overview, log_summary

@@ -12,9 +12,9 @@ from detectron2.data.datasets import pascal_voc
 
 from ..config import editable_copy
 from ..core.errors import InputError, some
-from .entries import COCOEntry, DeferredEntry, Records, StockEntry, VOCEntry
 from .holdout import check_share, register_parts, source_of
-from .voc.classes import AnnotationCache, find_class_names
+from .spec import COCOEntry, DeferredEntry, Records, StockEntry, VOCEntry
+from .voc.reader import AnnotationCache, find_class_names
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Checking a run's data sets before the first step, for both kinds of config."""
 
+import filecmp
 import os
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,16 +13,57 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from ..compat import get_logger
 from ..core.errors import Check, InputError, problems_of, some
 from .catalog import Prepared
-from .entries import COCOEntry, Entry, Records, StockEntry, VOCEntry
 from .holdout import source_of
-from .images import read_header
-from .overlap import ImageSet
+from .images import plain_path, read_header
+from .spec import COCOEntry, Entry, Records, StockEntry, VOCEntry
 from .text import brief, fold
 
 logger = get_logger(__name__)
 
 _SAMPLED_HEADERS = 200
 _COCO_KEYPOINTS = 17
+
+
+_COPIES_COMPARED = 8  # the frames of many videos can share a name and a size
+
+
+class ImageSet:
+    """A set's image files. A link to one, or a copy with the same name, is the same image."""
+
+    def __init__(self, records: Records) -> None:
+        self.paths = list({plain_path(r["file_name"]): None for r in records if "file_name" in r})
+        self.missing: list[str] = []
+        self._identities: dict[str, object] = {}
+        self._sizes: dict[str, int] = {}
+        for path in self.paths:
+            try:
+                status = os.stat(path)
+            except (OSError, ValueError):
+                if "://" in path:
+                    self._identities[path] = path
+                else:
+                    self.missing.append(path)
+            else:
+                has_number = status.st_ino != 0  # some network file systems give none
+                self._identities[path] = (status.st_dev, status.st_ino) if has_number else path
+                self._sizes[path] = status.st_size
+
+    def shared_with(self, others: Iterable["ImageSet"]) -> list[str]:
+        """The images of this set that are also in one of the others."""
+        identities: set[object] = set()
+        namesakes = defaultdict(list)
+        for other in others:
+            identities.update(other._identities.values())
+            for path, size in other._sizes.items():
+                namesakes[os.path.basename(path), size].append(path)
+
+        def has_copy(path: str) -> bool:
+            candidates = namesakes.get((os.path.basename(path), self._sizes.get(path, -1)), [])
+            return any(filecmp.cmp(path, c, shallow=False) for c in candidates[:_COPIES_COMPARED])
+
+        return [
+            p for p, identity in self._identities.items() if identity in identities or has_copy(p)
+        ]
 
 
 def dataset_checks(

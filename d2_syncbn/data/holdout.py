@@ -8,8 +8,8 @@ from typing import Any
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..core.errors import InputError
-from .entries import COCOEntry, Entry, Records
 from .images import plain_path
+from .spec import COCOEntry, Entry, Records
 
 _SUFFIXES = (" (training part)", " (held out)")
 

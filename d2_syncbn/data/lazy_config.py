@@ -8,8 +8,8 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from ..core.errors import InputError
 from .catalog import adopt, is_coco_path, register_coco_file
-from .entries import DeferredEntry, Entry
 from .holdout import check_share, part_names, register_parts, without_part
+from .spec import DeferredEntry, Entry
 
 _NAMES = ("dataloader.train.dataset.names", "dataloader.test.dataset.names")
 _EVALUATED = "dataloader.evaluator.dataset_name"

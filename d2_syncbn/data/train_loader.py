@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 from ..compat import get_logger, stock_sampler_names
 from ..config import editable_copy, look_up
 from ..core.comm.collectives import get_rank, get_world_size, process_count, process_rank
-from ..core.comm.virtual.context import hosted_ranks
+from ..core.comm.context import hosted_ranks
 from ..core.errors import InputError, check_version
 from ..core.sampling.seeds import derive_seed, preserved_rng, seed_rng, seeded_rng, shared_seed
 from .catalog import prepare_dataset

@@ -20,22 +20,20 @@ from ..core.errors import Check, InputError
 from ..core.sampling.seeds import seed_rng, shared_seed
 from ..modeling.deterministic import make_deterministic, use_deterministic_kernels
 from ..modeling.recompute import recompute_blocks
-from .checkpoint import SafeCheckpointer
-from .hooks.audit import AuditBN
+from ..recipe.base import Settings, as_text, with_value
+from ..recipe.yaml_config import blaming_config, run_checks, settings_checks
 from .hooks.checkpoints import KeepBest, SaveCheckpoints
-from .hooks.precise_bn import DistributedPreciseBN
+from .hooks.precise_bn import AuditBN, DistributedPreciseBN
 from .hooks.writers import WriteMetrics
 from .loop import Loop
 from .parallel import parallelize, use_device_of
-from .preflight import blaming_config, run_checks, settings_checks
-from .rank_state import with_buffers_of_rank_0
-from .run_folder import RunFolder
-from .saver import Saver
-from .settings import Settings, as_text, with_value
-from .state import RunState
-from .step import Step
-from .virtual_step import VirtualStep
-from .weights import load_weights
+from .saving.checkpoint import SafeCheckpointer
+from .saving.folder import RunFolder
+from .saving.rank_state import with_buffers_of_rank_0
+from .saving.saver import Saver
+from .saving.state import RunState
+from .saving.weights import load_weights
+from .step import Step, VirtualStep
 
 logger = get_logger(__name__)
 

@@ -7,8 +7,8 @@ from detectron2.engine import TrainerBase, hooks
 from detectron2.utils.events import EventStorage
 
 from ..compat import get_logger, registered_hooks
-from ..core.comm.virtual.context import current
-from .saver import Saver
+from ..core.comm.context import current
+from .saving.saver import Saver
 from .step import Step
 
 logger = get_logger(__name__)

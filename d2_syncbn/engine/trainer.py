@@ -20,9 +20,9 @@ from ..evaluation.build import build_evaluator
 from ..evaluation.run import run_evaluation
 from ..extensions import provided
 from ..modeling.build import apply_sync_bn_config, build_model, inference_config
+from ..recipe.yaml_config import blaming_config, yaml_checks
 from .assembly import Trainer
 from .hooks.precise_bn import build_precise_bn_hook
-from .preflight import blaming_config, yaml_checks
 
 logger = get_logger(__name__)
 

@@ -13,10 +13,9 @@ from ..compat import get_logger
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.comm.gather import gather_on_main
 from ..data.coco.reader import temporary_json
-from ..data.entries import COCOEntry
 from ..data.holdout import source_of
-from .count_once import without_padding
-from .table import class_table
+from ..data.spec import COCOEntry
+from .run import class_table, without_padding
 
 logger = get_logger(__name__)
 

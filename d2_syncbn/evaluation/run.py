@@ -1,14 +1,22 @@
-"""Running a model over a test set, with any loader and any evaluator."""
+"""Running a model over a test set, and the pieces that our evaluators share."""
 
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from detectron2.evaluation import inference_on_dataset, print_csv_format
+from detectron2.evaluation import (
+    DatasetEvaluator,
+    DatasetEvaluators,
+    inference_on_dataset,
+    print_csv_format,
+)
+from tabulate import tabulate
 from torch import nn
 
 from ..core.batch_norm.kinds import is_sharded
 from ..core.comm.collectives import get_rank
-from ..data.test_loader import pad_evenly
-from .count_once import SkipPadding
+from ..data.test_loader import PADDING_KEY, pad_evenly
+from ..data.text import brief
 
 
 def run_evaluation(model: Any, loader: Any, evaluator: Any) -> dict[str, Any]:
@@ -19,3 +27,41 @@ def run_evaluation(model: Any, loader: Any, evaluator: Any) -> dict[str, Any]:
     if get_rank() == 0:
         print_csv_format(results)
     return results
+
+
+def without_padding(inputs: list[Any], outputs: list[Any]) -> tuple[list[Any], list[Any]]:
+    real = [n for n, x in enumerate(inputs) if not (isinstance(x, dict) and x.get(PADDING_KEY))]
+    if len(real) == len(inputs):
+        return inputs, outputs
+    return [inputs[n] for n in real], [outputs[n] for n in real]
+
+
+class SkipPadding(DatasetEvaluator):
+    """Wraps any evaluator, and gives it only the images that are not padding."""
+
+    def __init__(self, evaluator: DatasetEvaluator | Sequence[DatasetEvaluator] | None) -> None:
+        is_many = evaluator is None or isinstance(evaluator, Sequence)
+        self.evaluator: Any = DatasetEvaluators(evaluator or []) if is_many else evaluator
+
+    def reset(self) -> None:
+        self.evaluator.reset()
+
+    def process(self, inputs: list[Any], outputs: list[Any]) -> None:
+        inputs, outputs = without_padding(inputs, outputs)
+        if inputs:
+            self.evaluator.process(inputs, outputs)
+
+    def evaluate(self) -> Any:
+        return self.evaluator.evaluate()
+
+
+def class_table(names: Sequence[str], columns: Mapping[str, Sequence[float]]) -> str:
+    """A Markdown table with a row for each class. A NaN is a class without ground truth."""
+    rows = [
+        [
+            " ".join(brief(name, 60).split()).replace("|", r"\|"),
+            *("no ground truth" if math.isnan(score) else f"{score:.2f}" for score in scores),
+        ]
+        for name, *scores in zip(names, *columns.values())
+    ]
+    return tabulate(rows, ["class", *columns], "pipe", disable_numparse=True)

@@ -16,8 +16,7 @@ from ..compat import get_logger
 from ..core.comm.collectives import get_rank
 from ..core.comm.gather import gather_on_main
 from ..core.errors import InputError
-from .count_once import without_padding
-from .table import class_table
+from .run import class_table, without_padding
 
 logger = get_logger(__name__)
 

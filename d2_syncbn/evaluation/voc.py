@@ -15,8 +15,7 @@ from ..core.comm.gather import gather_on_main
 from ..core.errors import InputError
 from ..data.catalog import voc_ground_truth
 from ..data.text import file_names
-from .count_once import without_padding
-from .table import class_table
+from .run import class_table, without_padding
 from .voc_metric import Boxes, average_precisions
 
 logger = get_logger(__name__)

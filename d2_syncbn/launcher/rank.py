@@ -27,9 +27,8 @@ from ..core.comm.groups import new_sync_group, ranks_by_machine
 from ..core.errors import InputError
 from .board import POLL_SECONDS, FailureBoard
 from .cluster import Place
-from .failure import STOP_SIGNALS, Evidence, Failure, other_errors
+from .failure import STOP_SIGNALS, Evidence, Failure, handling, other_errors
 from .meeting import agree_on_prefix, claim_gpu, connect
-from .stop import handling
 
 _PR_SET_PDEATHSIG = 1
 

@@ -17,10 +17,10 @@ from .failure import (
     Failure,
     Preempted,
     RankError,
+    handling,
     other_errors,
 )
 from .rank import Task, run_supervised
-from .stop import handling
 
 
 class Supervisor:

@@ -1,13 +1,17 @@
 """Running only as much of a detector as PreciseBN needs to reach all its BN layers."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from detectron2 import modeling
-from torch import nn
+from detectron2.layers import DeformConv, ModulatedDeformConv
+from detectron2.modeling.roi_heads import Res5ROIHeads
+from torch import Tensor, nn
 
 from ..core.batch_norm.kinds import is_sharded, live_bn_layers, own_type, unwrap
 from ..core.precise_bn.estimator import Forward
-from .cpu_kernels import fast_cpu_kernels
 from .invariant.parts import RankInvariantRCNN
 
 # Each of these runs its backbone once, on ``preprocess_image(batch).tensor``. Types are compared
@@ -43,3 +47,46 @@ def choose_forward(model: nn.Module) -> Forward | None:
                 last(detector.preprocess_image(batch).tensor)
 
     return forward
+
+
+@contextmanager
+def fast_cpu_kernels(detector: Any, trunk: nn.Module, *, stops_early: bool) -> Iterator[None]:
+    """Run ``trunk`` and a C4 head in channels_last. Only the rounding changes.
+
+    Args:
+        stops_early: the forward ends with the backbone, so no RPN will read its features.
+    """
+    with ExitStack() as stack:
+        if detector.device.type == "cpu" and type(trunk) is modeling.ResNet and _is_plain(trunk):
+            stack.enter_context(trunk.register_forward_pre_hook(_input_to_channels_last))
+            if trunk is detector.backbone and not stops_early:
+                stack.enter_context(trunk.register_forward_hook(_features_to_contiguous))
+            heads = getattr(detector, "roi_heads", None)
+            if isinstance(heads, Res5ROIHeads) and _is_plain(heads):
+                # Not at res5's entrance, where the caller would keep the other layout alive.
+                stack.enter_context(heads.pooler.register_forward_hook(_output_to_channels_last))
+        yield
+
+
+def _is_plain(part: nn.Module) -> bool:
+    """Whether all its modules take any layout, which custom and deformable ones may not."""
+    return all(
+        own_type(m).__module__.startswith(("torch.", "detectron2.", "d2_syncbn."))
+        and not isinstance(m, DeformConv | ModulatedDeformConv)
+        for m in part.modules()
+    )
+
+
+def _input_to_channels_last(module: nn.Module, args: tuple[Tensor]) -> Tensor:
+    return args[0].contiguous(memory_format=torch.channels_last)
+
+
+def _output_to_channels_last(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+    return output.contiguous(memory_format=torch.channels_last)
+
+
+def _features_to_contiguous(
+    module: nn.Module, args: Any, features: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """ROIAlign needs this anyway, and the RPN would copy its large weights to the other layout."""
+    return {name: feature.contiguous() for name, feature in features.items()}

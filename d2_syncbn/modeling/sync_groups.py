@@ -11,10 +11,10 @@ from torch.distributed import ProcessGroup
 from ..compat import get_local_group, get_logger
 from ..config import editable_copy, look_up
 from ..core.comm.collectives import all_gather_objects, get_world_size
+from ..core.comm.context import current
 from ..core.comm.groups import check_group_size, new_sync_group, ranks_by_machine
-from ..core.comm.virtual.context import current
-from ..core.comm.virtual.scheduler import call_on_virtual_ranks
 from ..core.errors import InputError
+from ..core.virtual.scheduler import call_on_virtual_ranks
 
 logger = get_logger(__name__)
 

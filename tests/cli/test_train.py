@@ -17,7 +17,7 @@ from reference import identical
 
 from d2_syncbn import SyncBNTrainer, build_train_loader
 from d2_syncbn.cli.common import load_config
-from d2_syncbn.engine.lazy import LazyTrainer
+from d2_syncbn.recipe.lazy_config import LazyTrainer
 
 
 def detections(folder):

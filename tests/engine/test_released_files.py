@@ -14,8 +14,8 @@ from reference import identical
 from torch.testing import assert_close
 
 from d2_syncbn.cli.common import load_config
-from d2_syncbn.engine.lazy import LazyTrainer
-from d2_syncbn.engine.settings import as_text
+from d2_syncbn.recipe.base import as_text
+from d2_syncbn.recipe.lazy_config import LazyTrainer
 
 RELEASED = ROOT / "tests/released"
 

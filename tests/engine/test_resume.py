@@ -10,7 +10,7 @@ from reference import identical
 from torch.testing import assert_close
 
 from d2_syncbn import PaddedSampler, PaddedTrainingSampler, build_train_loader
-from d2_syncbn.engine.checkpoint import newest_intact_checkpoint
+from d2_syncbn.engine.saving.checkpoint import newest_intact_checkpoint
 from d2_syncbn.modeling.build import register_parts
 
 NO_TEST = ("DATASETS.TEST", ())

@@ -18,7 +18,7 @@ from reference import identical
 from torch.testing import assert_close
 
 from d2_syncbn.cli.common import load_config
-from d2_syncbn.engine.checkpoint import newest_intact_checkpoint
+from d2_syncbn.engine.saving.checkpoint import newest_intact_checkpoint
 
 NO_TEST = ("DATASETS.TEST", ())
 

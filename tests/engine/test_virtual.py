@@ -21,7 +21,7 @@ from ranks import error_of, run_ranks
 from reference import identical
 from torch.testing import assert_close
 
-from d2_syncbn.engine.checkpoint import fingerprint
+from d2_syncbn.engine.saving.checkpoint import fingerprint
 
 STEPS = ("SOLVER.MAX_ITER", 3, "SOLVER.CHECKPOINT_PERIOD", 2, "SOLVER.WARMUP_ITERS", 1)
 FOUR = (*STEPS, "SOLVER.VIRTUAL_RANKS", 4)

@@ -14,11 +14,10 @@ import torch.distributed as dist
 
 from d2_syncbn.core.errors import InputError
 from d2_syncbn.data.workers import ShieldedLoader
-from d2_syncbn.launcher.failure import Preempted, RankError
+from d2_syncbn.launcher.failure import Preempted, RankError, StopRequest
 from d2_syncbn.launcher.launch import start
 from d2_syncbn.launcher.meeting import claim_gpu
 from d2_syncbn.launcher.rank import Task
-from d2_syncbn.launcher.stop import StopRequest
 
 
 def meet():

@@ -1,5 +1,79 @@
-"""d2-syncbn demo, and the data and reference that only it uses."""
+"""d2-syncbn demo: the PreciseBN bug and its fix, then one config on two rank counts."""
 
-from .command import run
+import argparse
+import os
+import tempfile
+from pathlib import Path
 
-__all__ = ["run"]
+import torch
+from detectron2.config import CfgNode
+from tabulate import tabulate
+
+from ...core.errors import InputError
+from ...data.voc.reader import find_class_names
+from ...engine.saving.checkpoint import fingerprint
+from ..common import load_config, start_ranks
+from ..logs import RunLog
+from .hooks import QuietTrainer, compare_hooks
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.ranks < 2:
+        raise InputError("--ranks is 1, and ranks can differ only if there are several. Use 2.")
+    cfg = demo_config(args)
+    print(f"1. PreciseBN after {args.iterations} training steps on {args.ranks} ranks", flush=True)
+    start_ranks(compare_hooks, (cfg,), "cpu", ranks=args.ranks)
+    compare_rank_counts(cfg, args.ranks)
+    print("\nAP figures and fingerprints differ between processors.")
+
+
+def demo_config(args: argparse.Namespace) -> CfgNode:
+    root = args.voc_root or _draw_data(Path(args.output_dir) / "data", args)
+    cfg = load_config("demo_R_50_C4_narrow.yaml", [])
+    cfg.OUTPUT_DIR, cfg.DATASETS.VOC.ROOT = args.output_dir, root
+    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (args.train_split,), (args.test_split,)
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(find_class_names(root, args.train_split))
+    cfg.SOLVER.MAX_ITER, cfg.SOLVER.STEPS = args.iterations, ()
+    cfg.SOLVER.IMS_PER_BATCH = 2 * args.ranks
+    cfg.TEST.PRECISE_BN.ENABLED = False  # the demo runs both hooks itself, to measure them
+    return cfg
+
+
+def _draw_data(root: Path, args: argparse.Namespace) -> str:
+    try:
+        from .shapes import draw_dataset
+    except ImportError:
+        raise InputError(
+            "Drawing the demo's data needs OpenCV. Run `pip install opencv-python-headless`, or "
+            "give --voc-root."
+        ) from None
+    draw_dataset(root, {args.train_split: 96, args.test_split: 24})
+    return str(root)
+
+
+_STEPS = 6
+
+
+def _train(cfg: CfgNode) -> None:
+    RunLog(console=False)
+    QuietTrainer(cfg).train()
+
+
+def compare_rank_counts(cfg: CfgNode, ranks: int) -> None:
+    cfg = cfg.clone()
+    cfg.SOLVER.MAX_ITER, cfg.DATASETS.TEST = min(cfg.SOLVER.MAX_ITER, _STEPS), ()
+    print(f"2. The weights' fingerprint after {cfg.SOLVER.MAX_ITER} steps", flush=True)
+    rows = {count: [f"{count}" if count else "0 (off)"] for count in (0, ranks)}
+    with tempfile.TemporaryDirectory() as folder:
+        # One rank runs in this process, which must not fork once it has computed anything.
+        runs = [(processes, count) for processes in (ranks, 1) for count in rows]
+        for processes, count in runs:
+            cfg.SOLVER.VIRTUAL_RANKS = count
+            cfg.OUTPUT_DIR = os.path.join(folder, f"{processes}_{count}")
+            start_ranks(_train, (cfg,), "cpu", ranks=processes)
+        for processes, count in reversed(runs):
+            path = os.path.join(folder, f"{processes}_{count}", "model_final.pth")
+            rows[count].append(fingerprint(torch.load(path, weights_only=True)["model"]))
+    table = [[*row, "the same" if row[1] == row[2] else "different"] for row in rows.values()]
+    headers = ["SOLVER.VIRTUAL_RANKS", "on 1 rank", f"on {ranks} ranks", "weights"]
+    print(f"\n{tabulate(table, headers, 'github', disable_numparse=True)}")

@@ -1,7 +1,10 @@
 """The demo's first part: detectron2's PreciseBN hook and ours, on the same weights and batches."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +15,11 @@ from detectron2.engine import HookBase, hooks
 from detectron2.evaluation import inference_context
 from detectron2.utils.events import EventWriter
 from tabulate import tabulate
+from torch import Tensor, nn
 from tqdm import tqdm
 
-from ...core.batch_norm.kinds import unwrap
+from ...core.batch_norm.kinds import live_bn_layers, running_stats, unwrap
+from ...core.batch_norm.moments import distance
 from ...core.comm.collectives import all_gather_objects, get_rank, get_world_size
 from ...core.precise_bn.audit import audit_bn
 from ...core.sampling.seeds import seeded_rng
@@ -22,7 +27,6 @@ from ...engine.hooks.precise_bn import DistributedPreciseBN, precise_bn_config
 from ...engine.trainer import SyncBNTrainer
 from ..logs import RunLog
 from ..plot import plot_layers
-from .reference import InputReference
 
 HOOKS = {"detectron2's": hooks.PreciseBN, "ours": DistributedPreciseBN}
 
@@ -125,3 +129,35 @@ def compare_hooks(cfg: CfgNode) -> None:
     print("Each rank's own model ran on every test image. The error is the worst of all BN means")
     print(f"(in sigmas) and variances (relative), against float64. Each layer's is in {plot}.")
     print(flush=True)
+
+
+class InputReference:
+    """The statistics of all that reaches a model's BN layers, on all ranks, while it watches."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._sums: dict[str, Tensor] = {}  # of the 0th, 1st and 2nd powers
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, layer in live_bn_layers(self._model).items():
+                stack.callback(layer.register_forward_pre_hook(partial(self._add, name)).remove)
+            yield
+
+    def _add(self, name: str, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
+        x = args[0].detach().transpose(0, 1).flatten(1).double()
+        sums = torch.stack([x.new_full((len(x),), x.shape[1]), x.sum(1), x.square().sum(1)])
+        self._sums[name] = sums.cpu() + self._sums.get(name, 0)
+
+    def errors(self) -> dict[str, tuple[float, float]]:
+        """Each layer's `distance` from the reference, on the worst rank. All ranks must call."""
+        gathered = all_gather_objects(self._sums)
+        stats, mine = running_stats(self._model), {}
+        for name in self._sums:
+            count, total, squares = torch.stack([sums[name] for sums in gathered]).sum(0)
+            mean = total / count
+            own_mean, own_var = (buffer.cpu() for buffer in stats[name])
+            mine[name] = distance(own_mean, own_var, mean, squares / count - mean.square())
+        ranks = all_gather_objects(mine)
+        return {n: (max(r[n][0] for r in ranks), max(r[n][1] for r in ranks)) for n in mine}

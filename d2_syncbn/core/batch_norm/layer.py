@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ..comm.collectives import get_world_size, sum_over
+from ..comm.context import current
 from ..comm.groups import GroupHandle
-from ..comm.virtual.context import current
 from ..errors import InputError
 from . import in_graph
 from .functions import GroupSum, Normalize, normalize_differentiably

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..errors import InputError, PeerError, PeerInputError, describe
-from .virtual.context import current
+from .context import current
 
 T = TypeVar("T")
 

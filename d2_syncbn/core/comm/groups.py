@@ -18,7 +18,7 @@ from .collectives import (
     is_distributed,
     quiet_gloo,
 )
-from .virtual.context import VirtualGroup, current
+from .context import VirtualGroup, current
 
 Partition = list[tuple[int, ...]]
 

@@ -12,7 +12,7 @@ from detectron2.engine import HookBase, hooks
 from ...compat import get_logger
 from ...core.comm.collectives import failing_together, get_rank
 from ...core.errors import InputError, some
-from ..checkpoint import SafeCheckpointer, SaveRequest
+from ..saving.checkpoint import SafeCheckpointer, SaveRequest
 from .schedule import evaluation_is_due, is_due
 
 logger = get_logger(__name__)

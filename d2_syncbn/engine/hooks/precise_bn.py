@@ -1,24 +1,32 @@
 """The PreciseBN hook, and the registry behind TEST.PRECISE_BN.NAME."""
 
+import itertools
+import sys
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.engine import DefaultTrainer, HookBase, hooks
+from detectron2.utils.events import EventStorage
 from detectron2.utils.registry import Registry
 from torch import nn
 
 from ...compat import get_logger, registered_hooks
 from ...config import editable_copy, look_up
 from ...core.batch_norm.kinds import live_bn_layers
-from ...core.comm.collectives import failing_together
+from ...core.comm.collectives import failing_together, get_rank, process_count, process_rank
+from ...core.comm.context import hosted_ranks
 from ...core.errors import InputError
-from ...core.precise_bn.estimator import PreciseBNReport, length_of
+from ...core.precise_bn.audit import audit_bn
+from ...core.precise_bn.estimator import PreciseBNReport, length_of, update_bn_stats
 from ...core.sampling.seeds import derive_seed, preserved_rng, shared_seed
+from ...core.virtual.ranks import VirtualRanks, run_on_replicas
 from ...data.train_loader import TrainLoader, build_train_loader
-from ..recalibration import recalibrate
-from ..virtual_step import VirtualStep, check_loader
-from .audit import log_audit
+from ...modeling.bn_forward import choose_forward
+from ..step import VirtualStep, check_loader
 from .schedule import is_due
 
 logger = get_logger(__name__)
@@ -246,3 +254,85 @@ def build_precise_bn_hook(
     options = {} if data_loader is None else {"data_loader": data_loader}
     with preserved_rng():
         return hook_entry(cfg)(cfg, model, **options)
+
+
+def log_audit(model: nn.Module, storage: EventStorage | None) -> None:
+    """Every rank must call this."""
+    audit = audit_bn(model)
+    (logger.info if audit.identical else logger.warning)(audit)
+    names = ("differing_layers", "mean_spread", "var_spread")
+    for name, value in zip(names, (len(audit.spread), *audit.max_spread)):
+        if storage is not None:
+            storage.put_scalar(f"bn_audit/{name}", value, smoothing_hint=False)
+
+
+class AuditBN(HookBase):
+    """Logs the audit after each pass of a PreciseBN hook that does not log it itself."""
+
+    def __init__(self, period: int) -> None:
+        self._period = period
+
+    def after_step(self) -> None:
+        if is_due(self.trainer.iter, self._period, self.trainer.max_iter):
+            log_audit(self.trainer.model, self.trainer.storage)
+
+
+def recalibrate(
+    model: nn.Module,
+    batches: Iterable[Any],
+    num_iter: int | None,
+    virtual_ranks: int = 0,
+    step: VirtualStep | None = None,
+) -> PreciseBNReport:
+    """Run `update_bn_stats`, and log its report. Every process must call this.
+
+    Args:
+        virtual_ranks: that of the loader that ``batches`` come from.
+        step: the step that already has replicas of the model, if there is one.
+    """
+    logger.info("Running PreciseBN.")
+    with EventStorage():  # detectors log to it as they run; this one is thrown away
+        if virtual_ranks:
+            report = _on_virtual_ranks(model, batches, num_iter, virtual_ranks, step)
+        else:
+            report = _update(model, batches, num_iter)
+    logger.info(report)
+    return report
+
+
+def _update(model: nn.Module, batches: Iterable[Any], num_iter: int | None) -> PreciseBNReport:
+    progress = "tqdm" if sys.stderr.isatty() else None
+    return update_bn_stats(model, batches, num_iter, progress, forward=choose_forward(model))
+
+
+def _on_virtual_ranks(
+    model: nn.Module,
+    batches: Iterable[Any],
+    num_iter: int | None,
+    count: int,
+    step: VirtualStep | None,
+) -> PreciseBNReport:
+    hosted = hosted_ranks(count, process_count())[process_rank()]
+    stream = itertools.islice(batches, num_iter)
+    # The first batch starts the loader's workers, which must be children of the main thread.
+    waiting = [deque([share]) for batch in itertools.islice(stream, 1) for share in batch.shares()]
+
+    def own_batches(slot: int) -> Iterator[Any]:
+        while waiting:
+            if not waiting[slot]:
+                if (batch := next(stream, None)) is None:
+                    return
+                for queue, share in zip(waiting, batch.shares()):
+                    queue.append(share)
+            if share := waiting[slot].popleft():
+                yield share
+
+    def update(replica: nn.Module) -> PreciseBNReport:
+        return _update(replica, own_batches(get_rank() - hosted.start), num_iter)
+
+    # Each rank sets this global switch and puts back what it found, but not in the reverse order.
+    stance = getattr(torch.compiler, "set_stance", lambda _: nullcontext())
+    with stance("force_eager"):
+        if step is not None:
+            return step.on_each_rank(update)[0]
+        return run_on_replicas(VirtualRanks(model, count), update, seed=("precise_bn",))[0]

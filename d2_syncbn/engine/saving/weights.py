@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from ..compat import get_logger
-from ..core.batch_norm.kinds import unwrap
-from ..core.comm.collectives import failing_together
-from ..core.errors import InputError, describe, some
+from ...compat import get_logger
+from ...core.batch_norm.kinds import unwrap
+from ...core.comm.collectives import failing_together
+from ...core.errors import InputError, describe, some
 from .checkpoint import SafeCheckpointer, damage_of
 
 logger = get_logger(__name__)

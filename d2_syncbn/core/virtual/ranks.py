@@ -9,14 +9,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ...batch_norm.kinds import is_sharded, is_synced, unwrap
-from ...batch_norm.layer import SyncBatchNorm
-from ...errors import InputError, some
-from ..collectives import all_gather_objects, failing_together, first_disagreement, process_count
-from .context import VirtualRank, current
+from ..batch_norm.kinds import is_sharded, is_synced, unwrap
+from ..batch_norm.layer import SyncBatchNorm
+from ..comm.collectives import (
+    all_gather_objects,
+    failing_together,
+    first_disagreement,
+    process_count,
+)
+from ..comm.context import VirtualRank, current
+from ..errors import InputError, some
 from .gradients import GradientSum
-from .replicas import Replicas
 from .scheduler import SEND_GRADIENTS, Scheduler, Seed
+from .state import Replicas
 
 T = TypeVar("T")
 

@@ -17,23 +17,23 @@ from detectron2.data.detection_utils import build_augmentation
 from .. import compat
 from ..config import check_choice, look_up
 from ..core.comm.collectives import failing_together, get_world_size
+from ..core.comm.context import hosted_ranks
 from ..core.comm.groups import check_group_size
-from ..core.comm.virtual.context import hosted_ranks
 from ..core.errors import Check, InputError, describe, problems_of, some
 from ..core.sampling.seeds import preserved_rng
 from ..data.catalog import prepare_dataset
 from ..data.checks import dataset_checks
 from ..data.samplers import SOURCES, check_batch_size
 from ..data.train_loader import sampler_entry
+from ..engine.hooks.precise_bn import check_num_iter, hook_entry
+from ..engine.parallel import MODES
+from ..engine.saving.folder import check_writable
+from ..engine.step import AMP_DTYPES
 from ..evaluation.build import evaluator_type
 from ..modeling.build import register_parts
 from ..modeling.invariant.check import check_invariant_config
 from ..modeling.sync_groups import SYNC_GROUP_REGISTRY
-from .hooks.precise_bn import check_num_iter, hook_entry
-from .parallel import MODES
-from .run_folder import check_writable
-from .settings import Settings, as_text, get_value
-from .step import AMP_DTYPES
+from .base import Settings, as_text, get_value
 
 _HAVE_ROI_HEADS = ("GeneralizedRCNN", "PanopticFPN", "RankInvariantRCNN")
 _LIBRARIES = ("d2_syncbn", "detectron2", "fvcore", "torch", "omegaconf", "yacs", "contextlib")

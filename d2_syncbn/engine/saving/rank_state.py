@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.comm.collectives import all_gather_objects, broadcast_object, get_rank, get_world_size
-from .parallel import device_of
-from .step import Step
+from ...core.comm.collectives import all_gather_objects, broadcast_object, get_rank, get_world_size
+from ..parallel import device_of
+from ..step import Step
 
 
 def _unsaved(model: nn.Module) -> dict[str, Any]:

@@ -12,11 +12,11 @@ from typing import IO, Any
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
 
-from ..compat import get_logger, numpy_allowed_in_checkpoints
-from ..core.batch_norm.kinds import is_sharded
-from ..core.comm.collectives import all_gather_objects, failing_together, get_rank
-from ..core.errors import InputError, some
-from .parallel import unshard
+from ...compat import get_logger, numpy_allowed_in_checkpoints
+from ...core.batch_norm.kinds import is_sharded
+from ...core.comm.collectives import all_gather_objects, failing_together, get_rank
+from ...core.errors import InputError, some
+from ..parallel import unshard
 from .state import make_loadable
 
 logger = get_logger(__name__)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import get_logger, registered_hooks, saved_step_state
-from ..core.comm.collectives import from_bytes, to_bytes
-from ..core.errors import InputError, check_version, some
-from ..data.train_loader import TrainLoader
-from .optimizer_state import OptimizerState
+from ...compat import get_logger, registered_hooks, saved_step_state
+from ...core.comm.collectives import from_bytes, to_bytes
+from ...core.errors import InputError, check_version, some
+from ...data.train_loader import TrainLoader
+from .optimizer import OptimizerState
 from .rank_state import RankStates
 
 logger = get_logger(__name__)

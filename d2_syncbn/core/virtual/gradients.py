@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ...errors import InputError
-from ..collectives import all_reduce_host, gather_into, process_rank
+from ..comm.collectives import all_reduce_host, gather_into, process_rank
+from ..errors import InputError
 
 Span = tuple[int, int]  # the virtual ranks from the first number up to the second
 

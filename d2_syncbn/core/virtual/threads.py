@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from ...sampling.seeds import rng_state, seed_rng, set_rng_state
-from .context import Request, VirtualRank, current
+from ..comm.context import Request, VirtualRank, current
+from ..sampling.seeds import rng_state, seed_rng, set_rng_state
 
 _SECONDS_TO_UNWIND = 5.0
 

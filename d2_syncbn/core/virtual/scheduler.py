@@ -15,16 +15,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...errors import InputError, PeerError, PeerInputError, describe, some
-from ...sampling.seeds import derive_seed, preserved_rng
-from ..collectives import (
+from ..comm.collectives import (
     all_gather_objects,
     gather_into,
     own_gloo_group,
     process_count,
     process_rank,
 )
-from .context import Request, VirtualRank, hosted_ranks
+from ..comm.context import Request, VirtualRank, hosted_ranks
+from ..errors import InputError, PeerError, PeerInputError, describe, some
+from ..sampling.seeds import derive_seed, preserved_rng
 from .threads import Coroutine, Ended, Worker
 
 Seed = tuple[int | str, ...]

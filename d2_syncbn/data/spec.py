@@ -11,8 +11,7 @@ from detectron2.utils.file_io import PathManager
 
 from ..compat import silence_iopath
 from .coco.reader import read_coco, temporary_json
-from .voc.classes import AnnotationCache
-from .voc.reader import read_voc
+from .voc.reader import AnnotationCache, read_voc
 
 Records = list[dict[str, Any]]
 

@@ -16,19 +16,19 @@ from torch import nn
 
 from ..compat import get_logger
 from ..core.comm.collectives import get_world_size
-from ..core.comm.virtual.scheduler import call_on_virtual_ranks
 from ..core.errors import Check, InputError, some
+from ..core.virtual.scheduler import call_on_virtual_ranks
 from ..data.catalog import adopt
 from ..data.checks import dataset_checks
 from ..data.samplers import check_batch_size
 from ..data.train_loader import build_train_loader
+from ..engine.assembly import Trainer
+from ..engine.hooks.precise_bn import has_layers_to_update, precise_bn_seed
 from ..evaluation.run import run_evaluation
 from ..modeling.build import make_invariant, use_our_sync_bn
 from ..modeling.invariant.parts import TWINS
-from .assembly import Trainer
-from .hooks.precise_bn import has_layers_to_update, precise_bn_seed
-from .preflight import check_minimum
-from .settings import Settings, get_value, with_value
+from .base import Settings, get_value, with_value
+from .yaml_config import check_minimum
 
 logger = get_logger(__name__)
 

@@ -15,11 +15,11 @@ from typing import IO, Any
 
 from detectron2.config import LazyConfig
 
-from ..compat import get_logger
-from ..core.comm.collectives import all_gather_objects, failing_together, get_rank
-from ..core.errors import InputError
+from ...compat import get_logger
+from ...core.comm.collectives import all_gather_objects, failing_together, get_rank
+from ...core.errors import InputError
+from ...recipe.base import as_text
 from .checkpoint import progress_of, write_atomically
-from .settings import as_text
 
 logger = get_logger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...errors import InputError, describe
+from ..errors import InputError, describe
 
 
 def _mark(value: Any, depth: int = 4) -> Any:

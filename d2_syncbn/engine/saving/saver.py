@@ -12,16 +12,14 @@ from typing import Any
 import torch
 from detectron2.engine import HookBase, hooks
 
-from ..compat import get_logger, period_of, registered_hooks
-from ..core.comm.collectives import all_reduce_host, broadcast_object, failing_together
-from ..core.errors import InputError, describe
-from ..launcher.failure import Preempted
-from ..launcher.stop import StopRequest
+from ...compat import get_logger, period_of, registered_hooks
+from ...core.comm.collectives import all_reduce_host, broadcast_object, failing_together
+from ...core.errors import InputError, describe
+from ...launcher.failure import Preempted, StopRequest
+from ..hooks.checkpoints import SaveCheckpoints
+from ..hooks.precise_bn import AuditBN, DistributedPreciseBN
+from ..hooks.schedule import evaluation_is_due, is_due
 from .checkpoint import SafeCheckpointer, SaveRequest
-from .hooks.audit import AuditBN
-from .hooks.checkpoints import SaveCheckpoints
-from .hooks.precise_bn import DistributedPreciseBN
-from .hooks.schedule import evaluation_is_due, is_due
 from .state import RunState
 from .weights import load_saved_model
 

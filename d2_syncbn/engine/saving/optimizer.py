@@ -7,9 +7,9 @@ from detectron2.solver import LRMultiplier
 from torch import nn
 from torch.optim import Optimizer
 
-from ..core.batch_norm.kinds import unwrap
-from ..core.errors import InputError
-from .parallel import shard_like
+from ...core.batch_norm.kinds import unwrap
+from ...core.errors import InputError
+from ..parallel import shard_like
 
 
 def _configured(group: Mapping[str, Any]) -> dict[str, Any]:
