@@ -53,6 +53,12 @@ def worst_error(actual, expected):
 def identical(a, b):
     """Whether two nests of containers hold the same keys and the same bits."""
     (left, left_layout), (right, right_layout) = tree_flatten(a), tree_flatten(b)
-    return left_layout == right_layout and all(
-        torch.equal(x, y) if torch.is_tensor(x) else x == y for x, y in zip(left, right)
-    )
+    return left_layout == right_layout and all(_bits(x) == _bits(y) for x, y in zip(left, right))
+
+
+def _bits(value):
+    """torch.equal and == take -0.0 for 0.0 and 1 for 1.0, and never take a NaN for itself."""
+    if torch.is_tensor(value):
+        data = value.detach().cpu().contiguous().view(-1).view(torch.uint8)
+        return value.dtype, value.shape, data.clone().numpy().tobytes()
+    return value.hex() if isinstance(value, float) else (type(value), value)

@@ -1,5 +1,9 @@
-"""Turning "one rank skipped a synced layer" into an error."""
+"""Turning "ranks call different synced layers" into an error that names the layers."""
 
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -8,14 +12,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from ..comm.collectives import all_gather_objects, get_rank, get_world_size
+from ..comm import collectives as comm
+from ..comm.context import LayerNames, current
 from .kinds import unwrap
 from .layer import SyncBatchNorm
 
-_ADVICE = (
-    "All ranks of a group must call its layers in the same order. Where a rank has no data for "
-    "a layer, pass it an empty batch."
-)
+_POLL = timedelta(seconds=1)
+_POLLS_TO_BE_SURE = 5  # a rank can be seen in a collective that is just ending
 
 
 def debug_sync_batchnorm(model: nn.Module, *, timeout: float = 60.0) -> None:
@@ -28,38 +31,101 @@ def debug_sync_batchnorm(model: nn.Module, *, timeout: float = 60.0) -> None:
     for over ``timeout`` seconds. The check costs a host exchange before each collective. Copies of
     the model are not checked.
     """
-    if get_world_size() == 1:
+    if comm.get_world_size() == 1:
         return
     layers = {n: m for n, m in unwrap(model).named_modules() if isinstance(m, SyncBatchNorm)}
-    world = tuple(range(get_world_size()))
+    world = tuple(range(comm.get_world_size()))
     members = {name: layer._group.ranks or world for name, layer in layers.items()}
-    # Groups of their own, so that the check cannot be paired with some other collective.
-    groups = {
+    groups = {  # of their own, for the timeout
         ranks: dist.new_group(list(ranks), timedelta(seconds=timeout), backend="gloo")
-        for ranks in sorted(set().union(*all_gather_objects(set(members.values()))))
+        for ranks in sorted(set().union(*comm.all_gather_objects(set(members.values()))))
     }
     for name, layer in layers.items():
-        layer._monitor = _Monitor(name, members[name], groups[members[name]])
+        layer._monitor = _Monitor(name, groups[members[name]])
 
 
 @dataclass
 class _Monitor:
     layer: str
-    ranks: tuple[int, ...]
     group: ProcessGroup
 
     def __call__(self, direction: str) -> None:
-        here = f"the {direction} of {self.layer!r}"
-        try:
-            places = all_gather_objects(here, self.group)
-        except RuntimeError as error:
-            raise RuntimeError(
-                f"Rank {get_rank()} waited in {here}, and not all of ranks {list(self.ranks)} "
-                f"came. {_ADVICE}"
-            ) from error
-        if len(set(places)) > 1:
-            where = "; ".join(f"rank {r} is in {place}" for r, place in zip(self.ranks, places))
-            raise RuntimeError(f"Ranks are in different synced layers: {where}. {_ADVICE}")
+        place = f"the {direction} of {self.layer!r}"
+
+        def wait(work: Any) -> None:
+            try:
+                work.wait()
+            except RuntimeError as error:
+                raise RuntimeError(
+                    f"Rank {comm.get_rank()} waited in {place}, and not all ranks of its group "
+                    "came. Give a layer an empty batch where a rank has no data."
+                ) from error
+
+        comm.meet(place, group=self.group, wait=wait)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
+
+
+@contextmanager
+def watching_layers(function: Callable[[SyncBatchNorm], None]) -> Iterator[None]:
+    """Inside this block, each `SyncBatchNorm` that trains on a real rank calls ``function``."""
+    outer, current.on_layer = current.on_layer, function
+    try:
+        yield
+    finally:
+        current.on_layer = outer
+
+
+class HookCheck:
+    """The check of `debug_sync_batchnorm` for layers that a hook calls, without its timeout.
+
+    A rank that has run out of batches often goes on to a collective of the hook's own, and never
+    comes to `meet`. So a thread notes in the job's store when its rank is stuck in
+    ``torch.distributed``, and ranks that wait in a layer read those notes.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._name_of, self.hook = LayerNames(unwrap(model)), ""
+        if comm.get_world_size() > 1:
+            self._store = dist.PrefixStore("stuck", dist.distributed_c10d._get_default_store())
+            self._store.set(str(comm.get_rank()), "")
+            self._ended = threading.Event()
+            arguments = self._store, str(comm.get_rank()), threading.get_ident()
+            self._thread = threading.Thread(target=self._note, args=arguments, daemon=True)
+            self._thread.start()
+
+    def close(self) -> None:
+        if hasattr(self, "_thread"):
+            self._ended.set()
+            self._thread.join()
+
+    def _note(self, store: dist.Store, key: str, watched: int) -> None:
+        noted = ""
+        while not self._ended.wait(_POLL.total_seconds()):
+            module = sys._current_frames()[watched].f_globals.get("__name__", "")
+            hook = self.hook if module.startswith("torch.distributed") else ""
+            if hook != noted:
+                with suppress(RuntimeError):  # the launcher reports a lost store
+                    store.set(key, noted := hook)
+
+    def __call__(self, layer: SyncBatchNorm) -> None:
+        if layer._monitor is None and layer._group.is_world():
+            place = f"the forward of {self._name_of(layer)!r}"
+            comm.meet(place, wait=lambda work: self._wait(work, place))
+
+    def _wait(self, work: Any, place: str) -> None:
+        polls = 0
+        while polls < _POLLS_TO_BE_SURE:
+            with suppress(RuntimeError):  # this wait has timed out, or the collective has failed
+                work.wait(_POLL)
+            if work.is_completed():
+                return work.wait()
+            hooks = self._store.multi_get([str(rank) for rank in range(comm.get_world_size())])
+            polls = polls + 1 if any(hooks) else 0
+        stuck = [
+            comm.Whereabouts(rank, f"another collective, in the hook {hook.decode()}")
+            for rank, hook in enumerate(hooks)
+            if hook
+        ]
+        raise comm.error_for([comm.Whereabouts.of(comm.get_rank(), place), *stuck])

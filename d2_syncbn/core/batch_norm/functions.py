@@ -98,7 +98,7 @@ class GroupSum(torch.autograd.Function):
 
     @staticmethod
     def forward(values: Tensor, reduce: Reduce) -> Tensor:
-        return values.clone() if reduce is None else reduce(values.clone())
+        return values.clone() if reduce is None else reduce(values.clone()).clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,11 +1,15 @@
 """The steps of synchronised BN as one or two Triton launches each."""
 
-from functools import lru_cache
+import warnings
+from collections.abc import Callable
+from functools import lru_cache, wraps
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ..errors import describe
 from .moments import Moments, is_channels_last, values_per_channel
 from .portable import Local, Portable, Running, Statistics
 
@@ -67,10 +71,40 @@ def _vector(values: Tensor | None, channels: int) -> Tensor | None:
     return values if values is None else values.contiguous()
 
 
+class _LaunchError(RuntimeError):
+    pass
+
+
 def _launch(kernel: Any, programs: int, *args: Any, **options: int) -> None:
-    if programs:
-        with torch.cuda.device_of(args[0]):  # Triton launches on the current device
-            kernel[(programs,)](*args, **options)
+    try:
+        if programs:
+            with torch.cuda.device_of(args[0]):  # Triton launches on the current device
+                kernel[(programs,)](*args, **options)
+    except Exception as error:
+        raise _LaunchError(f"A Triton kernel could not start: {describe(error)}") from error
+
+
+def _or_portable(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Triton compiles a variant at its first use, which can be long after the kernels' check.
+
+    If that fails, this rank does the step with torch operators from then on. The messages to the
+    other ranks keep their form, so they need not know.
+    """
+
+    @wraps(step)
+    def guarded(self: "Fused", *args: Any) -> Any:
+        if step.__name__ not in self.failed_steps:
+            try:
+                return step(self, *args)
+            except _LaunchError as error:
+                if not self.may_fall_back:
+                    raise
+                self.failed_steps.add(step.__name__)
+                text = f"SyncBatchNorm now does {step.__name__} with slower torch operators."
+                warnings.warn(f"{text} {error}", stacklevel=2)
+        return getattr(Portable, step.__name__)(self, *args)
+
+    return guarded
 
 
 class Fused(Portable):
@@ -82,7 +116,10 @@ class Fused(Portable):
 
     def __init__(self, kernels: Any) -> None:
         self._kernels = kernels
+        self.may_fall_back = False
+        self.failed_steps: set[str] = set()
 
+    @_or_portable
     def measure(self, x: Tensor, weight: int) -> Local:
         x, t = _tiled(x)
         count, channels = values_per_channel(x), x.shape[1]
@@ -98,9 +135,9 @@ class Fused(Portable):
         return Local(count, weight, mean, var, message)
 
     def message(self, local: Local) -> Tensor:
-        assert local.message is not None
-        return local.message
+        return F.pad(super().message(local), (0, 1)) if local.message is None else local.message
 
+    @_or_portable
     def finish(
         self, local: Local, sums: Tensor | None, dtype: torch.dtype, running: Running | None
     ) -> Statistics:
@@ -109,12 +146,13 @@ class Fused(Portable):
             return super().finish(local, sums, dtype, running)  # strided buffers
         mean, var = (torch.empty_like(local.mean, dtype=dtype) for _ in range(2))
         stats = Statistics(mean, var, local.mean.new_empty(()))
-        sums = local.message if sums is None else sums
+        sums = self.message(local) if sums is None else sums
         args = (sums, local.mean, local.var, *stats, local.values, local.weight, channels)
         tracking = running or (None, None, None, None, False)
         _launch(self._kernels.finish, 1, *args, *tracking, BLOCK=_CHANNEL_BLOCK)
         return stats
 
+    @_or_portable
     def normalize(
         self, x: Tensor, stats: Statistics, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Tensor:
@@ -125,6 +163,7 @@ class Fused(Portable):
         _launch(self._kernels.normalize, t.blocks * t.tiles, *args, **t.tile)
         return y
 
+    @_or_portable
     def gradient_sums(
         self, grad: Tensor, x: Tensor, stats: Statistics, weight: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -140,6 +179,7 @@ class Fused(Portable):
         _launch(self._kernels.write_gradients, programs, *args, **_PARTS_TILE)
         return results
 
+    @_or_portable
     def input_gradient(
         self,
         grad: Tensor,
@@ -155,6 +195,7 @@ class Fused(Portable):
         _launch(self._kernels.input_gradient, t.blocks * t.tiles, *args, **t.tile)
         return result
 
+    @_or_portable
     def accumulate(self, total: Moments, dropped: Tensor, local: Local) -> None:
         channels = local.mean.numel()
         _vector(total.mean, channels)

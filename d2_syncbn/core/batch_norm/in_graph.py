@@ -1,11 +1,10 @@
 """Synchronised BN for ``torch.compile(fullgraph=True)``, which allows no graph break."""
 
+from functools import cache
 from typing import Any, Sequence  # noqa: UP035 (torch 2.4 knows only this Sequence)
 
 import torch
 from torch import Tensor
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
 from ..comm.collectives import current_job, sum_over
 from .functions import per_channel
@@ -20,7 +19,23 @@ def is_required() -> bool:
 
     Call it through this module: torch 2.4 stores the result in the caller's global of this name.
     """
-    return bool(InstructionTranslator.current_tx().one_graph)
+    try:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        if required := bool(InstructionTranslator.current_tx().one_graph):
+            _keep_order_of_sums()
+    except (ImportError, AttributeError):  # this torch has other private names, so break the graph
+        return False
+    return required
+
+
+@cache
+def _keep_order_of_sums() -> None:
+    """The compiler must not drop, repeat or reorder a sum, whatever the shapes on a rank are."""
+    if torch.__version__ >= "2.5":  # older versions cannot order the effects of a backward
+        from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+
+        _register_effectful_op(torch.ops.d2_syncbn.group_sum.default, _EffectType.ORDERED)
 
 
 @torch.library.custom_op("d2_syncbn::group_sum", mutates_args=())
@@ -36,9 +51,6 @@ _group_sum.register_fake(lambda values, ranks: torch.empty_like(values))
 _group_sum.register_autograd(
     lambda ctx, grad: (_group_sum(grad, ctx.ranks), None), setup_context=_keep_ranks
 )
-if torch.__version__ >= "2.5":  # older versions cannot order the effects of a backward
-    # The compiler must not drop, repeat or reorder it, whatever the shapes on a rank are.
-    _register_effectful_op(torch.ops.d2_syncbn.group_sum.default, _EffectType.ORDERED)
 
 
 def normalize(

@@ -130,7 +130,11 @@ class SyncBatchNorm(AnyDimBatchNorm):
     def _forward_eagerly(self, x: Tensor) -> Tensor:
         synced, path = self._is_synced(), choose_path(x, self._group.ranks)
         weighting = self.weighting if synced else "elements"
-        running = None if is_recomputing() else self._running(unbiased=weighting == "elements")
+        running = None
+        if not is_recomputing():
+            running = self._running(unbiased=weighting == "elements")
+            if current.on_layer is not None and current.rank is None:
+                current.on_layer(self)
         if not synced and values_per_channel(x) > 1:
             inaccurate = x.is_cpu and is_channels_last(x)
             if is_transformed() or not (inaccurate or isinstance(path, Fused)):
@@ -174,7 +178,7 @@ class SyncBatchNorm(AnyDimBatchNorm):
     def _sum(self, direction: str, values: Tensor) -> Tensor:
         if self._monitor is not None:
             self._monitor(direction)
-        return sum_over(values, self.process_group, self)
+        return sum_over(values, self.process_group, self, direction)
 
     def _running(self, *, unbiased: bool = False) -> Running | None:
         mean, var, batches = self.running_mean, self.running_var, self.num_batches_tracked

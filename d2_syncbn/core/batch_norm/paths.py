@@ -5,13 +5,15 @@ Both make the same collectives with the same sizes, so no choice made here can c
 
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..errors import describe
+from ..errors import InputError, describe
 from .fused import Fused
 from .moments import Moments
 from .portable import Local, Portable, Running
@@ -37,6 +39,31 @@ Ranks = tuple[int, ...] | None
 chosen: dict[tuple[torch.device, torch.dtype], Portable] = {}
 _agreed: dict[tuple[torch.device, torch.dtype, Ranks], bool] = {}
 
+KERNELS = ("auto", "triton", "torch")
+_pins = ["auto"]
+
+
+@contextmanager
+def pinned(kernels: str) -> Iterator[None]:
+    """With "triton", a failure of the kernels is an error. With "torch", they are not used."""
+    _pins.append(kernels)
+    try:
+        yield
+    finally:
+        _pins.pop()
+
+
+def kernels_in_use() -> str:
+    """Whether the layers have so far run on "triton", on "torch" operators, or on "both"."""
+    paths = (
+        []
+        if _pins[-1] == "torch"
+        else [path for path in chosen.values() if isinstance(path, Fused)]
+    )
+    if not paths or not all(_agreed.values()):
+        return "torch"
+    return "both" if any(path.failed_steps for path in paths) else "triton"
+
 
 def is_transformed() -> bool:
     """Whether a transform of `torch.func` is running."""
@@ -49,11 +76,19 @@ def choose_path(x: Tensor, ranks: Ranks = None) -> Portable:
     if x.device.type not in _DEVICES:
         return chosen.get(key, PORTABLE)
     traced = type(x) not in (Tensor, nn.Parameter) or is_transformed() or torch.jit.is_tracing()
-    if traced or not _agreed.get((*key, ranks), True):
+    if traced or _pins[-1] == "torch" or not _agreed.get((*key, ranks), True):
         return FALLBACK
     if key not in chosen:
         chosen[key] = _load(*key)
-    return chosen[key]
+    path = chosen[key]
+    if isinstance(path, Fused):
+        path.may_fall_back = _pins[-1] == "auto"
+    elif _pins[-1] == "triton" and x.dtype in _DTYPES:
+        raise InputError(
+            "MODEL.SYNC_BN.KERNELS is 'triton', but Triton is not installed or its kernels failed "
+            "their check. Mend that, or set the key to 'torch'."
+        )
+    return path
 
 
 def agree_on_path(path: Portable, x: Tensor, ranks: Ranks, sums: Tensor) -> Portable:
@@ -62,7 +97,7 @@ def agree_on_path(path: Portable, x: Tensor, ranks: Ranks, sums: Tensor) -> Port
     This reads the group's first summed message on the host, and no later one.
     """
     key = x.device, x.dtype, ranks
-    if not isinstance(path, Fused) or x.is_meta:
+    if not isinstance(path, Fused):
         return path
     if key not in _agreed:
         _agreed[key] = sums[-1].item() == 0

@@ -1,17 +1,17 @@
 """Small collectives for statistics, flags and objects. All of them work without a process group.
 
-A "rank" here is the caller's: in a virtual rank's thread it is that virtual rank, and elsewhere it
-is the process. Only the names with "process" in them always mean processes.
+A rank here is the caller's: inside a virtual rank it is that rank, and elsewhere the process.
 """
 
 import io
 import os
 import sys
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
@@ -19,8 +19,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..errors import InputError, PeerError, PeerInputError, describe
-from .context import current
+from ..errors import InputError, PeerError, PeerInputError, describe, some
+from .context import Request, current
 
 T = TypeVar("T")
 
@@ -35,8 +35,9 @@ class Job:
     """What we remember about one default process group. torch owns the groups themselves."""
 
     groups: WeakValueDictionary[object, ProcessGroup] = field(default_factory=WeakValueDictionary)
-    made: set[tuple[int, ...]] = field(default_factory=set)
+    made: set[object] = field(default_factory=set)
     timeout: timedelta | None = None  # for new groups, which do not inherit the world's
+    machines: list[list[int]] | None = None  # the ranks of each, if our launcher has told us
 
 
 _JOBS: WeakKeyDictionary[Any, Job] = WeakKeyDictionary()
@@ -50,14 +51,6 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def process_count() -> int:
-    return dist.get_world_size() if is_distributed() else 1
-
-
-def process_rank() -> int:
-    return dist.get_rank() if is_distributed() else 0
-
-
 def get_world_size(group: ProcessGroup | None = None) -> int:
     if (rank := current.rank) is not None:
         return len(rank.members(group))
@@ -66,31 +59,28 @@ def get_world_size(group: ProcessGroup | None = None) -> int:
 
 def get_rank(group: ProcessGroup | None = None) -> int:
     if (rank := current.rank) is not None:
+        rank.was_asked = True
         return rank.members(group).index(rank.number)
     return dist.get_rank(group) if is_distributed() else 0
 
 
-def _takes_cpu_tensors(group: ProcessGroup | None) -> bool:
-    return "gloo" in dist.get_backend_config(group)
+def host_group(group: ProcessGroup | None = None) -> ProcessGroup:
+    """Our own gloo twin of the world. The first call is a collective.
 
-
-def host_group(group: ProcessGroup | None = None) -> ProcessGroup | None:
-    """A gloo twin of an NCCL world, so that flags and objects stay off the GPU.
-
-    A subgroup is returned as it is, because making its twin would need the ranks outside it.
+    It keeps flags and objects off the GPU, and apart from the collectives of users' code. A
+    subgroup is returned as it is, because making its twin would need the ranks outside it.
     """
-    if _takes_cpu_tensors(group) or group not in (None, dist.group.WORLD):
+    if group is not None and group is not dist.group.WORLD:
         return group
-    return own_gloo_group("host")
-
-
-def own_gloo_group(purpose: str) -> ProcessGroup:
-    """A gloo group of all processes that serves one purpose. The first call is a collective."""
     job = current_job()
-    if purpose not in job.groups:
+    if "host" not in job.groups:
         with quiet_gloo():
-            job.groups[purpose] = dist.new_group(backend="gloo", timeout=job.timeout)
-    return job.groups[purpose]
+            job.groups["host"] = dist.new_group(backend="gloo", timeout=job.timeout)
+    return job.groups["host"]
+
+
+def _on_device_of(group: ProcessGroup, values: Tensor) -> Tensor:
+    return values.to("cpu" if "gloo" in dist.get_backend_config(group) else "cuda", copy=True)
 
 
 @contextmanager
@@ -107,16 +97,19 @@ def quiet_gloo() -> Iterator[None]:
         os.close(saved)
 
 
-def sum_over(values: Tensor, group: ProcessGroup | None, layer: object = None) -> Tensor:
-    """The sum of a small tensor over ``group``, on its own device, in one collective.
+def sum_over(
+    values: Tensor, group: ProcessGroup | None, layer: object = None, direction: str = "forward"
+) -> Tensor:
+    """The sum of a small vector or matrix over ``group``, on its own device, in one collective.
 
-    ``values`` may be overwritten. ``layer`` is the module that asks, for error messages.
+    ``values`` may be overwritten, and the result must not be. ``layer`` is the module that asks.
     """
     if (rank := current.rank) is not None:
-        return rank.reduce(values, "SUM", group, layer)
+        place = f"the {direction} of {rank.name_of(layer)!r}"
+        return rank.meet(Request("sum", place, values, rank.members(group)))
     size = dist.get_world_size(group)
-    if values.device.type == "cpu" and size <= _SMALL_GROUP:
-        # gloo's ring all-reduce takes twice the round trips, and for so few bytes they are all.
+    if values.is_cpu and size <= _SMALL_GROUP:
+        # Latency dominates for small tensors, and an all-gather needs half the round trips.
         parts = values.new_empty(size * values.numel())
         gather_into(parts, values.flatten(), group=group)
         return parts.view(size, *values.shape).sum(0)
@@ -125,13 +118,14 @@ def sum_over(values: Tensor, group: ProcessGroup | None, layer: object = None) -
 
 
 def all_reduce_host(values: Tensor, op: str = "SUM", group: ProcessGroup | None = None) -> Tensor:
-    """Reduce a tensor over ``group`` into a new CPU tensor."""
+    """The "SUM" or "MAX" of a tensor over ``group``, in a new CPU tensor."""
     if get_world_size(group) == 1:
         return values.to("cpu", copy=True)
     if (rank := current.rank) is not None:
-        return rank.reduce(values.cpu(), op, group)
+        rows = rank.meet(Request("stack", "a reduction", values.cpu()))[list(rank.members(group))]
+        return rows.sum(0) if op == "SUM" else rows.amax(0)
     group = host_group(group)
-    values = values.to("cpu" if _takes_cpu_tensors(group) else "cuda", copy=True)
+    values = _on_device_of(group, values)
     dist.all_reduce(values, getattr(dist.ReduceOp, op), group)
     return values.cpu()
 
@@ -140,13 +134,14 @@ def all_gather_objects(value: T, group: ProcessGroup | None = None) -> list[T]:
     """Every rank's ``value``, in rank order."""
     values = [value] * get_world_size(group)
     if len(values) > 1 and (rank := current.rank) is not None:
-        return rank.gather(value, group)
+        values = rank.meet(Request("objects", "an exchange of objects", value))
+        return [values[number] for number in rank.members(group)]
     if len(values) > 1:
         dist.all_gather_object(values, value, host_group(group))
     return values
 
 
-def broadcast_object(value: T, source: int, group: ProcessGroup | None = None) -> T:
+def broadcast_object(value: T, source: int = 0, group: ProcessGroup | None = None) -> T:
     """The ``value`` of the group's rank ``source``."""
     if current.rank is not None:
         return all_gather_objects(value, group)[source]
@@ -172,17 +167,78 @@ def from_bytes(data: bytes, *, keep_cuda: bool = False) -> Any:
     return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
 
 
-def raise_together(error: Exception | None, group: ProcessGroup | None = None) -> None:
-    """If any rank of ``group`` passes an error, raise on all of them. Every rank must call this."""
-    mine = error and (get_rank(), isinstance(error, InputError), str(error), describe(error))
-    failures = [failure for failure in all_gather_objects(mine, group) if failure]
-    if error is not None:
-        raise error
-    if failures:
-        rank, is_input_error, message, description = failures[0]
-        if is_input_error:
-            raise PeerInputError(f"On rank {rank}: {message}")
-        raise PeerError(f"Rank {rank} failed with {description}")
+def checksum(value: object) -> int:
+    return zlib.crc32(repr(value).encode())
+
+
+def first_disagreement(values: Sequence[object]) -> int | None:
+    """The first rank whose gathered value is not rank 0's."""
+    return next((rank for rank, value in enumerate(values) if value != values[0]), None)
+
+
+class Whereabouts(NamedTuple):
+    """Where a rank is, and what the other ranks are to raise if it has failed."""
+
+    rank: int
+    place: str
+    echo: PeerError | None = None
+
+    @classmethod
+    def of(cls, rank: int, place: str, error: BaseException | None = None) -> "Whereabouts":
+        place += f", in the hook {current.hook}" if current.hook else ""
+        if isinstance(error, InputError):
+            return cls(rank, place, PeerInputError(f"On rank {rank}: {error}"))
+        return cls(rank, place, error and PeerError(f"Rank {rank} failed with {describe(error)}"))
+
+
+def error_for(ranks: Sequence[Whereabouts]) -> Exception:
+    """What to raise after one of the ranks has failed, or else they are in different places."""
+    ranks_in: dict[str, list[int]] = {}
+    for rank, place, echo in ranks:
+        if echo is not None:
+            return echo
+        ranks_in.setdefault(place, []).append(rank)
+    where = "; ".join(f"rank {some(numbers)} is in {place}" for place, numbers in ranks_in.items())
+    advice = "Give a layer an empty batch where a rank has no data."
+    if "the hook" in where:
+        advice = (
+            "A hook that runs the model in training mode must give each rank equally many batches. "
+            "Or put the BN layers in eval mode there, or use TEST.VAL_LOSS."
+        )
+    return RuntimeError(
+        f"Ranks are in different places: {where}. All ranks must call the same synced layers and "
+        f"collectives in the same order. {advice}"
+    )
+
+
+def meet(
+    place: str = "an exchange between all ranks",
+    *,
+    flag: int = 0,
+    error: Exception | None = None,
+    group: ProcessGroup | None = None,
+    wait: Callable[[Any], object] = lambda work: work.wait(),
+) -> list[int]:
+    """Wait for all ranks of ``group``, and return each one's ``flag``. It is one small collective.
+
+    If a rank passes an ``error``, or ranks pass different places, all of them raise.
+
+    Args:
+        wait: waits for the collective's handle.
+    """
+    mine, size = [checksum(place), int(error is not None), int(flag)], get_world_size(group)
+    if size == 1 or current.rank is not None:
+        rows = all_gather_objects(mine, group)
+    else:
+        row = _on_device_of(host := host_group(group), torch.tensor(mine))
+        table = row.new_empty(3 * size)
+        wait(gather_into(table, row, group=host, async_op=True))
+        rows = table.view(size, 3).tolist()
+    places, failed, flags = zip(*rows)
+    if any(failed) or len(set(places)) > 1:
+        ranks = all_gather_objects(Whereabouts.of(get_rank(), place, error), group)
+        raise error or error_for(ranks)
+    return list(flags)
 
 
 @contextmanager
@@ -191,11 +247,13 @@ def failing_together(group: ProcessGroup | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise_together(error, group)
+        meet(error=error, group=group)
     else:
-        raise_together(None, group)
+        meet(group=group)
 
 
-def first_disagreement(values: Sequence[object]) -> int | None:
-    """The first rank whose gathered value is not rank 0's."""
-    return next((rank for rank, value in enumerate(values) if value != values[0]), None)
+def on_rank_0(function: Callable[[], T]) -> T:
+    """Run ``function`` on rank 0, and give all ranks its result or its error."""
+    with failing_together():
+        result: Any = function() if get_rank() == 0 else None
+    return broadcast_object(result)

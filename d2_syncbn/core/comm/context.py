@@ -1,14 +1,19 @@
-"""What code that runs as a virtual rank knows of itself, and how it asks for a collective."""
+"""What the running thread knows of itself: its virtual rank, if any, and the hook that it is in."""
 
 import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from torch import Tensor
+from torch import nn
 
 from ..errors import InputError
+
+# Ends each refusal of something that virtual ranks cannot do.
+USE_REAL_RANKS = (
+    "Or use real ranks, which can share a GPU: leave out SOLVER.VIRTUAL_RANKS and pass --num-ranks."
+)
 
 
 @dataclass(frozen=True)
@@ -18,14 +23,30 @@ class VirtualGroup:
     partition: tuple[tuple[int, ...], ...]
 
 
-@dataclass(frozen=True)
-class Request:
-    """One virtual rank's part in a collective."""
+class Request(NamedTuple):
+    """One virtual rank's part in a collective.
 
+    The reply to "sum" is the sum of the members' tensors, and to "stack" all ranks' tensors in one.
+    Ranks share those replies, and must not write to them. The reply to "objects" is a list.
+    """
+
+    kind: Literal["sum", "stack", "objects", "end"]
     place: str  # says where the rank is, and is equal for all ranks that belong together
-    members: tuple[int, ...] = ()
     value: Any = None
-    reduction: str | None = None  # "SUM" or "MAX" for a tensor; without one, objects are gathered
+    members: tuple[int, ...] = ()
+
+
+class LayerNames:
+    """Gives the name that a layer has in ``model``, or its class's if it is not there."""
+
+    def __init__(self, model: nn.Module | None) -> None:
+        self._model = model
+        self._names: dict[int, str] = {}
+
+    def __call__(self, layer: object) -> str:
+        if id(layer) not in self._names and self._model is not None:
+            self._names.update((id(module), name) for name, module in self._model.named_modules())
+        return self._names.setdefault(id(layer), type(layer).__name__)
 
 
 @dataclass
@@ -33,26 +54,19 @@ class VirtualRank:
     number: int
     count: int
     meet: Callable[[Request], Any]  # hands over, and returns the collective's result
-    name_of: Callable[[object], str] = repr
-    direction: str = "forward"
+    name_of: LayerNames
+    was_asked: bool = False  # whether any code has asked for `number`
 
     def members(self, group: object) -> tuple[int, ...]:
         if isinstance(group, VirtualGroup):
             return next(part for part in group.partition if self.number in part)
         return tuple(range(self.count))
 
-    def reduce(self, values: Tensor, reduction: str, group: object, layer: object = None) -> Tensor:
-        place = "a reduction"
-        if layer is not None:
-            place = f"the {self.direction} of {self.name_of(layer)!r}"
-        return self.meet(Request(place, self.members(group), values, reduction))
-
-    def gather(self, value: Any, group: object) -> list[Any]:
-        return self.meet(Request("an exchange of objects", self.members(group), value))
-
 
 class _Current(threading.local):
     rank: VirtualRank | None = None
+    hook = ""  # the class of the trainer's hook that is running
+    on_layer: Callable[[Any], None] | None = None  # called by each SyncBatchNorm that trains
 
 
 current = _Current()

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from ..errors import InputError, some
 from .collectives import (
     all_gather_objects,
     current_job,
+    failing_together,
     first_disagreement,
     get_rank,
     get_world_size,
@@ -37,15 +38,9 @@ def new_sync_group(
     Returns:
         The group, or None when torch.distributed is not initialised.
     """
-    partition: Partition = []
-    problem = None
-    try:
+    with failing_together():
         partition = _partition(group_size, ranks, get_world_size())
-    except InputError as error:
-        problem = str(error)
-    partitions, problems = zip(*all_gather_objects((partition, problem)))
-    if any(problems):
-        raise InputError(next(filter(None, problems)))
+    partitions = all_gather_objects(partition)
     if (other := first_disagreement(partitions)) is not None:
         raise InputError(
             f"Ranks passed different arguments to new_sync_group: rank 0 asked for the groups "
@@ -56,17 +51,23 @@ def new_sync_group(
         return _virtual_group(partition)
     if not is_distributed():
         return None
-    if len(partition) == 1:
-        return dist.group.WORLD
+    return dist.group.WORLD if len(partition) == 1 else own_group(partition)
+
+
+def own_group(partition: Iterable[Sequence[int]], backend: str | None = None) -> ProcessGroup:
+    """This rank's group of ``partition``, made once in a job. Every rank must call this."""
     job = current_job()
-    for members in partition:
-        if members not in job.made:
+    for members in map(tuple, partition):
+        key = members if backend is None else (members, backend)
+        if key not in job.made:
             with quiet_gloo():
-                group = dist.new_group(list(members), timeout=job.timeout)
-            job.made.add(members)
+                group = dist.new_group(list(members), timeout=job.timeout, backend=backend)
+            job.made.add(key)
             if get_rank() in members:
-                job.groups[members] = group
-    return job.groups[next(members for members in partition if get_rank() in members)]
+                job.groups[key] = group
+        if get_rank() in members:
+            own = job.groups[key]
+    return own
 
 
 def _virtual_group(partition: Partition) -> Any:

@@ -3,6 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,17 +74,14 @@ def update_bn_stats(
     """
     recorder = Recorder(model, sync=sync)
     team = _Team(process_group, sync and comm.get_world_size(process_group) > 1)
-    error = None
-    try:
+    with comm.failing_together(process_group) if team.synced else nullcontext():
         _check_arguments(model, num_iters, progress, sync)
-    except InputError as bad_input:
-        error = bad_input
-    team.raise_together(error)
     team.check_same_layers(recorder)
     if not recorder.layers:
-        _warn(
+        warnings.warn(
             "update_bn_stats found no BN layer in training mode and did nothing. If the model has "
-            "BN layers, call model.train() first."
+            "BN layers, call model.train() first.",
+            stacklevel=2,
         )
         return PreciseBNReport()
 
@@ -120,12 +118,6 @@ class _Team:
     def gather(self, value: Any) -> list[Any]:
         return comm.all_gather_objects(value, self.group) if self.synced else [value]
 
-    def raise_together(self, error: Exception | None) -> None:
-        if self.synced:
-            comm.raise_together(error, self.group)
-        elif error is not None:
-            raise error
-
     def check_same_layers(self, recorder: Recorder) -> None:
         layouts = self.gather([(name, m.num_features) for name, m in recorder.layers.items()])
         if (other := comm.first_disagreement(layouts)) is not None:
@@ -135,17 +127,13 @@ class _Team:
                 f"{some(names)}. Pass the same model, in the same mode, on every rank."
             )
 
-    def _check_in(self, has_data: bool, error: Exception | None) -> list[bool]:
+    def _check_in(self, has_data: bool, error: Exception | None) -> list[int]:
         """Tell which ranks still have data, or raise on all if one of them failed."""
-        if not self.synced:
-            self.raise_together(error)
-            return [has_data]
-        flags = torch.zeros(comm.get_world_size(self.group) + 1)
-        flags[comm.get_rank(self.group)], flags[-1] = has_data, error is not None
-        *active, failed = comm.all_reduce_host(flags, group=self.group).bool().tolist()
-        if failed:
-            self.raise_together(error)
-        return active
+        if self.synced:
+            return comm.meet("a PreciseBN pass", flag=has_data, error=error, group=self.group)
+        if error is not None:
+            raise error
+        return [has_data]
 
     def run_batches(
         self, batches: Iterator[Any], run: Callable[[Any, bool], None], *, collective: bool
@@ -258,23 +246,19 @@ def _write_statistics(recorder: Recorder, team: _Team, batches: int) -> PreciseB
     )
 
 
-def _warn(message: str, stacklevel: int = 3) -> None:
-    warnings.warn(message, stacklevel=stacklevel)
-
-
 def _warn_about(report: PreciseBNReport, num_iters: int | None) -> None:
     if report.skipped or report.non_finite:
-        _warn(str(report), 4)
+        warnings.warn(str(report), stacklevel=3)
     if report.reused:
-        _warn(
+        warnings.warn(
             f"BN layers were called more than once in a forward, and their calls were pooled: "
             f"{some(report.reused)}. If the calls see different distributions, such as FPN "
             "levels, detectron2's CycleBatchNormList may be what you want.",
-            4,
+            stacklevel=3,
         )
     if num_iters is not None and max(report.batches) < num_iters:
-        _warn(
+        warnings.warn(
             f"data_loader ended after {max(report.batches)} of {num_iters} batches. Pass "
             "num_iters=None if one pass over it is what you want.",
-            4,
+            stacklevel=3,
         )

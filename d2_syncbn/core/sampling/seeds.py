@@ -5,12 +5,11 @@ import random
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 
-from ..comm.collectives import all_gather_objects
+from ..comm.collectives import broadcast_object
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -23,7 +22,7 @@ def shared_seed(seed: int | None) -> int:
     """``seed``, or if it is None or negative a fresh one that all ranks draw together."""
     if seed is not None and seed >= 0:
         return int(seed)
-    return all_gather_objects(secrets.randbits(31))[0]
+    return broadcast_object(secrets.randbits(31))
 
 
 def seed_rng(seed: int, *, device: bool = False) -> None:
@@ -35,29 +34,19 @@ def seed_rng(seed: int, *, device: bool = False) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def rng_state(*, device: bool = False) -> tuple[Any, ...]:
-    """The state of the generators that `seed_rng` seeds."""
-    cuda = torch.cuda.get_rng_state() if device and torch.cuda.is_initialized() else None
-    return random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda
-
-
-def set_rng_state(state: tuple[Any, ...]) -> None:
-    python, numpy, cpu, cuda = state
-    random.setstate(python)
-    np.random.set_state(numpy)
-    torch.set_rng_state(cpu)
-    if cuda is not None:
-        torch.cuda.set_rng_state(cuda)
-
-
 @contextmanager
 def preserved_rng(*, device: bool = False) -> Iterator[None]:
     """Put back on exit the generators that `seed_rng` seeds."""
-    state = rng_state(device=device)
+    cuda = torch.cuda.get_rng_state() if device and torch.cuda.is_initialized() else None
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield
     finally:
-        set_rng_state(state)
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        if cuda is not None:
+            torch.cuda.set_rng_state(cuda)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ backward goes on, the processes exchange shards, finish the tree for their shard
 results. With one subtree a process, that sends the same bytes as a ring all-reduce.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..comm.collectives import all_reduce_host, gather_into, process_rank
+from ..comm.collectives import all_reduce_host, gather_into, get_rank
 from ..errors import InputError
 
 Span = tuple[int, int]  # the virtual ranks from the first number up to the second
@@ -59,25 +59,35 @@ class _Bucket:
     offsets: dict[int, int] = field(default_factory=dict)  # by parameter number
     size: int = 0
     missing: int = 0  # sums of subtrees that have yet to be copied in
-    rows: Tensor | None = None  # one for each subtree; the first ends up holding the mean
-    received: Any = None
+    rows: Any = None  # one for each subtree; they are kept, in case the bucket must go again
+    received: Any = None  # the shards of all subtrees, and later the mean
     work: Any = None
 
 
 class GradientSum:
-    """The gradients of one backward. Every process must build it and call `finish`."""
+    """The gradients of one backward. Every process must build it and call `finish`.
+
+    Attributes:
+        ready: how many of the first buckets are complete in this process.
+        sent: how many of them have been sent.
+        has_unused: whether there is a parameter that no hosted rank used.
+    """
 
     def __init__(self, parameters: Sequence[nn.Parameter], layout: Sequence[range]) -> None:
-        self._parameters, self._count = parameters, layout[-1].stop
+        self._parameters, self._count, self._processes = parameters, layout[-1].stop, len(layout)
         self._all_subtrees = [_subtrees((0, self._count), hosted) for hosted in layout]
-        self._subtrees = self._all_subtrees[process_rank()]
+        self._subtrees = self._all_subtrees[get_rank()]
         self._family = {node: kin for root in self._subtrees for node, kin in _family(root)}
-        self._partial: list[dict[Span, Tensor | None]] = [{} for _ in parameters]
-        self._arrived: list[set[int]] = [set() for _ in parameters]
-        self._used = [False] * len(parameters)
+        self._partial: dict[tuple[int, Span], Tensor | None] = {}
+        self._waiting = {rank: set(range(len(parameters))) for rank in layout[get_rank()]}
+        self._unused = set(range(len(parameters)))
         self._buckets = self._make_buckets() if len(layout) > 1 else []
         self._bucket_of = {n: bucket for bucket in self._buckets for n in bucket.offsets}
-        self.ready = self._sent = 0
+        self.ready = self.sent = 0
+
+    @property
+    def has_unused(self) -> bool:
+        return bool(self._unused)
 
     def _make_buckets(self) -> list[_Bucket]:
         """Last parameters first, which is roughly the order in which gradients arrive."""
@@ -95,100 +105,99 @@ class GradientSum:
 
     def add(self, rank: int, number: int, gradient: Tensor | None) -> bool:
         """Take over a rank's gradient of a parameter, and tell if another bucket became ready."""
-        if rank in self._arrived[number]:
+        if number not in self._waiting[rank]:
             raise InputError(
                 "A parameter got a second gradient from one virtual rank. Do not call backward in "
                 "loss_fn, and pass use_reentrant=False to torch.utils.checkpoint."
             )
-        if gradient is not None and gradient.layout is not torch.strided:
-            raise InputError("Virtual ranks cannot add sparse gradients. Pass sparse=False.")
-        self._arrived[number].add(rank)
-        self._used[number] |= gradient is not None
-        span, partial = (rank, rank + 1), self._partial[number]
-        while span in self._family and self._family[span][0] in partial:
+        self._waiting[rank].remove(number)
+        if gradient is not None:
+            if gradient.layout is not torch.strided:
+                raise InputError("Virtual ranks cannot add sparse gradients. Pass sparse=False.")
+            self._unused.discard(number)
+        span = rank, rank + 1
+        while span in self._family and (number, self._family[span][0]) in self._partial:
             sibling, span = self._family[span]
-            other = partial.pop(sibling)
+            other = self._partial.pop((number, sibling))
             if other is not None:  # not in place, as it can be a view of a paused rank's gradient
                 gradient = other if gradient is None else other + gradient
         if span in self._family or not self._buckets:
-            partial[span] = gradient
+            self._partial[number, span] = gradient
             return False
-        return self._put_in_bucket(number, self._subtrees.index(span), gradient)
-
-    def add_unused(self, rank: int) -> None:
-        """Call this when a rank's backward has ended."""
-        for number, arrived in enumerate(self._arrived):
-            if rank not in arrived:
-                self.add(rank, number, None)
-
-    def _put_in_bucket(self, number: int, row: int, gradient: Tensor | None) -> bool:
-        bucket, processes = self._bucket_of[number], len(self._all_subtrees)
-        if bucket.rows is None:
-            width = -(-bucket.size // processes) * processes
-            bucket.rows = bucket.like.new_empty(len(self._subtrees), width)
-        place = self._view(number, bucket.rows[row])
+        bucket, before = self._bucket_of[number], self.ready
+        place = self._view(number, self._rows(bucket), self._subtrees.index(span))
         if gradient is None:
             place.fill_(-0.0)  # adding it changes no bit, whereas 0.0 would turn -0.0 into 0.0
         else:
             place.copy_(gradient)
         bucket.missing -= 1
-        before = self.ready
         while self.ready < len(self._buckets) and not self._buckets[self.ready].missing:
             self.ready += 1
         return self.ready > before
 
-    def _view(self, number: int, row: Tensor) -> Tensor:
+    def add_unused(self, rank: int) -> None:
+        """Call this when a rank's backward has ended."""
+        for number in sorted(self._waiting[rank]):
+            self.add(rank, number, None)
+
+    def _rows(self, bucket: _Bucket) -> Tensor:
+        if bucket.rows is None:
+            width = -(-bucket.size // self._processes) * self._processes
+            bucket.rows = bucket.like.new_empty(len(self._subtrees), width)
+        return bucket.rows
+
+    def _view(self, number: int, rows: Tensor, row: int = 0) -> Tensor:
         """A parameter's part of a bucket's row, laid out as autograd would lay out its gradient."""
-        parameter, offset = self._parameters[number], self._bucket_of[number].offsets[number]
-        part = row[offset : offset + parameter.numel()]
-        if parameter.is_contiguous():
-            return part.view(parameter.shape)
-        return part.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
+        like = self._parameters[number]
+        if not like.is_contiguous():
+            like = torch.empty_like(like, device="meta")
+        offset = row * rows.shape[1] + self._bucket_of[number].offsets[number]
+        return rows.as_strided(like.shape, like.stride(), offset)
 
-    def send(self, count: int) -> None:
-        """Start the exchange of the first ``count`` buckets, which all processes have ready."""
-        for index in range(self._sent, count):
-            self._exchange_shards(self._buckets[index])
-            if index > 0:  # that exchange has had the longest to complete
-                self._add_and_gather(self._buckets[index - 1])
-        self._sent = max(self._sent, count)
-
-    def _exchange_shards(self, bucket: _Bucket) -> None:
-        assert bucket.rows is not None
-        processes = len(self._all_subtrees)
-        outgoing = bucket.rows.view(len(bucket.rows), processes, -1).transpose(0, 1).flatten(0, 1)
-        counts = [len(subtrees) for subtrees in self._all_subtrees]
+    def send_next(self) -> None:
+        """Start the exchange of the next bucket, complete or not. Every process must call this."""
+        bucket = self._buckets[self.sent]
+        rows, counts = self._rows(bucket), [len(subtrees) for subtrees in self._all_subtrees]
+        outgoing = rows.view(len(rows), self._processes, -1).transpose(0, 1).flatten(0, 1)
         bucket.received = outgoing.new_empty(sum(counts), outgoing.shape[1])
+        sizes = counts, [len(rows)] * self._processes
         bucket.work = dist.all_to_all_single(
-            bucket.received,
-            outgoing.contiguous(),
-            counts,
-            [len(bucket.rows)] * processes,
-            async_op=True,
+            bucket.received, outgoing.contiguous(), *sizes, async_op=True
         )
+        if self.sent:  # that exchange has had the longest to complete
+            self._add_and_gather(self._buckets[self.sent - 1])
+        self.sent += 1
+
+    def send_again(self) -> None:
+        """Start over, since some process has sent a bucket that was not complete."""
+        for bucket in self._buckets[: self.sent]:
+            bucket.work.wait()
+        self.sent = 0
 
     def _add_and_gather(self, bucket: _Bucket) -> None:
-        assert bucket.rows is not None
         bucket.work.wait()
         spans = [span for subtrees in self._all_subtrees for span in subtrees]
         shard = _total((0, self._count), dict(zip(spans, bucket.received))) * (1 / self._count)
-        if len(bucket.rows) > 1:  # the gradients must not keep the other rows alive
-            bucket.rows = torch.empty_like(bucket.rows[:1])
-        bucket.received = None
-        bucket.work = gather_into(bucket.rows[0], shard, async_op=True)
+        bucket.received = bucket.received[: self._processes].view(1, -1)
+        bucket.work = gather_into(bucket.received[0], shard, async_op=True)
 
-    def finish(self, take: Callable[[int, Tensor], None]) -> None:
-        """Call ``take`` with the mean gradient of each parameter that any virtual rank used."""
+    def finish(self, *, any_unused: bool) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        """Each parameter that any virtual rank used, with its mean gradient.
+
+        Args:
+            any_unused: whether any process `has_unused`.
+        """
         if not self._buckets:
-            for number, partial in enumerate(self._partial):
-                if (total := partial.pop((0, self._count))) is not None:
-                    take(number, total * (1 / self._count))
+            for number, parameter in enumerate(self._parameters):
+                if (total := self._partial.pop((number, (0, self._count)))) is not None:
+                    yield parameter, total * (1 / self._count)
             return
         self._add_and_gather(self._buckets[-1])
-        used = all_reduce_host(torch.tensor(self._used, dtype=torch.int32)).tolist()
+        used = [number not in self._unused for number in range(len(self._parameters))]
+        if any_unused:
+            used = all_reduce_host(torch.tensor(used, dtype=torch.int32)).tolist()
         for bucket in self._buckets:
-            assert bucket.rows is not None
             bucket.work.wait()
             for number in bucket.offsets:
                 if used[number]:
-                    take(number, self._view(number, bucket.rows[0]))
+                    yield self._parameters[number], self._view(number, bucket.received)

@@ -1,41 +1,51 @@
-"""Gradient accumulation that keeps the statistics of synced BN layers exact."""
+"""Computing what many data-parallel ranks would, in fewer processes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from ..batch_norm.kinds import is_sharded, is_synced, unwrap
+from ..batch_norm.kinds import group_of, is_sharded, is_synced, unwrap
 from ..batch_norm.layer import SyncBatchNorm
 from ..comm.collectives import (
     all_gather_objects,
     failing_together,
     first_disagreement,
-    process_count,
+    get_world_size,
 )
-from ..comm.context import VirtualRank, current
+from ..comm.context import USE_REAL_RANKS
 from ..errors import InputError, some
 from .gradients import GradientSum
-from .scheduler import SEND_GRADIENTS, Scheduler, Seed
-from .state import Replicas
+from .scheduler import Run, Scheduler, Seed
 
 T = TypeVar("T")
+
+_CHECK_PERIOD = 128  # backwards between two looks at whether a forward changes the parameters
 
 
 class VirtualRanks:
     """Computes the gradients of ``count`` data-parallel ranks in fewer processes, or in one.
 
-    It takes the place of ``DistributedDataParallel``, and every process must build it and call
-    `backward`. Each virtual rank has its own batch, random numbers, buffers and attributes, and
-    `SyncBatchNorm` layers pool over all of them. The result has the same bits for any number of
-    processes, given the same kind of device, software and CPU thread count.
+    It takes the place of ``DistributedDataParallel``, and every process must build it and call its
+    methods. The result has the same bits for any number of processes, given the same kind of
+    device, software and CPU thread count, and code that keeps to this contract:
 
-    Ranks take turns, and hand over at each synced layer, so a process holds the activations of all
-    its ranks at once. A model without synced layers runs them one after another.
+    - A rank's own are its batch, the global random generators, and all that the model holds:
+      buffers, frozen parameters, attributes, and the variables of its hooks.
+    - Inside a rank, ``torch.distributed`` is a world of ``count`` ranks. All of them must call the
+      same collectives and synced layers in the same order.
+    - The ranks share the trainable parameters, which must be in the model, and all that is outside
+      the model, such as global variables. A forward must not change those.
+    - Code outside `backward` and `each` runs once in a process. It reads the first hosted rank's
+      state, and what it writes into the model reaches all hosted ranks.
+
+    Ranks take turns, and hand over at each collective, so a process holds the activations of all
+    its ranks at once. A model without collectives runs them one after another.
 
     Args:
         model: not wrapped, and on its device. It gets process 0's parameters and buffers.
@@ -45,25 +55,48 @@ class VirtualRanks:
         hosted: the ``range`` of virtual ranks that this process runs.
     """
 
+    backwards_so_far: ClassVar[int] = 0  # in this process; a loader can tell from it who uses it
+
     def __init__(self, model: nn.Module, count: int) -> None:
-        shapes = [tensor.shape for tensor in (*model.parameters(), *model.buffers())]
-        counts, layouts, seeds = zip(*all_gather_objects((count, shapes, torch.initial_seed())))
-        if (other := first_disagreement(counts) or first_disagreement(layouts)) is not None:
+        tensors = [*model.parameters(), *model.buffers()]
+        mine = (count, [tensor.shape for tensor in tensors]), torch.initial_seed()
+        layouts, seeds = zip(*all_gather_objects(mine))
+        if (other := first_disagreement(layouts)) is not None:
             raise InputError(
                 f"Processes 0 and {other} passed different counts or models to VirtualRanks. Pass "
                 "the same on every process."
             )
-        self._scheduler = Scheduler(count)
-        self.model, self.count, self.hosted = model, count, self._scheduler.hosted
         with failing_together():
             _check_model(model)
-        for tensor in (*model.parameters(), *model.buffers()) if process_count() > 1 else ():
+        for tensor in tensors if get_world_size() > 1 else ():
             dense = tensor.detach().contiguous()
             dist.broadcast(dense, 0)
             tensor.detach().copy_(dense)
         with failing_together():
-            self._replicas = Replicas(model, len(self.hosted))
-        self._seed, self._calls = seeds[0], 0
+            self._scheduler = Scheduler(count, model)
+        self.model, self.count, self.hosted = model, count, self._scheduler.hosted
+        self._seed, self._calls, self._backwards = seeds[0], 0, 0
+        self._buckets: object = None  # what the last backward's buckets were made for
+
+    def each(self, function: Callable[[Any], T], *, seed: Seed | None = None) -> list[T]:
+        """Call ``function(model)`` as each hosted rank, and return the results.
+
+        Use it to build each rank's loader, to run a pass without gradients, or to change the
+        ranks' own state. ``seed`` is as in `backward`.
+        """
+
+        def refuse(number: int, parameter: nn.Parameter) -> None:
+            raise InputError(
+                "A backward inside VirtualRanks.each would not average its gradients. Return the "
+                "loss to VirtualRanks.backward."
+            )
+
+        def work(run: Run) -> T:
+            with _autocast(run):
+                return function(self.model)
+
+        with _on_gradients([p for p in self.model.parameters() if p.requires_grad], refuse):
+            return self._scheduler.run(work, self._next_seed(seed))
 
     def backward(
         self,
@@ -74,111 +107,157 @@ class VirtualRanks:
     ) -> list[Any]:
         """Add the mean gradient over all ``count`` ranks to the parameters' ``grad``.
 
-        A parameter that no rank used keeps its ``grad``. Afterwards the model has the buffers of
-        this process's first rank. An error in one rank is raised here, and ends all the others.
+        A parameter that no rank used keeps its ``grad``. An error in one rank is raised here, and
+        ends all the others.
 
         Args:
-            loss_fn: called as ``loss_fn(replica, batch)`` in each rank's thread, under the caller's
-                autocast. It returns a scalar loss, or a dict of them to be added.
+            loss_fn: called as ``loss_fn(model, batch)`` as each rank, under the caller's autocast.
+                It returns a scalar loss or a dict of them to be added, or a pair of that and
+                anything else, such as an accuracy.
             batches: one for each rank in `hosted`.
             seed: values such as ``(seed, iteration)`` that decide each rank's random numbers. The
                 default is process 0's ``torch.initial_seed()`` and the number of earlier calls.
 
         Returns:
-            The hosted ranks' losses, detached.
+            What ``loss_fn`` returned for each hosted rank, detached.
         """
-        batches, casts = list(batches), _autocasts()
+        batches, scheduler = list(batches), self._scheduler
         parameters = [p for p in self.model.parameters() if p.requires_grad]
-        gradients = GradientSum(parameters, self._scheduler.layout)
+        if (buckets := [id(parameter) for parameter in parameters]) != self._buckets:
+            self._buckets = buckets
+            scheduler.link.forget()
+        gradients, running = GradientSum(parameters, scheduler.layout), []
+        used_by: dict[int, tuple[Tensor, int | None]] = {id(p): (p, None) for p in parameters}
 
-        def work(rank: VirtualRank, replica: nn.Module) -> Any:
+        def divert(number: int, parameter: nn.Parameter) -> None:
+            gradient, parameter.grad = parameter.grad, None  # the ranks share their parameters
+            run = running[0]
+            if gradient is not None and gradients.add(self.hosted[run.slot], number, gradient):
+                run.send_buckets()
+
+        def work(run: Run) -> Any:
+            running.append(run)
             if len(batches) != len(self.hosted):
                 raise InputError(
                     f"Got {len(batches)} batches, and this process hosts {len(self.hosted)} of the "
                     f"{self.count} virtual ranks. Pass one for each rank in `hosted`."
                 )
-            with ExitStack() as stack:
-                for device, dtype in casts.items():
-                    stack.enter_context(torch.autocast(device, dtype))
-                loss = loss_fn(replica, batches[rank.number - self.hosted.start])
-            rank.direction = "backward"
-            is_dict = isinstance(loss, Mapping)
-            (sum(loss.values()) if is_dict else loss).backward()
-            gradients.add_unused(rank.number)
-            return {k: v.detach() for k, v in loss.items()} if is_dict else loss.detach()
+            with _autocast(run):
+                result = loss_fn(self.model, batches[run.slot])
+            loss = result[0] if isinstance(result, tuple) else result
+            total = sum(loss.values()) if isinstance(loss, Mapping) else loss
+            _check_leaves(total, used_by, run.slot)
+            total.backward()
+            gradients.add_unused(self.hosted[run.slot])
+            return tree_map_only(Tensor, Tensor.detach, result)
 
-        with _diverted_gradients(parameters, gradients):
-            losses = self._run(work, seed, gradients)
-        gradients.finish(lambda number, mean: _accumulate(parameters[number], mean))
-        return losses
+        with _on_gradients(parameters, divert), self._explaining_failures(parameters):
+            results = scheduler.run(work, self._next_seed(seed), gradients)
+        for parameter, mean in gradients.finish(any_unused=scheduler.link.any_unused):
+            parameter.grad = mean if parameter.grad is None else parameter.grad.add_(mean)
+        self._backwards += 1
+        VirtualRanks.backwards_so_far += 1
+        return results
 
-    def _run(
-        self,
-        work: Callable[[VirtualRank, nn.Module], T],
-        seed: Seed | None,
-        gradients: GradientSum | None = None,
-    ) -> list[T]:
-        def on_replica(rank: VirtualRank) -> T:
-            rank.name_of = self._replicas.name_of
-            return work(rank, self._replicas.models[rank.number - self.hosted.start])
-
+    def _next_seed(self, seed: Seed | None) -> Seed:
         if seed is None:
             seed, self._calls = (self._seed, self._calls), self._calls + 1
-        self._replicas.copy_changes()
+        return seed
+
+    @contextmanager
+    def _explaining_failures(self, parameters: list[nn.Parameter]) -> Iterator[None]:
+        """Refuse a forward that writes to shared parameters, and say what helps memory."""
+        is_due = self._backwards < 2 or self._backwards % _CHECK_PERIOD == 0
+        shared = parameters if len(self.hosted) > 1 else []
+        versions, sums = [p._version for p in shared], _sums(shared) if is_due else []
         try:
-            return self._scheduler.run(on_replica, seed, gradients)
-        finally:
-            self._replicas.note_state()
+            yield
+        except torch.cuda.OutOfMemoryError as error:
+            raise torch.cuda.OutOfMemoryError(
+                f"{error}\nThis process hosts {len(self.hosted)} virtual ranks, and keeps the "
+                "activations of all. SOLVER.RECOMPUTE and SOLVER.AMP.ENABLED each about halve "
+                "them, and so does doubling the number of GPUs."
+            ) from error
+        except RuntimeError:  # as when autograd finds that a tensor which it saved has changed
+            self._refuse_written([p for p, old in zip(shared, versions) if p._version != old])
+            raise
+        if is_due:
+            with failing_together():
+                self._refuse_written([p for p, a, b in zip(shared, sums, _sums(shared)) if a != b])
+
+    def _refuse_written(self, written: list[nn.Parameter]) -> None:
+        ids = {id(parameter) for parameter in written}
+        if names := ids and [n for n, p in self.model.named_parameters() if id(p) in ids]:
+            raise InputError(
+                f"The forward writes to {some(names, 3)}. Virtual ranks share their trainable "
+                "parameters, so that would happen once for each hosted rank. Set requires_grad to "
+                f"False on them, or write to them between steps. {USE_REAL_RANKS}"
+            )
 
 
-def run_on_replicas(ranks: VirtualRanks, function: Callable[[nn.Module], T], seed: Seed) -> list[T]:
-    """Call ``function(replica)`` as each hosted rank. Every process must call this."""
-    return ranks._run(lambda _, replica: function(replica), seed)
+def _sums(parameters: list[nn.Parameter]) -> list[str]:
+    return [p.detach().sum(dtype=torch.float64).item().hex() for p in parameters if not p.is_meta]  # type: ignore[union-attr]
 
 
-def _autocasts() -> dict[str, torch.dtype]:
-    enabled = (device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device))
-    return {device: torch.get_autocast_dtype(device) for device in enabled}
-
-
-def _accumulate(parameter: nn.Parameter, gradient: Tensor) -> None:
-    if parameter.grad is None:
-        parameter.grad = gradient
-    else:
-        parameter.grad.add_(gradient)
+def _autocast(run: Run) -> ExitStack:
+    stack = ExitStack()
+    for device, dtype in run.settings.casts.items():
+        stack.enter_context(torch.autocast(device, dtype))
+    return stack
 
 
 @contextmanager
-def _diverted_gradients(parameters: list[nn.Parameter], target: GradientSum) -> Iterator[None]:
-    """Move each gradient to ``target`` as it arrives, since the ranks share their parameters."""
-
-    def divert(number: int, parameter: nn.Parameter) -> None:
-        gradient, parameter.grad = parameter.grad, None
-        assert current.rank is not None
-        if gradient is not None and target.add(current.rank.number, number, gradient):
-            current.rank.meet(SEND_GRADIENTS)
-
-    with ExitStack() as stack:
+def _on_gradients(
+    parameters: list[nn.Parameter], hook: Callable[[int, nn.Parameter], None]
+) -> Iterator[None]:
+    """Inside this block the parameters have no ``grad``, and each new one goes to ``hook``."""
+    kept, handles = [parameter.grad for parameter in parameters], []
+    try:
         for number, parameter in enumerate(parameters):
-            stack.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
-            hook = parameter.register_post_accumulate_grad_hook(partial(divert, number))
-            stack.callback(hook.remove)
+            handles.append(parameter.register_post_accumulate_grad_hook(partial(hook, number)))
         yield
+    finally:
+        for parameter, gradient, handle in zip(parameters, kept, handles):
+            parameter.grad = gradient
+            handle.remove()
+
+
+def _check_leaves(loss: Tensor, used_by: dict[int, tuple[Tensor, int | None]], slot: int) -> None:
+    """Refuse a trained tensor outside the model, whose gradient would be the hosted ranks' sum.
+
+    Args:
+        used_by: each leaf so far, and the slot that used it. The model's parameters have none.
+    """
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = {None, *nodes}
+    for node in nodes:
+        for child, _ in (edges := node.next_functions):
+            if child not in seen:
+                seen.add(child)
+                nodes.append(child)
+        if not edges and (leaf := getattr(node, "variable", None)) is not None:
+            user = used_by.setdefault(id(leaf), (leaf, slot))[1]
+            if user is not None and (user != slot or isinstance(leaf, nn.Parameter)):
+                raise InputError(
+                    f"The loss uses a trainable tensor of the shape {list(leaf.shape)} that is not "
+                    "a parameter of the model, so its gradient would not be averaged. Assign it to "
+                    f"an attribute of the model as an nn.Parameter. {USE_REAL_RANKS}"
+                )
 
 
 def _check_model(model: nn.Module) -> None:
     if unwrap(model) is not model or is_sharded(model):
         raise InputError("VirtualRanks takes the place of DDP and FSDP. Pass the plain model.")
-    synced = {name: layer for name, layer in model.named_modules() if is_synced(layer)}
-    if foreign := [name for name, layer in synced.items() if not isinstance(layer, SyncBatchNorm)]:
-        raise InputError(
-            f"{some(foreign, 3)} would pool over processes, not over virtual ranks. Convert the "
-            "model with convert_sync_batchnorm, or set MODEL.SYNC_BN.ENABLED."
-        )
-    ours = {name: layer for name, layer in synced.items() if isinstance(layer, SyncBatchNorm)}
-    if tied := [name for name, layer in ours.items() if layer._group.ranks or layer._monitor]:
+
+    def is_tied(layer: nn.Module) -> bool:
+        if isinstance(layer, SyncBatchNorm):
+            return bool(layer._group.ranks or layer._monitor)
+        return is_synced(layer) and type(group_of(layer)) is dist.ProcessGroup
+
+    if tied := [name for name, layer in model.named_modules() if is_tied(layer)]:
         raise InputError(
             f"{some(tied, 3)} are tied to processes, by a process group or by "
-            "debug_sync_batchnorm. Build the layers without either, or use MODEL.SYNC_BN.GROUP."
+            "debug_sync_batchnorm. Build the layers without either, or use MODEL.SYNC_BN.GROUP. "
+            f"{USE_REAL_RANKS}"
         )

@@ -1,199 +1,226 @@
-"""Taking turns between a process's virtual ranks, and doing their collectives with other processes.
+"""Taking turns between a process's virtual ranks.
 
-In a round, each hosted rank runs until it asks for a collective or ends. The processes then compare
-a few integers on the host, to see that all ranks are in the same place, and only then exchange
-data. So a rank that skips a layer or fails causes an error on every process, never a hang.
+In a round, each hosted rank runs until it asks for a collective or ends, and then hands over to the
+next. The last one does the collective with the other processes. The first runs in the caller's
+thread, so a process that hosts one rank never hands over.
 """
 
-import warnings
-import zlib
+import os
+import threading
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, TypeVar
 
-import torch
+import numpy as np
 import torch.distributed as dist
-from torch import Tensor
+from torch import nn
 
-from ..comm.collectives import (
-    all_gather_objects,
-    gather_into,
-    own_gloo_group,
-    process_count,
-    process_rank,
-)
-from ..comm.context import Request, VirtualRank, hosted_ranks
-from ..errors import InputError, PeerError, PeerInputError, describe, some
+from ..comm.collectives import get_rank, get_world_size
+from ..comm.context import LayerNames, Request, VirtualRank, current, hosted_ranks
+from ..errors import InputError, PeerError
 from ..sampling.seeds import derive_seed, preserved_rng
-from .threads import Coroutine, Ended, Worker
+from .gradients import GradientSum
+from .link import Link
+from .state import RankStates
+from .threads import Generators, ThreadSettings, Worker
+from .world import StandIn
 
+T = TypeVar("T")
 Seed = tuple[int | str, ...]
 
-# What a rank asks for when gradients are ready to travel. No other rank runs in between.
-SEND_GRADIENTS = Request("sending gradients")
-
-_SENDING, _MEETING, _FAILED = range(3)
+_SECONDS_TO_UNWIND = 5.0
+_CUDNN_PLANS = 10_000  # torch's limit for one thread, which is about 2 GiB of host memory
 
 
-class Sender(Protocol):
-    """Work in numbered parts, which all processes must start in the same order."""
-
-    ready: int
-
-    def send(self, count: int) -> None: ...
-
-
-def _place(state: Request | Ended | None) -> str:
-    if not isinstance(state, Request):
-        return "the end of its work" if state is not None else "an earlier place"
-    if state.reduction is None:
-        return state.place
-    return f"{state.place} ({state.value.numel()} values of {state.value.dtype})"
-
-
-def _collectives_so_far() -> int:
-    world: Any = dist.group.WORLD if dist.is_initialized() else None
-    with suppress(AttributeError, RuntimeError):  # not every backend counts them
-        return world._get_sequence_number_for_group()
-    return 0
+class _Cancelled(BaseException):
+    """Unwinds a virtual rank after another has failed. ``except Exception`` does not catch it."""
 
 
 class Scheduler:
-    """Every process must build it, and call `run` at the same points."""
+    """Every process must build it, and call `run` at the same points.
 
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self.layout = hosted_ranks(count, process_count())
-        self.hosted = self.layout[process_rank()]
-        self._workers = [Worker(number) for number in self.hosted]
-        self._sender: Sender | None = None
-        self._told_others = False
+    Args:
+        model: each rank has its own state of it.
+        alone: host all ranks in this process, and leave the other processes out of it.
+    """
+
+    def __init__(self, count: int, model: nn.Module | None = None, *, alone: bool = False) -> None:
+        if current.rank is not None:
+            raise InputError("Virtual ranks cannot be started from inside a virtual rank.")
+        self.count, self.layout = count, hosted_ranks(count, 1 if alone else get_world_size())
+        self.hosted = hosted = self.layout[0 if alone else get_rank()]
+        if len(hosted) > 1:  # torch reads this at the first convolution
+            limit = max(_CUDNN_PLANS // len(hosted), 1000)
+            os.environ.setdefault("TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT", str(limit))
+        self.link, self.name_of = Link(self.layout, hosted), LayerNames(model)
+        self.states = RankStates(model if len(hosted) > 1 else None, len(hosted))
+        self.workers = {slot: Worker(number) for slot, number in enumerate(hosted) if slot}
+        self.generators = [Generators() for _ in hosted]
 
     def run(
-        self, work: Callable[[VirtualRank], Any], seed: Seed, sender: Sender | None = None
-    ) -> list[Any]:
+        self, work: Callable[["Run"], T], seed: Seed = (), gradients: GradientSum | None = None
+    ) -> list[T]:
         """What ``work`` returns for each hosted rank. The caller's generators do not change."""
-        ranks = [
-            Coroutine(worker, number, self.count, work, derive_seed(*seed, number))
-            for worker, number in zip(self._workers, self.hosted)
-        ]
-        self._sender, self._told_others = sender, False
-        with preserved_rng(device=True):
+        if current.rank is not None:
+            raise InputError("Virtual ranks cannot be started from inside a virtual rank.")
+        run, own_bits = Run(self, work, seed), np.random.get_bit_generator()
+        self.link.begin(gradients)
+        with preserved_rng(device=True), run.world.registered():
             try:
-                return self._rounds(ranks)
+                results = run.lead()
             except BaseException as error:
-                for slot, rank in enumerate(ranks):
-                    if not rank.cancel():
-                        self._workers[slot] = Worker(rank.number)
-                if not self._told_others and not isinstance(error, SystemExit | dist.DistError):
-                    with suppress(Exception):
-                        self._agree(_FAILED, ranks, error)
+                if not self.link.has_failed and not isinstance(error, SystemExit | dist.DistError):
+                    self._tell_others(run.failed_rank, error)
+                self.link.forget()
                 raise
             finally:
-                self._sender = None
+                np.random.set_bit_generator(own_bits)
+        self.link.end()
+        return results
 
-    def _rounds(self, ranks: list[Coroutine]) -> list[Any]:
-        replies: list[Any] = [None] * len(ranks)
-        while True:
-            for rank, reply in zip(ranks, replies):
-                self._turn(rank, reply, ranks)
-            self._agree(_MEETING, ranks)
-            states: list[Any] = [rank.state for rank in ranks]
-            if isinstance(states[0], Ended):
-                return [state.result for state in states]
-            replies = self._reduce(states) if states[0].reduction else self._gather(states)
-
-    def _turn(self, rank: Coroutine, reply: Any, ranks: list[Coroutine]) -> None:
-        while True:
-            before = _collectives_so_far()
-            state = rank.resume(reply)
-            if isinstance(state, Ended) and state.error is not None:
-                if hasattr(state.error, "add_note") and not isinstance(state.error, InputError):
-                    state.error.add_note(f"This happened in virtual rank {rank.number}.")
-                raise state.error
-            if _collectives_so_far() != before:
-                self._report_own_collective()
-            if state is not SEND_GRADIENTS:
-                break
-            self._agree(_SENDING, ranks)
-        if len(ranks) > 1 and isinstance(state, Request):
-            rank.keep_generators()
-
-    def _report_own_collective(self) -> None:
-        text = (
-            "The model or its loss runs a collective of its own. That sees processes, not virtual "
-            "ranks, so the result depends on the number of processes."
-        )
-        if self.count % len(self.layout):
-            raise InputError(
-                f"{text} It would also hang, because the processes host different numbers of "
-                f"virtual ranks. Use a number of processes that divides {self.count}."
-            )
-        warnings.warn(text, stacklevel=1)
-
-    def _agree(self, step: int, ranks: list[Coroutine], error: BaseException | None = None) -> None:
-        """Return once all virtual ranks are in one place, or with _SENDING after one exchange."""
-        places = [_place(rank.state) for rank in ranks]
-        if step == _MEETING and len(set(places)) > 1:
-            step = _FAILED
-        mine = [step, zlib.crc32(places[0].encode()), self._sender.ready if self._sender else 0]
-        while True:
-            steps, checksums, ready = self._from_all_processes(torch.tensor([mine])).T.tolist()
-            if _FAILED in steps or (_SENDING not in steps and len(set(checksums)) > 1):
-                self._raise_everywhere(places, error)
-            if self._sender is not None:
-                self._sender.send(min(ready))
-            if step == _SENDING or _SENDING not in steps:
-                return
-
-    def _raise_everywhere(self, places: list[str], error: BaseException | None) -> None:
-        self._told_others = True
-        failure = error and (process_rank(), isinstance(error, InputError), describe(error))
-        all_places, failures = zip(*all_gather_objects((places, failure), self._host_group()))
-        for process, is_input_error, description in filter(None, failures):
-            kind = PeerInputError if is_input_error else PeerError
-            raise kind(f"A virtual rank of process {process} failed with {description}")
-        ranks_at: dict[str, list[int]] = {}
-        for number, place in enumerate(place for part in all_places for place in part):
-            ranks_at.setdefault(place, []).append(number)
-        where = "; ".join(f"rank {some(ranks)} is at {place}" for place, ranks in ranks_at.items())
-        raise RuntimeError(
-            f"Virtual ranks are in different places: {where}. All of them must call the same "
-            "synced layers in the same order. Give a layer an empty batch where a rank has no data."
-        )
-
-    def _host_group(self) -> Any:
-        return own_gloo_group("virtual") if len(self.layout) > 1 else None
-
-    def _from_all_processes(self, rows: Tensor) -> Tensor:
-        """Join the processes' tensors, which have one shape, along their first dimension."""
-        if len(self.layout) == 1:
-            return rows
-        joined = rows.new_empty(len(self.layout) * len(rows), *rows.shape[1:])
-        gather_into(joined, rows, group=self._host_group() if rows.is_cpu else None)
-        return joined
-
-    def _reduce(self, requests: list[Request]) -> list[Tensor]:
-        """Gather, then reduce, so that the order of a sum does not depend on the processes."""
-        slots = len(self.layout[0])
-        values = [request.value.detach() for request in requests]
-        rows = self._from_all_processes(torch.stack(values + values[:1] * (slots - len(values))))
-        if len(rows) > self.count:
-            parts = zip(rows.split(slots), self.layout)
-            rows = torch.cat([part[: len(hosted)] for part, hosted in parts])
-        reduce = {"SUM": torch.sum, "MAX": torch.amax}[str(requests[0].reduction)]
-        results = {}
-        for members in {request.members for request in requests}:
-            own = rows if len(members) == self.count else torch.stack([rows[n] for n in members])
-            results[members] = reduce(own, 0)  # type: ignore[operator]
-        return [results[request.members].clone() for request in requests]
-
-    def _gather(self, requests: list[Request]) -> list[list[Any]]:
-        parts = all_gather_objects([request.value for request in requests], self._host_group())
-        values = [value for part in parts for value in part]
-        return [[values[number] for number in request.members] for request in requests]
+    def _tell_others(self, number: int, error: BaseException) -> None:
+        try:
+            self.link.fail(number, error)
+        except Exception as cause:
+            if self.link.has_failed or isinstance(cause, PeerError):  # else a connection is lost
+                raise cause from None
 
 
-def call_on_virtual_ranks(count: int, function: Callable[[], Any]) -> Any:
-    """What ``function`` returns on this process's first virtual rank. Every process must call."""
-    return Scheduler(count).run(lambda rank: function(), seed=())[0]
+class Run:
+    """One call of ``work`` by each hosted rank. A rank's slot is its place among the hosted.
+
+    Attributes:
+        slot: that of the rank whose turn it is.
+    """
+
+    def __init__(self, scheduler: Scheduler, work: Callable[["Run"], Any], seed: Seed) -> None:
+        self._scheduler, self._work, self._seed = scheduler, work, seed
+        self.world, self.settings = StandIn(scheduler.count), ThreadSettings()
+        self._ranks = [
+            VirtualRank(number, scheduler.count, partial(self._meet, slot), scheduler.name_of)
+            for slot, number in enumerate(scheduler.hosted)
+        ]
+        self._turns = [threading.Lock() for _ in self._ranks]  # each is released for a turn
+        for turn in self._turns:
+            turn.acquire()
+        self._requests: list[Any] = [None] * len(self._ranks)  # None until a rank has started
+        self._replies: list[Any] = []
+        self._error: BaseException | None = None
+        self._unfinished: set[int] = set()  # the slots whose threads are inside `work`
+        self._is_over = False
+        self.slot, self.failed_rank = 0, scheduler.hosted[0]
+
+    def lead(self) -> list[Any]:
+        """Run the first rank, and return all results or raise the first error."""
+        states = self._scheduler.states
+        states.before_run()
+        try:
+            self._live(0)
+            if self._error is None:
+                return self._replies
+            self._unwind()
+            raise self._error
+        finally:
+            self._is_over, current.rank, dist.group.WORLD = True, None, self.world.real
+            self._ranks, self._error = [], None  # these three refer to this object
+            del self._work
+            states.switch_to(0)
+            states.after_run()
+
+    def _live(self, slot: int) -> None:
+        """A rank's life, in its own thread."""
+        rank = self._ranks[slot]
+        try:
+            self._unfinished.add(slot)
+            self._scheduler.generators[slot].seed(derive_seed(*self._seed, rank.number))
+            with self.settings.applied():
+                self.world.enter(rank)
+                result = self._work(self)
+            self._unfinished.remove(slot)
+            self._meet(slot, Request("end", "the end of its work", result))
+        except BaseException as error:
+            current.rank = None
+            self._unfinished.discard(slot)
+            if self._error is None and not self._is_over:
+                self._error, self.failed_rank = error, rank.number
+                if hasattr(error, "add_note") and not isinstance(error, InputError):
+                    error.add_note(f"This happened in virtual rank {rank.number}.")
+            if slot:
+                self._turns[0].release()
+
+    def _meet(self, slot: int, request: Request) -> Any:
+        """Hand over, and return the reply to ``request`` in the next round."""
+        if self._error is not None or self._is_over:
+            raise _Cancelled
+        ranks, self._requests[slot] = self._ranks, request
+        try:
+            self.world.leave()
+            if slot == len(ranks) - 1:
+                self._replies = self._scheduler.link.exchange(self._requests)
+        except BaseException as error:  # the rank's own code must not catch it
+            self._error, self.failed_rank = error, ranks[slot].number
+            raise _Cancelled from None
+        if len(ranks) > 1:
+            self._scheduler.generators[slot].save()
+            self._hand_to((slot + 1) % len(ranks))
+            if request.kind == "end" and slot:
+                return None
+            self._wait_for_turn(slot)
+            self._scheduler.generators[slot].restore()
+        self.world.enter(ranks[slot])
+        return self._replies[slot]
+
+    def _hand_to(self, slot: int) -> None:
+        self._scheduler.states.switch_to(slot)
+        self.slot = slot
+        if self._requests[slot] is None and slot not in self._unfinished:
+            self._scheduler.workers[slot].jobs.put(partial(self._live, slot))
+        else:
+            self._turns[slot].release()
+
+    def _wait_for_turn(self, slot: int) -> None:
+        try:
+            self._turns[slot].acquire()
+        except BaseException as error:  # from a signal handler, while another rank runs
+            self._error = self._error or error
+            self._await_unwinding()
+        if self._error is not None:
+            self._scheduler.states.switch_to(slot)
+            raise _Cancelled
+
+    def _await_unwinding(self) -> None:
+        if not self._turns[0].acquire(timeout=_SECONDS_TO_UNWIND):
+            self._unfinished.discard(self.slot)
+            self._scheduler.workers[self.slot] = Worker(self._ranks[self.slot].number)
+
+    def _unwind(self) -> None:
+        """End the paused ranks one at a time, so that each runs its ``finally`` blocks."""
+        for slot in sorted(self._unfinished):
+            self._hand_to(slot)
+            self._await_unwinding()
+
+    def send_buckets(self) -> None:
+        """Let the rank whose turn it is start the gradients' exchange, without handing over."""
+        self.world.leave()
+        self._scheduler.link.send_buckets()
+        self.world.enter(self._ranks[self.slot])
+
+
+def build_on_ranks(count: int, build: Callable[[], T], is_shared: Callable[[T], bool]) -> list[T]:
+    """What ``build`` returns on each hosted rank. Every process must call this.
+
+    Args:
+        is_shared: says, in the first hosted rank, whether its result serves them all. Unless it
+            made a collective, the others then build nothing, and the list has one item.
+    """
+    built: list[T] = []
+
+    def work(run: Run) -> list[T]:
+        if built:
+            return []
+        result = build()
+        if run.slot == 0 and is_shared(result):
+            built.append(result)
+        return [result]
+
+    return [result for results in Scheduler(count).run(work) for result in results]

@@ -1,136 +1,233 @@
-"""A copy of the model for each hosted virtual rank, with shared parameters and its own state."""
+"""Each hosted virtual rank's own state of one model.
+
+All ranks run the same module objects, so closures, hooks and scripted modules keep working. A
+hand-over swaps what those objects hold. Between runs the model has the first hosted rank's state,
+and what is then written into it is written into the other ranks' states too.
+"""
 
 import copy
-from types import ModuleType
+import operator
+import warnings
+from collections import deque
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..comm.context import USE_REAL_RANKS
 from ..errors import InputError, describe
+from .snapshot import Attribute, Part, Snapshot, are_equal, copy_of, follow, overwrite, pickled
+
+Root = dict[tuple[int, str], Any]
 
 
-def _mark(value: Any, depth: int = 4) -> Any:
-    """What changes when ``value`` is replaced or written to, or something inside it is."""
-    if value is None or isinstance(value, int | str):
-        return value
-    if isinstance(value, float):
-        return value.hex()  # NaN must equal itself
-    if isinstance(value, nn.Module | nn.Parameter | type | ModuleType) or depth == 0:
-        return id(value)
-    if isinstance(value, dict):
-        return [(key, _mark(item, depth - 1)) for key, item in value.items()]
-    if isinstance(value, list | tuple | set):
-        return [_mark(item, depth - 1) for item in value]
-    if isinstance(value, Tensor):
-        return id(value), value._version
-    return id(value), _mark(getattr(value, "__dict__", None), depth)
+class _OwnInt(int):
+    """Replaces, between runs, an int in which ranks differ. Assigning an equal one then shows."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
 
 
-def _joined(buffers: list[Tensor]) -> Tensor:
-    return torch.cat([buffer.detach().reshape(-1) for buffer in buffers])
+def _differ(a: Any, b: Any) -> bool:
+    if a is b:
+        return False
+    if isinstance(a, Tensor | np.ndarray) and type(a) is type(b):
+        return not are_equal(a, b)
+    if isinstance(a, list | tuple | deque) and isinstance(b, list | tuple | deque):
+        return len(a) != len(b) or any(map(_differ, a, b))
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() != b.keys() or any(_differ(a[key], b[key]) for key in a)
+    return a != b if isinstance(a, int | float) else pickled(a) != pickled(b)
 
 
-def _is_like(value: object, other: Tensor) -> bool:
-    return isinstance(value, Tensor) and (value.dtype, value.device) == (other.dtype, other.device)
+class RankStates:
+    """Without a model it does nothing, which is all that a process with one rank needs."""
 
+    def __init__(self, model: nn.Module | None, count: int) -> None:
+        self._model, self._slot = model, 0
+        self._roots: list[Root] = [{} for _ in range(count)]
+        self._dicts: list[list[tuple[Any, str, Any]]] = [[] for _ in range(count)]
+        self._loose: Root = {}  # the slots that a rank's code can rebind, with their owners
+        self._marked: list[tuple[dict[Any, Any], Any]] = []
+        if model is not None:
+            self._snapshot = Snapshot(model)
+            self._add_slots(self._snapshot, [self._memo(self._snapshot) for _ in range(count - 1)])
 
-def _marks(holder: dict[str, Any]) -> dict[str, Any]:
-    return {name: _mark(value) for name, value in holder.items() if name != "_buffers"}
+    def switch_to(self, slot: int) -> None:
+        if slot != self._slot:
+            for key, (owner, name) in self._loose.items():
+                self._roots[self._slot][key] = getattr(owner, name)
+                setattr(owner, name, self._roots[slot][key])
+            for arguments in self._dicts[slot]:
+                object.__setattr__(*arguments)
+            self._slot = slot
 
+    def after_run(self) -> None:
+        if self._model is None:
+            return
+        self._snapshot = snapshot = Snapshot(self._model)
+        for part in snapshot.parts:
+            if type(part.old) is dict:
+                self._mark_own_numbers(part)
 
-class Replicas:
-    """The first replica is the model itself.
+    def _mark_own_numbers(self, part: Part) -> None:
+        if numbers := [(key, n) for key, n in part.old.items() if type(n) in (int, float)]:
+            twins = [
+                t for root in self._roots[1:] if isinstance(t := follow(root, part.path), dict)
+            ]
+            for key, number in numbers:
+                if any(twin.get(key) is not number for twin in twins):
+                    distinct = _OwnInt(number) if type(number) is int else -(-number)  # noqa: B002
+                    part.value[key] = part.old[key] = distinct
+                    self._marked.append((part.value, key))
 
-    What changes in a replica while the ranks run is that rank's own, like a real rank's. What
-    changes in the model between runs, such as its mode or a loaded buffer, is copied to all.
-    """
+    def before_run(self) -> None:
+        """Give the other ranks what has been written into the model since the last run."""
+        if self._model is None:
+            return
+        old = self._snapshot
+        changes, new_slots = old.changes(), old.slots.keys() - self._roots[-1].keys()
+        rebound = [
+            key
+            for key, (owner, name) in old.slots.items()
+            if name != "__dict__" and _differ(getattr(owner, name), old.root[key])
+        ]
+        if changes or rebound or new_slots:
+            new, memos = Snapshot(self._model), []
+            changed = {id(part.value) for part in changes}
+            for root in self._roots[1:]:
+                memos.append(memo := self._memo(new))
+                for part in old.parts:  # what has only moved stays each rank's own
+                    if id(part.value) not in changed:
+                        memo[id(part.value)] = follow(root, part.path)
+                        if type(memo[id(part.value)]) is not type(part.value):
+                            del memo[id(part.value)]
+                for key in rebound:
+                    root[key] = self._copy(getattr(*old.slots[key]), memo, (key,))
+                for part in changes:
+                    if part.path[0] in root and follow(new.root, part.path) is part.value:
+                        self._write(part, root, memo)
+            self._add_slots(new, memos)
+        for holder, key in self._marked:
+            if type(holder.get(key)) is _OwnInt:
+                holder[key] = int(holder[key])
+        self._marked = []
+        old.parts = []  # they would keep a second copy of each tensor that the run writes to
 
-    def __init__(self, model: nn.Module, count: int) -> None:
-        self.models = [model]
-        self._twins: list[dict[int, Any]] = [{} for _ in range(count - 1)]  # by the module's id
-        self._noted: list[tuple[nn.Module, list[dict[str, Any]], Any]] = []
-        self._noted_values: list[tuple[list[tuple[nn.Module, str]], Tensor]] = []
-        self._names: dict[object, str] = {}
-        self.models += [self._copy(model, twins) for twins in self._twins]
-        self.note_state()
+    def _add_slots(self, snapshot: Snapshot, memos: list[dict[int, Any]]) -> None:
+        self._roots[0] = dict(snapshot.root)
+        for slot, memo in enumerate(memos, 1):
+            own = self._roots[slot]
+            self._roots[slot] = {
+                key: own[key] if key in own else self._copy(value, memo, (key,))
+                for key, value in snapshot.root.items()
+            }
+        self._loose = {key: slot for key, slot in snapshot.slots.items() if key[1] != "__dict__"}
+        self._dicts = [
+            [(*slot, root[key]) for key, slot in snapshot.slots.items() if key not in self._loose]
+            for root in self._roots
+        ]
 
-    def name_of(self, module: object) -> str:
-        if module not in self._names:
-            self._names = {m: name for model in self.models for name, m in model.named_modules()}
-        return self._names.get(module, type(module).__name__)
-
-    def _memo(self, twins: dict[int, Any]) -> dict[int, Any]:
-        """Tells `copy.deepcopy` to share the parameters and to reuse the modules it has copied."""
-        memo = {**twins, **{id(p): p for p in self.models[0].parameters()}}
-        for module in self.models[0].modules():
-            for value in vars(module).values():
-                if isinstance(value, Tensor) and not value.is_leaf:  # which deepcopy refuses
-                    memo[id(value)] = value.detach()
+    def _memo(self, snapshot: Snapshot) -> dict[int, Any]:
+        """Tells `copy.deepcopy` what is shared, and to copy large tensors lazily."""
+        memo = dict(snapshot.shared)
+        tensors = [p.value for p in snapshot.parts if isinstance(p.old, Tensor) and p.value.grad_fn]
+        for tensor in (*tensors, *snapshot.unique_tensors()):
+            twin = copy_of(tensor).requires_grad_(tensor.requires_grad and tensor.is_leaf)
+            twin = nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
+            vars(twin).update(vars(tensor))
+            memo[id(tensor)] = twin
         return memo
 
-    def _copy(self, value: Any, twins: dict[int, Any]) -> Any:
-        memo = self._memo(twins)
+    def _name(self, path: tuple[Any, ...]) -> str:
+        assert self._model is not None
+        owners = {id(module): name for name, module in self._model.named_modules()}
+        steps = [owners.get(path[0][0], "a hook's closure"), path[0][1], *map(str, path[1:])]
+        return ".".join(s for s in steps if s not in ("", "__dict__", "_buffers", "_parameters"))
+
+    def _copy(self, value: Any, memo: dict[int, Any], path: tuple[Any, ...]) -> Any:
         try:
-            result = copy.deepcopy(value, memo)
+            return copy.deepcopy(value, memo)
         except Exception as error:
             raise InputError(
-                f"Each virtual rank needs a copy of the model, and copy.deepcopy failed with "
-                f"{describe(error)}. Take that object out of the model."
+                f"Each virtual rank needs its own copy of {self._name(path) or 'the model'}, and "
+                f"copy.deepcopy failed with {describe(error)}. Take that object out of the model. "
+                f"{USE_REAL_RANKS}"
             ) from error
-        known = {id(m): memo[id(m)] for m in self.models[0].modules() if id(m) in memo}
-        twins.clear()
-        twins.update(known)
-        return result
 
-    def note_state(self) -> None:
-        """Call this after a run."""
-        self._noted = [
-            # The values are kept too, so that no new object can take the id of an old one.
-            (m, [_marks(vars(m)), _marks(m._buffers)], [*vars(m).values(), *m._buffers.values()])
-            for m in (self.models[0].modules() if self._twins else ())
-        ]
-        kinds: dict[Any, list[tuple[nn.Module, str]]] = {}
-        for module, _, _ in self._noted:
-            for name, buffer in module.named_buffers(recurse=False):
-                twins = (getattr(twins.get(id(module)), name, None) for twins in self._twins)
-                if all(twin is not None and twin.shape == buffer.shape for twin in twins):
-                    kinds.setdefault((buffer.dtype, buffer.device), []).append((module, name))
-        self._noted_values = [
-            (places, _joined([getattr(*place) for place in places])) for places in kinds.values()
-        ]
+    def _write(self, part: Part, root: Root, memo: dict[int, Any]) -> None:
+        """Make the change of ``part`` in another rank's state."""
+        path, value, old, version = part
+        twin = follow(root, path)
 
-    def copy_changes(self) -> None:
-        """Call this before a run."""
-        self._copy_unmarked_writes()
-        self._copy_marked_changes()
+        def copied(item: Any) -> Any:
+            return self._copy(item, memo, path)
 
-    def _copy_unmarked_writes(self) -> None:
-        """Writing through ``.data`` changes no mark. This finds it without a host sync."""
-        for places, old in self._noted_values:
-            if not all(_is_like(getattr(*place, None), old) for place in places):
-                continue
-            if (new := _joined([getattr(*place) for place in places])).shape != old.shape:
-                continue
-            written = new != old
-            for twins in self._twins:
-                own = [getattr(twins[id(module)], name).detach() for module, name in places]
-                parts = new.where(written, _joined(own)).split([b.numel() for b in own])
-                torch._foreach_copy_(own, [part.view_as(b) for part, b in zip(parts, own)])
+        is_alike = type(twin) is type(value)
+        if is_alike and isinstance(value, dict):
+            old = dict(old)
+            for key in old.keys() - value.keys():
+                twin.pop(key, None)
+            for key, item in value.items():
+                if key not in old or old[key] is not item:
+                    self._warn_if(key in old and _differ(old[key], twin.get(key)), (*path, key))
+                    twin[key] = copied(item)
+        elif is_alike and isinstance(value, set):
+            twin -= set(old) - value
+            twin |= value - set(old)
+        elif is_alike and isinstance(value, list | deque):
+            is_full = len(value) == getattr(value, "maxlen", None)
+            for dropped in range(len(old) if is_full else 1):  # a full deque drops as it appends
+                kept = old[dropped:]
+                if len(value) >= len(kept) and all(map(operator.is_, value, kept)):
+                    return twin.extend(copied(list(value)[len(kept) :]))
+            if len(value) == len(old) == len(twin) and not is_full:
+                for index in (n for n, item in enumerate(value) if item is not old[n]):
+                    self._warn_if(_differ(old[index], twin[index]), (*path, index))
+                    twin[index] = copied(value[index])
+            else:
+                self._warn_if(_differ(old, twin), path)
+                overwrite(twin, copied(list(value)))
+        elif is_alike and _has_values(old) and (not version or version[1] == value.requires_grad):
+            overwrite(twin, self._merged(part, twin))
+        else:
+            self._warn_if(isinstance(old, bytes) and pickled(twin) != old, path)
+            _replace(root, path, copied(value))
+        return None
 
-    def _copy_marked_changes(self) -> None:
-        changes = []
-        for module, noted, _ in self._noted:
-            for is_buffer, (holder, old) in enumerate(zip((vars(module), module._buffers), noted)):
-                if (new := _marks(holder)) != old:
-                    names = [n for n in new if n not in old or new[n] != old[n]]
-                    changed = {name: holder[name] for name in names}
-                    changes.append((id(module), is_buffer, changed, old.keys() - new.keys()))
-        for twins in self._twins if changes else ():
-            targets = [twins.get(module_id) for module_id, *_ in changes]
-            for twin, (_, is_buffer, changed, removed) in zip(targets, self._copy(changes, twins)):
-                if twin is not None:
-                    holder = twin._buffers if is_buffer else vars(twin)
-                    holder.update(changed)
-                    for name in removed:
-                        holder.pop(name, None)
+    def _merged(self, part: Part, twin: Any) -> Any:
+        """The changed elements in ``twin``, or all if the write may have left some as they were."""
+        new, old = part.value, part.old
+        if are_equal(twin, old):
+            return new
+        self._warn_if(True, part.path)
+        is_fill = bool((new == new.reshape(-1)[:1]).all())
+        if is_fill or not new.shape == old.shape == twin.shape or are_equal(new, old):
+            return new
+        return (torch if isinstance(new, Tensor) else np).where(new != old, new, twin)
+
+    def _warn_if(self, differed: bool, path: tuple[Any, ...]) -> None:
+        if differed:
+            warnings.warn(
+                f"Virtual ranks differed in {self._name(path)}, and a write between steps gave all "
+                "of them the first one's new value. That is right for a reset or for loading. If "
+                "the new value depends on the old one, compute it in the forward or in "
+                "VirtualRanks.each.",
+                stacklevel=1,
+            )
+
+
+def _has_values(old: object) -> bool:
+    return isinstance(old, Tensor | np.ndarray)
+
+
+def _replace(root: Root, path: tuple[Any, ...], value: Any) -> None:
+    parent, step = follow(root, path[:-1]), path[-1]
+    if isinstance(parent, tuple):
+        items = [*parent[:step], value, *parent[step + 1 :]]
+        _replace(root, path[:-1], getattr(parent, "_make", tuple)(items))
+    elif type(step) is Attribute and parent is not None:
+        setattr(parent, step, value)
+    elif parent is not None:
+        parent[step] = value

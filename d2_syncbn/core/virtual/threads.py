@@ -1,32 +1,22 @@
-"""Running each virtual rank in a thread of its own, one at a time.
+"""What a virtual rank needs to take turns with others: a thread, and its own random generators.
 
 Threads are needed because a rank must pause in the middle of a forward or a backward. They are kept
 between steps, since cuDNN, cuBLAS and oneDNN keep their plans per thread.
 """
 
+import ctypes
 import queue
+import random
 import threading
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..comm.context import Request, VirtualRank, current
-from ..sampling.seeds import rng_state, seed_rng, set_rng_state
-
-_SECONDS_TO_UNWIND = 5.0
-
-
-class _Cancelled(BaseException):
-    """Unwinds a virtual rank after another has failed. ``except Exception`` does not catch it."""
-
-
-@dataclass(frozen=True)
-class Ended:
-    result: Any = None
-    error: BaseException | None = None
+from ..sampling.seeds import seed_rng
 
 
 def _serve(jobs: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
@@ -46,88 +36,69 @@ class Worker:
         stop.atexit = False  # a thread that ends while Python shuts down can abort the process
 
 
-class Coroutine:
-    """One virtual rank's work, which runs only while the caller waits in `resume`."""
+class ThreadSettings:
+    """The caller's thread-local settings of torch, which a new thread does not inherit."""
 
-    def __init__(
-        self,
-        worker: Worker,
-        number: int,
-        count: int,
-        work: Callable[[VirtualRank], Any],
-        seed: int,
-    ) -> None:
-        self._to_rank: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._to_caller: queue.SimpleQueue[Request | Ended] = queue.SimpleQueue()
-        self._worker, self._work, self._seed = worker, work, seed
-        self.number, self._count = number, count
-        self._rng: Any = None
-        self._started = self._cancelled = False
-        self.state: Request | Ended | None = None  # None until it first pauses, and while it runs
+    def __init__(self) -> None:
+        self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self._threads = torch.get_num_threads()
+        self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+        self.casts = {device: torch.get_autocast_dtype(device) for device in devices}
 
-    def resume(self, reply: Any = None) -> Request | Ended:
-        """Let the rank run until it asks for a collective or ends."""
-        self.state = None
-        if self._started:
-            if self._rng is not None:
-                set_rng_state(self._rng)
-                self._rng = None
-            self._to_rank.put(reply)
-        else:
-            seed_rng(self._seed, device=True)
-            self._started = True
-            self._worker.jobs.put(self._job())
-        self.state = self._to_caller.get()
-        return self.state
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Make this thread compute as any other rank's does. Autocast is off in the block."""
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
+        if self._stream is not None:
+            torch.cuda.set_device(self._stream.device)
+            torch.cuda.set_stream(self._stream)
+        with ExitStack() as stack:
+            for device in self.casts:
+                stack.enter_context(torch.autocast(device, enabled=False))
+            # The cache of cast weights serves all threads, and any of them can empty it.
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
+            if self._inference:
+                stack.enter_context(torch.inference_mode())
+            stack.enter_context(torch.set_grad_enabled(self._grad))
+            # All ranks would otherwise share a GPU's one autograd thread, and the first to pause
+            # in its backward would block the others.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            # TorchScript rounds differently once it has run twice, whichever ranks ran it.
+            stack.enter_context(torch.jit.optimized_execution(False))
+            yield
 
-    def keep_generators(self) -> None:
-        """Call this before another rank runs, since the global generators serve them all."""
-        self._rng = rng_state(device=True)
 
-    def cancel(self) -> bool:
-        """Unwind the rank, and tell whether its thread is free again."""
-        self._cancelled = True
-        self._to_rank.put(None)
-        try:
-            while self._started and not isinstance(self.state, Ended):
-                self.state = self._to_caller.get(timeout=_SECONDS_TO_UNWIND)
-        except queue.Empty:
-            return False
-        return True
+class Generators:
+    """One rank's state of the global random generators, which serve all ranks in turn."""
 
-    def _job(self) -> Callable[[], None]:
-        """A new thread inherits none of torch's thread-local settings, so they are read here."""
-        grad_enabled, threads = torch.is_grad_enabled(), torch.get_num_threads()
-        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+    def __init__(self) -> None:
+        self._bits = np.random.MT19937(0)
+        # Copying NumPy's state is slow, and most forwards never draw from it. The first draw after
+        # seeding rewrites this word.
+        self._first_word = ctypes.c_uint64.from_address(self._bits.ctypes.state_address)
 
-        def job() -> None:
-            try:
-                current.rank = VirtualRank(self.number, self._count, self._meet)
-                if torch.get_num_threads() != threads:
-                    torch.set_num_threads(threads)
-                # The cache of cast weights serves all threads, and any of them can empty it.
-                torch.set_autocast_cache_enabled(False)
-                if stream is not None:
-                    torch.cuda.set_device(stream.device)
-                    torch.cuda.set_stream(stream)
-                # All ranks would otherwise share a GPU's one autograd thread, and the first to
-                # pause in its backward would block the others.
-                with (
-                    torch.set_grad_enabled(grad_enabled),
-                    torch.autograd.set_multithreading_enabled(False),
-                ):
-                    outcome = Ended(self._work(current.rank))
-            except BaseException as error:
-                outcome = Ended(error=error)
-            current.rank = None
-            self._to_caller.put(outcome)
+    def seed(self, seed: int) -> None:
+        np.random.set_bit_generator(self._bits)
+        seed_rng(seed, device=True)
+        self._seeded_word = self._first_word.value
 
-        return job
+    def save(self) -> None:
+        self._torch = [torch.default_generator]
+        if torch.cuda.is_initialized():
+            self._torch.append(torch.cuda.default_generators[torch.cuda.current_device()])
+        self._states = [generator.get_state() for generator in self._torch]
+        self._python = random.getstate()
+        # The full state also holds a spare normal value, which set_bit_generator drops.
+        has_drawn = self._first_word.value != self._seeded_word
+        self._numpy: Any = np.random.get_state() if has_drawn else None
 
-    def _meet(self, request: Request) -> Any:
-        if not self._cancelled:
-            self._to_caller.put(request)
-            reply = self._to_rank.get()
-        if self._cancelled:
-            raise _Cancelled
-        return reply
+    def restore(self) -> None:
+        for generator, state in zip(self._torch, self._states):
+            generator.set_state(state)
+        random.setstate(self._python)
+        np.random.set_bit_generator(self._bits)
+        if self._numpy is not None:
+            np.random.set_state(self._numpy)

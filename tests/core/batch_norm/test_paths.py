@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from bn_steps import prepared, sample, step, uneven
-from ranks import run_ranks
+from ranks import error_of, run_ranks
 from reference import columns, identical, pooled, record_inputs, statistics, worst_error
 from torch import nn
 from torch.testing import assert_close
@@ -219,3 +219,53 @@ def test_a_group_falls_back_together(kernel_device):
         actual = torch.cat([columns(result[key]) for _, result in results], 1).T
         assert_close(actual, expected[key], atol=1e-4, rtol=0)
     assert identical(results[0][1]["running"], results[1][1]["running"])
+
+
+class _FailingLater:
+    """The real kernels, of which one stops compiling after the check."""
+
+    broken = None
+
+    def __getattr__(self, name):
+        from d2_syncbn.core.batch_norm import kernels
+
+        return None if name == self.broken else getattr(kernels, name)
+
+
+def _a_variant_fails(rank, device, broken):
+    x, grad = (part.float().to(device) for part in uneven(rank))
+    kernels = _FailingLater()
+    paths.chosen[x.device, x.dtype] = paths.checked(Fused(kernels), x.device, x.dtype)
+    layers = [prepared(SyncBatchNorm(4)).to(device) for _ in range(3)]
+    expected = step(layers[0], x, grad)
+    kernels.broken = broken if rank == 1 else None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_close(step(layers[1], x, grad), expected, atol=1e-4, rtol=1e-4)
+    in_use = paths.kernels_in_use()
+    with paths.pinned("torch"):
+        assert not isinstance(paths.choose_path(x), Fused) and paths.kernels_in_use() == "torch"
+    return (
+        in_use,
+        any("slower torch" in str(w.message) for w in caught),
+        statistics(layers[1].cpu()),
+    )
+
+
+@pytest.mark.parametrize("broken", ["sum_powers", "finish", "input_gradient"])
+def test_a_kernel_that_fails_in_mid_run_neither_ends_nor_splits_the_job(kernel_device, broken):
+    first, second = run_ranks(2, _a_variant_fails, kernel_device, broken, device=kernel_device)
+    assert first[:2] == ("triton", False) and second[:2] == ("both", True)
+    assert identical(first[2], second[2])
+
+
+def _pinned_to_triton(rank, device):
+    x = torch.ones(2, 3, device=device)
+    paths.chosen[x.device, x.dtype] = paths.FALLBACK  # as after a failed check
+    with paths.pinned("triton"):
+        return error_of(SyncBatchNorm(3).to(device), x)
+
+
+def test_pinned_kernels_do_not_fall_back(kernel_device):
+    [error] = run_ranks(1, _pinned_to_triton, kernel_device, device=kernel_device)
+    assert "KERNELS is 'triton'" in error

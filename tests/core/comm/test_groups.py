@@ -29,12 +29,11 @@ def _errors(rank):
     ]
 
 
-def test_bad_arguments_give_the_same_error_on_every_rank():
-    first, *others = run_ranks(4, _errors)
-    assert all(errors == first for errors in others)
+def test_bad_arguments_give_an_error_on_every_rank():
     causes = ["1, 2, 4", "overlapping ranks: 1", "missing ranks: 3", "different arguments"]
-    for error, cause in zip(first, [*causes, "does not divide", "one list of ranks"]):
-        assert cause in error
+    for errors in run_ranks(4, _errors):
+        for error, cause in zip(errors, [*causes, "does not divide", "one list of ranks"]):
+            assert "InputError" in error and cause in error
 
 
 def test_without_a_process_group():

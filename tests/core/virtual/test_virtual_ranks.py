@@ -5,7 +5,6 @@ import threading
 import time
 import traceback
 import types
-import warnings
 import weakref
 
 import pytest
@@ -15,6 +14,7 @@ from ranks import error_of, run_ranks
 from reference import identical
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from d2_syncbn import SyncBatchNorm, VirtualRanks, convert_sync_batchnorm
 
@@ -149,7 +149,8 @@ def test_changes_inside_an_attribute_and_through_data_reach_every_replica():
     ranks = VirtualRanks(model, 2)
     ranks.backward(loss_fn, [1, 2])
     model.options.limits[0][0], model.teacher.data[1] = 5, 7
-    ranks.backward(loss_fn, [1, 2])
+    with pytest.warns(UserWarning, match="differed in teacher"):
+        ranks.backward(loss_fn, [1, 2])
     assert seen[2:] == [(5, [2, 7]), (5, [4, 7])]
 
 
@@ -206,28 +207,79 @@ class Branches(nn.Module):
         return x.pow(3).sum()
 
 
-def _faults(rank):
+def _faults(rank, good_steps):
+    """After good steps the processes expect a sequence, and no longer ask each other."""
     ranks, errors = VirtualRanks(Branches(), 4), []
     for last in ("a", "ba", "a!b", "ab"):
-        names = [last if n == 3 else "ab" for n in ranks.hosted]
+        for _ in range(good_steps):
+            ranks.backward(Branches.__call__, ["ab"] * len(ranks.hosted))
+        ranks.model.zero_grad()
         try:
-            ranks.backward(Branches.__call__, names)
+            ranks.backward(Branches.__call__, [last if n == 3 else "ab" for n in ranks.hosted])
             errors.append("no error")
         except Exception:
             errors.append(traceback.format_exc())
+            assert all(parameter.grad is None for parameter in ranks.model.parameters())
     return [*errors, error_of(ranks.backward, Branches.__call__, ["ab"] * (1 + rank))]
 
 
-@pytest.mark.parametrize("processes", [1, 2, 4])
-def test_a_fault_in_one_rank_ends_all_and_is_named(processes):
-    results = run_ranks(processes, _faults)
+@pytest.mark.parametrize("processes, good_steps", [(1, 0), (2, 0), (2, 2), (4, 2)])
+def test_a_fault_in_one_rank_ends_all_and_is_named(processes, good_steps):
+    results = run_ranks(processes, _faults, good_steps)
     for skipped, swapped, raised, afterwards, too_few in results:
-        assert "0, 1, 2 is at the forward of 'b'" in skipped
-        assert "rank 3 is at the backward of 'a'" in skipped
-        assert "rank 3 is at the forward of 'b'" in swapped
+        assert "0, 1, 2 is in the forward of 'b'" in skipped
+        assert "rank 3 is in the backward of 'a'" in skipped
+        assert "rank 3 is in the forward of 'b'" in swapped
         assert "ZeroDivisionError" in raised and afterwards == "no error"
         assert "Pass one for each rank" in too_few
     assert "x * (1 / 0)" in results[-1][2]
+
+
+class Wandering(nn.Module):
+    """Its last parameter fills a bucket, which is complete early only on ranks that use it."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.branches, self.large = Branches(), nn.Linear(7_000_000, 1, bias=False)
+
+    def forward(self, names, uses_large):
+        loss = self.branches(names)
+        return loss * self.large.weight[0, ::1000].sum() if uses_large else loss
+
+
+def _wandering(rank):
+    ranks, gradients, collectives = VirtualRanks(Wandering(), 2), [], []
+    steps = [("ab", 2)] * 3 + [("ab", 1), ("ab", 2), ("ab", 2), ("aba", 2), ("b", 0), ("ab", 2)]
+    for names, users in steps:
+        ranks.model.zero_grad()
+        with CountCollectives() as counter:
+            ranks.backward(lambda model, n: model(names, n < users), ranks.hosted)  # noqa: B023
+        collectives.append(counter.count)
+        gradients.append(
+            [
+                p.grad if p.grad is None else p.grad[..., :9999].clone()
+                for p in ranks.model.parameters()
+            ]
+        )
+    return gradients, collectives
+
+
+class CountCollectives(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func.namespace == "c10d"
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_step_may_depart_from_the_one_before_and_a_repeated_one_asks_once():
+    [(expected, _)] = run_ranks(1, _wandering)
+    for gradients, collectives in run_ranks(2, _wandering):
+        assert identical(gradients, expected)
+        layers, buckets = 2 * 2, 2 * 2
+        assert collectives[0] > 2 * layers + buckets and collectives[2] == layers + buckets + 1
+        assert collectives[3] > collectives[2] + 1  # the late bucket went again
 
 
 def _interrupted(rank):
@@ -265,35 +317,81 @@ def test_the_threads_end_with_the_object():
     del ranks
     for thread in started:
         thread.join(10)
-    assert len(started) == 3 and not started & threads()
+    assert len(started) == 2 and not started & threads()
 
 
-def _own_collective(rank, count):
-    def loss_fn(replica, names):
-        dist.all_reduce(torch.ones(1))
-        return replica(names)
+def _own_group(rank):
+    group = dist.new_group()
 
-    ranks = VirtualRanks(Branches(), count)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        error = error_of(ranks.backward, loss_fn, ["ab"] * len(ranks.hosted))
-    return error, " ".join(str(warning.message) for warning in caught)
+    def loss_fn(model, names):
+        dist.all_reduce(torch.ones(1), group=group)
+        return model(names)
+
+    ranks = VirtualRanks(Branches(), 3)
+    return error_of(ranks.backward, loss_fn, ["ab"] * len(ranks.hosted))
 
 
-def test_a_models_own_collective_is_reported():
-    for error, warning in run_ranks(2, _own_collective, 4):
-        assert error == "no error" and "collective of its own" in warning
-    for error, _ in run_ranks(2, _own_collective, 3):
-        assert "divides 3" in error
+def test_a_collective_on_a_group_of_processes_is_refused():
+    for error in run_ranks(2, _own_group):
+        assert "made outside it" in error and "--num-ranks" in error
+
+
+def test_a_trained_tensor_outside_the_model_is_refused():
+    ranks, inputs = VirtualRanks(nn.Linear(1, 1), 2), [torch.ones(1), torch.ones(1)]
+    for outside in (nn.Parameter(torch.ones(1)), torch.ones(1, requires_grad=True)):
+        error = error_of(ranks.backward, lambda m, x, t=outside: (m(x) / t).sum(), inputs)
+        assert "not a parameter of the model" in error
+    ranks.backward(lambda model, x: model(x.requires_grad_()).sum(), inputs)
+    assert identical(inputs[1].grad, ranks.model.weight[0].detach())
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_forward_that_writes_to_a_trainable_parameter_is_refused(through_data):
+    def loss_fn(model, x):
+        with torch.no_grad():
+            (model[0].weight.data if through_data else model[0].weight).mul_(0.9)
+        return cubes(model, x.requires_grad_())
+
+    ranks = VirtualRanks(convert_sync_batchnorm(network()), 2)
+    assert "writes to 0.weight" in error_of(ranks.backward, loss_fn, [batch(0), batch(1)])
+
+
+def test_each_runs_as_every_rank_and_backward_returns_pairs():
+    ranks = VirtualRanks(nn.Linear(1, 1), 3)
+    assert ranks.each(lambda model: (dist.get_rank(), dist.get_world_size())) == [
+        (n, 3) for n in range(3)
+    ]
+    assert not dist.is_initialized()
+    pairs = ranks.backward(lambda m, n: (m.bias.sum(), {"twice": 2 * m.bias, "n": n}), range(3))
+    assert [extra["n"] for _, extra in pairs] == [0, 1, 2]
+    assert not any(loss.requires_grad or extra["twice"].requires_grad for loss, extra in pairs)
+    assert "would not average" in error_of(ranks.each, lambda m: m.bias.sum().backward())
+
+
+def test_an_object_that_cannot_be_copied_is_named():
+    model = network()
+    model[1].lock = threading.Lock()
+    error = error_of(VirtualRanks, model, 2)
+    assert "own copy of 1," in error and "--num-ranks" in error
+
+
+def test_running_out_of_memory_says_what_helps():
+    def loss_fn(model, x):
+        raise torch.cuda.OutOfMemoryError("Tried to allocate 2 GiB")
+
+    error = error_of(VirtualRanks(network(), 3).backward, loss_fn, range(3))
+    assert error.startswith("OutOfMemoryError: Tried") and "hosts 3 virtual ranks" in error
+    assert "SOLVER.RECOMPUTE" in error
 
 
 def _refusals(rank):
     wrapped = nn.parallel.DistributedDataParallel(network())
-    cases = [(network(), 1), (network(), 2 + rank), (wrapped, 2), (nn.SyncBatchNorm(2), 2)]
+    tied = nn.SyncBatchNorm(2, process_group=dist.new_group())
+    cases = [(network(), 1), (network(), 2 + rank), (wrapped, 2), (tied, 2)]
     return [error_of(VirtualRanks, *case) for case in cases]
 
 
 def test_what_cannot_work_is_refused_on_every_process():
-    causes = ["2 processes", "different counts", "plain model", "convert_sync_batchnorm"]
+    causes = ["2 processes", "different counts", "plain model", "tied to processes"]
     for errors in run_ranks(2, _refusals):
         assert all(cause in error for cause, error in zip(causes, errors)), errors

@@ -1,0 +1,171 @@
+"""The collectives between the processes that host virtual ranks.
+
+Processes that start different collectives would hang, so they must first agree on each one. Asking
+costs a message, but a step nearly always repeats the one before. So the processes ask only beyond
+the sequence that the last two steps had in common. A process that departs from that sequence plays
+the rest of it with zeros, which lets the others go on to the next point at which they ask. If all
+departed alike, they carry on from there. Otherwise all raise, before any weight has changed.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..comm import collectives as comm
+from ..comm.context import Request
+from .gradients import GradientSum
+
+
+class _Event(NamedTuple):
+    """What must be the same in all ranks' requests. Only an event with a shape can be expected."""
+
+    place: str
+    shape: tuple[int, ...] | None = None
+    dtype: Any = None
+    device: Any = None  # its type
+
+    @classmethod
+    def of(cls, request: Request) -> "_Event":
+        if request.kind in ("objects", "end"):
+            return cls(request.place)
+        value = request.value
+        return cls(request.place, value.shape, value.dtype, "cpu" if value.is_cpu else "cuda")
+
+    def __str__(self) -> str:
+        values = "" if self.shape is None else f" ({list(self.shape)} of {self.dtype})"
+        return self.place + values
+
+
+_BUCKET = _Event("sending gradients", ())
+
+
+class Link:
+    """Every process must build it, and call its methods at the same points."""
+
+    def __init__(self, layout: Sequence[range], hosted: range) -> None:
+        self._layout, self._hosted = layout, hosted
+        self._host: Any = comm.host_group if len(layout) > 1 else None
+        self._last: list[_Event] | None = None  # of the last backward
+        self._usual: list[_Event] = []  # what the last two had in common
+        self.begin(None)
+
+    def begin(self, gradients: GradientSum | None) -> None:
+        self._gradients, self._late = gradients, False
+        self._expected = self._usual if gradients else []
+        self._events: list[_Event] = []
+        self.any_unused = self.has_failed = False
+
+    def end(self) -> None:
+        """Call this after a run that succeeded."""
+        if self._gradients is not None:
+            pairs = zip(self._events, self._last or self._events)
+            common = itertools.takewhile(lambda p: p[0] == p[1] and p[0].shape is not None, pairs)
+            self._usual, self._last = [event for event, _ in common], self._events
+        self._gradients = None
+
+    def forget(self) -> None:
+        """Expect nothing of the next backward."""
+        self._usual, self._last = [], None
+
+    def _next_expected(self) -> _Event | None:
+        done = len(self._events)
+        return self._expected[done] if done < len(self._expected) else None
+
+    def send_buckets(self, *, only_ready: bool = True) -> None:
+        """Send the buckets that are expected next."""
+        while self._next_expected() is _BUCKET and (gradients := self._gradients):
+            if gradients.sent >= gradients.ready:
+                if only_ready:
+                    return
+                self._late = True
+            gradients.send_next()
+            self._events.append(_BUCKET)
+
+    def exchange(self, requests: Sequence[Request]) -> list[Any]:
+        """The replies to the hosted ranks' requests. It raises if any two ranks' differ."""
+        events = [_Event.of(request) for request in requests]
+        self.send_buckets(only_ready=False)
+        if events.count(self._next_expected()) < len(events):  # type: ignore[arg-type]
+            self._ask(events)
+        self._events.append(events[0])
+        kind, values = requests[0].kind, [request.value for request in requests]
+        if kind == "end":
+            return values
+        if kind == "objects":
+            parts = comm.all_gather_objects(values) if self._host else [values]
+            return [[value for part in parts for value in part]] * len(values)
+        rows = self._stack(values)
+        if kind == "stack":
+            return [rows] * len(values)
+        sums = {
+            members: (rows if len(members) == len(rows) else rows[list(members)]).sum(0)
+            for members in {request.members for request in requests}
+        }
+        return [sums[request.members] for request in requests]
+
+    def _stack(self, values: list[Tensor]) -> Tensor:
+        """All ranks' values. Adding them only afterwards makes the order of a sum fixed."""
+        if not self._host:
+            return torch.stack(values)
+        slots, shape = len(self._layout[0]), values[0].shape
+        own = torch.stack(values + values[:1] * (slots - len(values))) if slots > 1 else values[0]
+        rows = self._from_all_processes(own.flatten()).view(len(self._layout) * slots, *shape)
+        if len(rows) == self._layout[-1].stop:
+            return rows
+        return torch.cat([part[: len(r)] for part, r in zip(rows.split(slots), self._layout)])
+
+    def _from_all_processes(self, values: Tensor) -> Tensor:
+        if not self._host:
+            return values
+        if not values.is_floating_point() and values.dtype is not torch.uint8:
+            as_bytes = values.contiguous().view(torch.uint8)  # backends lack some integer types
+            return self._from_all_processes(as_bytes).view(values.dtype)
+        joined = values.new_empty(len(self._layout) * len(values))
+        comm.gather_into(joined, values.contiguous(), self._host() if values.is_cpu else None)
+        return joined
+
+    def fail(self, number: int, error: BaseException) -> None:
+        """Tell the others of a rank's error. It raises if the first cause was elsewhere."""
+        self.send_buckets(only_ready=False)
+        self._ask([_Event("its work")], comm.Whereabouts.of(number, "its work", error))
+
+    def _ask(self, events: list[_Event], failure: comm.Whereabouts | None = None) -> None:
+        """Return once it is known that all ranks are at the same event."""
+        position, expected, gradients = len(self._events), self._expected, self._gradients
+        while (event := self._next_expected()) is not None:
+            if event is not _BUCKET:
+                size = len(self._layout[0]) * math.prod(event.shape or ())
+                self._from_all_processes(torch.zeros(size, dtype=event.dtype, device=event.device))
+                self._events.append(event)
+            self.send_buckets(only_ready=False)
+        self._expected, self._events = [], self._events[:position]
+        alike = failure is None and len(set(events)) == 1
+        mine = [position, alike and comm.checksum(events[0]), self._late]
+        mine += [gradients.ready, gradients.has_unused] if gradients else [0, 0]
+        table = self._from_all_processes(torch.tensor(mine)).view(-1, 5).T.tolist()
+        positions, checksums, late, ready, unused = table
+        if len({*zip(positions, checksums)}) > 1 or not checksums[0]:
+            if position > min(positions):  # this process has since worked with another's zeros
+                events, failure = [expected[min(positions)]] * len(self._hosted), None
+            self._raise(events, failure)
+        elif gradients is not None:
+            self.any_unused = any(unused)
+            if any(late):
+                gradients.send_again()
+                self._late, self._events = False, [_Event("a late bucket")]
+            while gradients.sent < min(ready):
+                gradients.send_next()
+                self._events.append(_BUCKET)
+
+    def _raise(self, events: list[_Event], failure: comm.Whereabouts | None) -> None:
+        """Raise the first cause, unless it is this process's own ``failure``."""
+        self.has_failed = True
+        own = [comm.Whereabouts(number, str(event)) for number, event in zip(self._hosted, events)]
+        own = [failure] if failure else own
+        parts = comm.all_gather_objects(own) if self._host else [own]
+        if failure is None:
+            raise comm.error_for([rank for part in parts for rank in part])

@@ -1,0 +1,274 @@
+"""The stand-in world: inside a virtual rank, ``torch.distributed`` answers as that rank.
+
+This is the one module that reaches into torch's and detectron2's private state. It changes that
+only while virtual ranks run, apart from the defaults of ``torch.distributed.nn``.
+"""
+
+import copy
+import sys
+import threading
+from collections import UserList
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, reduce
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
+from torch import Tensor
+from torch.distributed import ProcessGroup, ReduceOp
+
+from ..comm.context import USE_REAL_RANKS, Request, VirtualRank, current
+from ..errors import InputError
+
+_OPERATIONS = {
+    "SUM": torch.add,
+    "AVG": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+    "BAND": torch.bitwise_and,
+    "BOR": torch.bitwise_or,
+    "BXOR": torch.bitwise_xor,
+}
+
+# These functions bind the group that is the world when they are imported. None always means it.
+for _function in vars(differentiable).values():
+    if _defaults := getattr(_function, "__defaults__", None):
+        _function.__defaults__ = tuple(None if type(d) is ProcessGroup else d for d in _defaults)
+
+
+def _refuse(name: str) -> NoReturn:
+    raise InputError(
+        f"Virtual ranks do not have torch.distributed's {name}. Use all_reduce, a gather, "
+        f"broadcast, scatter or all_to_all on the default group. {USE_REAL_RANKS}"
+    )
+
+
+def _rank() -> VirtualRank:
+    if current.rank is None:
+        raise InputError(
+            "The process group of virtual ranks was used outside them, or from another thread. "
+            f"Pass group=None, in the thread of the forward. {USE_REAL_RANKS}"
+        )
+    return current.rank
+
+
+def _stack(name: str, tensor: Tensor) -> Tensor:
+    return _rank().meet(Request("stack", f"a call of {name}", tensor.detach()))
+
+
+def _exchange(name: str, parts: Sequence[Tensor]) -> list[Tensor]:
+    """What each rank has for this one, given its part for each rank. Shapes may differ."""
+    copies = [part.detach().to("cpu", copy=True) for part in parts]
+    by_rank = _rank().meet(Request("objects", f"a call of {name}", copies))
+    return [theirs[_rank().number] for theirs in by_rank]
+
+
+def _reduced(rows: Any, options: Any) -> Tensor:
+    """The ranks' values are combined in the order of their numbers."""
+    name = next((n for n in _OPERATIONS if options.reduceOp == getattr(ReduceOp, n)), None)
+    total = reduce(_OPERATIONS[name or _refuse("PREMUL_SUM")], rows)
+    return total / len(rows) if name == "AVG" else total
+
+
+class _Done:
+    """Writes a collective's results, and is its handle. ``async_op=True`` therefore waits too."""
+
+    def __init__(self, outputs: Sequence[Tensor] = (), values: Any = ()) -> None:
+        self._outputs = list(outputs)
+        for output, value in zip(outputs, values):
+            output.data.copy_(value.reshape(output.shape))  # unseen by autograd, as real ones are
+
+    def wait(self, timeout: object = None) -> bool:
+        return True
+
+    is_completed = wait
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+        future.set_result(self._outputs)
+        return future
+
+
+class _Collectives:
+    """The methods of ``ProcessGroup`` that the functions of ``torch.distributed`` call."""
+
+    count: int
+
+    def rank(self) -> int:
+        _rank().was_asked = True
+        return _rank().number
+
+    def size(self) -> int:
+        return self.count
+
+    def name(self) -> str:
+        return "virtual"
+
+    def barrier(self, opts: Any = None) -> _Done:
+        _stack("barrier", torch.zeros(1))
+        return _Done()
+
+    def allreduce(self, tensors: list[Tensor], opts: Any) -> _Done:
+        return _Done(tensors, [_reduced(_stack("all_reduce", tensors[0]), opts)])
+
+    def reduce(self, tensors: list[Tensor], opts: Any) -> _Done:
+        total = _reduced(_stack("reduce", tensors[0]), opts)
+        return _Done(tensors if self.rank() == opts.rootRank else [], [total])
+
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> _Done:
+        return _Done(tensors, [_stack("broadcast", tensors[0])[opts.rootRank]])
+
+    def allgather(self, outputs: list[Any], tensors: list[Tensor], opts: Any = None) -> _Done:
+        if len({output.shape for output in outputs[0]}) > 1:
+            return _Done(outputs[0], _exchange("all_gather", tensors * self.count))
+        return _Done(outputs[0], _stack("all_gather", tensors[0]))
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> _Done:
+        return _Done([output], [_stack("all_gather", tensor)])
+
+    def gather(self, outputs: list[Any], tensors: list[Tensor], opts: Any) -> _Done:
+        return _Done(outputs[0] if outputs else [], _stack("gather", tensors[0]))
+
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> _Done:
+        rows = _stack("gather", tensor)
+        return _Done([output] if self.rank() == opts.rootRank else [], [rows])
+
+    def scatter(self, outputs: list[Tensor], inputs: list[Any], opts: Any) -> _Done:
+        parts = torch.stack(inputs[0] if inputs else outputs * self.count)
+        return _Done(outputs, [_stack("scatter", parts)[opts.rootRank, self.rank()]])
+
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[Any], opts: Any) -> _Done:
+        rows = _stack("reduce_scatter", torch.cat([part.flatten() for part in inputs[0]]))
+        own = rows.split([part.numel() for part in inputs[0]], 1)[self.rank()]
+        return _Done(outputs, [_reduced(own, opts)])
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> _Done:
+        return self.reduce_scatter([output], [tensor.reshape(self.count, -1)], opts)
+
+    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> _Done:
+        return _Done(outputs, _exchange("all_to_all", inputs))
+
+    def all_to_all_single(
+        self, output: Tensor, tensor: Tensor, received: Any, sent: Any, opts: Any = None
+    ) -> _Done:
+        outputs = output.detach().split(received or len(output) // self.count)
+        return self.alltoall(outputs, tensor.detach().split(sent or len(tensor) // self.count))
+
+    # The names before torch 2.14.
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
+    alltoall_base, _get_backend_name = all_to_all_single, name
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    return lambda *args, **kwargs: _refuse(name)
+
+
+_Refusals: Any = type(
+    "_Refusals",
+    (),
+    {
+        name: _refusal(name.strip("_"))
+        for name, method in vars(ProcessGroup).items()
+        if callable(method) and (name[0] != "_" or name in ("_get_backend", "_start_coalescing"))
+    },
+)
+
+
+class _World(_Collectives, _Refusals, ProcessGroup):  # type: ignore[misc]
+    def __init__(self, count: int) -> None:
+        ProcessGroup.__init__(self, 0, count)
+        self.count = count
+
+
+_world_of_size = cache(_World)  # a model may keep the world that it saw in an earlier step
+
+
+class _BackendAndStore:
+    """The world's entry in torch's table. Only making a group needs its store."""
+
+    def __getitem__(self, index: int) -> str:
+        return "gloo" if index == 0 else _refuse("new_group")  # detectron2 insists on the name
+
+
+class _StorageStack(threading.local, UserList[Any]):
+    """Each rank's own stack of ``EventStorage``s. As with real ranks, only rank 0's is logged."""
+
+    def __init__(self, outer: list[Any]) -> None:
+        self._outer = outer
+        self._data: list[Any] | None = None
+
+    @property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        if current.rank is None or current.rank.number == 0:
+            return self._outer
+        if self._data is None:
+            self._data = [copy.copy(storage) for storage in self._outer[-1:]]
+            for storage in self._data:
+                storage.put_scalar = storage.put_image = storage.put_histogram = self._drop
+                storage._current_prefix = ""
+        return self._data
+
+    def _drop(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+class StandIn:
+    """The world of ``count`` virtual ranks, for one run of them.
+
+    Attributes:
+        real: the processes' default group, if they have one.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._world, self.real = _world_of_size(count), dist.group.WORLD
+        self._tables = dist.distributed_c10d._world
+        self._counters = [
+            g._get_sequence_number_for_group for g in self._tables.pg_map if _counts(g)
+        ]
+        self._collectives = 0
+
+    @contextmanager
+    def registered(self) -> Iterator[None]:
+        world, tables, stack = self._world, self._tables, ExitStack()
+
+        def put(table: Any, key: object, value: object) -> None:
+            if key in table:
+                stack.callback(table.__setitem__, key, table[key])
+            else:
+                stack.callback(table.pop, key)
+            table[key] = value
+
+        with stack:
+            stack.callback(setattr, dist.group, "WORLD", self.real)
+            put(tables.pg_map, world, _BackendAndStore())
+            put(tables.pg_backend_config, world, "cpu:gloo,cuda:gloo")
+            put(tables.pg_group_ranks, world, {number: number for number in range(world.count)})
+            if comm := sys.modules.get("detectron2.utils.comm"):  # all ranks are on one machine
+                put(vars(comm), "_get_global_gloo_group", lambda: world)
+                put(vars(comm), "_LOCAL_PROCESS_GROUP", world)
+            if events := sys.modules.get("detectron2.utils.events"):
+                storages = _StorageStack(events._CURRENT_STORAGE_STACK)
+                put(vars(events), "_CURRENT_STORAGE_STACK", storages)
+            yield
+
+    def enter(self, rank: VirtualRank) -> None:
+        """Call this in the rank's thread, whenever its own code is about to run."""
+        current.rank, dist.group.WORLD = rank, self._world
+        self._collectives = sum(count() for count in self._counters)
+
+    def leave(self) -> None:
+        """Go back to the processes' world, and refuse a collective that bypassed this one."""
+        current.rank, dist.group.WORLD = None, self.real
+        if sum(count() for count in self._counters) != self._collectives:
+            raise InputError(
+                "A virtual rank ran a collective on a process group that was made outside it, "
+                f"which sees processes and not virtual ranks. Pass group=None. {USE_REAL_RANKS}"
+            )
+
+
+def _counts(group: ProcessGroup) -> bool:
+    """Whether the group's backend counts its collectives."""
+    return dist.get_backend(group) in ("gloo", "nccl") or ":" in dist.get_backend(group)
