@@ -10,10 +10,9 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from d2_syncbn import SyncBNTrainer, audit_bn, build_precise_bn_hook
-from d2_syncbn.cli.common import load_config
 from d2_syncbn.core.batch_norm.kinds import running_stats
 
-from .common import changed, data_folder, now, on_ranks, pretrained, show
+from .common import changed, data_folder, load_config, now, on_ranks, pretrained, show
 
 STOCK = ("MODEL.SYNC_BN.ENABLED", False, "DATALOADER.SAMPLER_TRAIN", "TrainingSampler")
 STOCK += ("TEST.PRECISE_BN.NAME", "PreciseBN")

@@ -7,12 +7,11 @@ from detectron2.config import CfgNode
 from matplotlib.figure import Figure
 
 from d2_syncbn import PaddedTrainingSampler, build_train_loader, update_bn_stats
-from d2_syncbn.cli.common import load_config
 from d2_syncbn.core.batch_norm.kinds import running_stats
 from d2_syncbn.data.train_loader import training_dicts
 from d2_syncbn.modeling.bn_forward import choose_forward
 
-from .common import changed, data_folder, detector, on_ranks, pretrained, show
+from .common import changed, data_folder, detector, load_config, on_ranks, pretrained, show
 
 BUDGETS, DRAWS, LONG_PASS = (16, 32, 64, 128, 256, 512), 3, 8192
 

@@ -21,7 +21,7 @@ from detectron2.utils import comm
 
 from d2_syncbn import build_train_loader, launch
 from d2_syncbn.cli import main as command
-from d2_syncbn.cli.common import load_config
+from d2_syncbn.recipe.files import load_recipe
 
 from .report import Timing
 from .report import show as show
@@ -152,3 +152,7 @@ def detector(cfg: CfgNode) -> torch.nn.Module:
 
 def first_batches(cfg: CfgNode, count: int) -> list[Any]:
     return list(itertools.islice(build_train_loader(cfg), count))
+
+
+def load_config(name, overrides=()):
+    return load_recipe(name, overrides).cfg

@@ -11,11 +11,10 @@ from detectron2.engine import HookBase
 from matplotlib.figure import Figure
 
 from d2_syncbn import SyncBNTrainer
-from d2_syncbn.cli.common import load_config
 from d2_syncbn.core.batch_norm.kinds import unwrap
 from d2_syncbn.engine.saving.checkpoint import fingerprint
 
-from .common import changed, data_folder, on_ranks, pretrained, show
+from .common import changed, data_folder, load_config, on_ranks, pretrained, show
 
 SPLITS = {"1 rank": (1,), "2 ranks": (2,), "4 ranks, then 1": (4, 1)}
 _SMOOTHING = 10

@@ -14,10 +14,9 @@ from detectron2.data import transforms as T
 from detectron2.utils.events import EventStorage
 
 from d2_syncbn import SyncBNTrainer, build_train_loader
-from d2_syncbn.cli.common import load_config
 from d2_syncbn.cli.demo.shapes import draw_dataset
 
-from .common import changed, now, on_ranks, show
+from .common import changed, load_config, now, on_ranks, show
 
 RECOMPUTE, AMP = ("SOLVER.RECOMPUTE", True), ("SOLVER.AMP.ENABLED", True)
 VARIANTS = {

@@ -18,9 +18,8 @@ from detectron2.utils.events import EventStorage
 from matplotlib.figure import Figure
 
 from d2_syncbn import SyncBNTrainer
-from d2_syncbn.cli.common import load_config
 
-from .common import changed, data_folder, interleaved, on_ranks, show, voc_recipe
+from .common import changed, data_folder, interleaved, load_config, on_ranks, show, voc_recipe
 
 
 class _Trainer(SyncBNTrainer):

@@ -11,13 +11,13 @@ from detectron2.config import CfgNode
 from detectron2.engine import hooks
 
 from d2_syncbn import DistributedPreciseBN
-from d2_syncbn.cli.common import load_config
 
 from .common import (
     changed,
     detector,
     first_batches,
     interleaved,
+    load_config,
     on_ranks,
     peak_mib,
     profiled,

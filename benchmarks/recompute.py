@@ -14,13 +14,21 @@ from torch.nn.utils.parametrize import register_parametrization
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from d2_syncbn.cli.common import load_config
 from d2_syncbn.core.batch_norm.fused import Fused
 from d2_syncbn.engine.parallel import parallelize
 from d2_syncbn.modeling.build import build_model
 from d2_syncbn.modeling.recompute import recompute_blocks
 
-from .common import Timing, changed, detector, first_batches, interleaved, on_ranks, voc_recipe
+from .common import (
+    Timing,
+    changed,
+    detector,
+    first_batches,
+    interleaved,
+    load_config,
+    on_ranks,
+    voc_recipe,
+)
 from .gpu_cost import DryKernels
 from .gpu_layer import on_path, two_fake_ranks
 from .report import show

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .config import HOOK_REGISTRY as HOOK_REGISTRY
     from .config import add_syncbn_config as add_syncbn_config
     from .core.batch_norm.convert import convert_sync_batchnorm as convert_sync_batchnorm
     from .core.batch_norm.convert import revert_sync_batchnorm as revert_sync_batchnorm
@@ -25,9 +26,10 @@ if TYPE_CHECKING:
     from .data.samplers import PaddedTrainingSampler as PaddedTrainingSampler
     from .data.test_loader import build_test_loader as build_test_loader
     from .data.train_loader import build_train_loader as build_train_loader
-    from .engine.hooks.precise_bn import HOOK_REGISTRY as HOOK_REGISTRY
+    from .engine.hooks.average import AverageWeights as AverageWeights
     from .engine.hooks.precise_bn import DistributedPreciseBN as DistributedPreciseBN
     from .engine.hooks.precise_bn import build_precise_bn_hook as build_precise_bn_hook
+    from .engine.hooks.validation import ValidationLoss as ValidationLoss
     from .engine.trainer import SyncBNTrainer as SyncBNTrainer
     from .evaluation.build import build_evaluator as build_evaluator
     from .evaluation.voc import VOCEvaluator as VOCEvaluator
@@ -53,7 +55,9 @@ _MODULES = {
     "build_test_loader": "data.test_loader",
     "build_train_loader": "data.train_loader",
     "launch": "launcher.launch",
-    "HOOK_REGISTRY": "engine.hooks.precise_bn",
+    "HOOK_REGISTRY": "engine.hooks.precise_bn",  # which registers the two hooks
+    "AverageWeights": "engine.hooks.average",
+    "ValidationLoss": "engine.hooks.validation",
     "DistributedPreciseBN": "engine.hooks.precise_bn",
     "build_precise_bn_hook": "engine.hooks.precise_bn",
     "SyncBNTrainer": "engine.trainer",

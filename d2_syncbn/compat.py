@@ -3,12 +3,14 @@
 import ctypes
 import inspect
 import logging
+import socket
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from detectron2.config import CfgNode
 from detectron2.data.samplers import RepeatFactorTrainingSampler
 from detectron2.utils import comm
@@ -16,6 +18,8 @@ from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import g_pathmgr
 from torch.distributed import ProcessGroup
 
+from .core.comm.collectives import current_job, is_distributed
+from .core.comm.groups import ranks_by_machine
 from .core.errors import InputError
 
 # Names that detectron2's own loader takes for DATALOADER.SAMPLER_TRAIN.
@@ -56,8 +60,17 @@ def repeat_factors(cfg: CfgNode, dataset_dicts: list[dict[str, Any]]) -> torch.T
     return compute(dataset_dicts, cfg.DATALOADER.REPEAT_THRESHOLD, **options)
 
 
-def get_local_group() -> ProcessGroup | None:
-    return comm._LOCAL_PROCESS_GROUP
+def machines() -> list[list[int]]:
+    """The ranks of each machine. Every rank must call this.
+
+    They are our launcher's, or else those of detectron2's local groups, or of the host names.
+    """
+    if is_distributed() and (known := current_job().machines):
+        return known
+    local = comm._LOCAL_PROCESS_GROUP if is_distributed() else None
+    return ranks_by_machine(
+        socket.gethostname() if local is None else tuple(dist.get_process_group_ranks(local))
+    )
 
 
 def set_local_group(group: ProcessGroup | None) -> None:
@@ -75,9 +88,15 @@ def registered_hooks(trainer: Any) -> list[Any]:
     return trainer._hooks
 
 
-def period_of(hook: object, default: int) -> int:
-    """The period of a PreciseBN or evaluation hook, which detectron2 keeps private."""
+def period_of(hook: object, default: int = 0) -> int:
+    """The period of a PreciseBN, evaluation or writing hook, which detectron2 keeps private."""
     return getattr(hook, "_period", default)
+
+
+def write_now(hook: Any) -> None:
+    """Make a ``PeriodicWriter`` write outside its period."""
+    for writer in hook._writers:
+        writer.write()
 
 
 def numpy_allowed_in_checkpoints() -> AbstractContextManager[Any]:

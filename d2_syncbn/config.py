@@ -11,8 +11,13 @@ _DEFAULTS: dict[str, Any] = {
     # The entry of HOOK_REGISTRY that runs when TEST.PRECISE_BN.ENABLED is set. "PreciseBN" is
     # detectron2's own hook, which leaves each rank with different statistics.
     "TEST.PRECISE_BN.NAME": "DistributedPreciseBN",
-    # A metric such as "bbox/AP". The checkpoint with its highest value is kept as model_best.pth.
+    # A metric such as "bbox/AP". The checkpoint with its highest value, or for a loss its lowest,
+    # is kept as model_best.pth.
     "TEST.BEST_METRIC": "",
+    # Log the losses on DATASETS.TEST at each evaluation, as val/total_loss and so on.
+    "TEST.VAL_LOSS": False,
+    # End the run after this many evaluations without a better TEST.BEST_METRIC. 0 is off.
+    "TEST.PATIENCE": 0,
     # Replace the layers that a NORM key asks to be synced with our SyncBatchNorm, keeping their
     # mathematics. "BN" layers stay local.
     "MODEL.SYNC_BN.ENABLED": True,
@@ -22,6 +27,8 @@ _DEFAULTS: dict[str, Any] = {
     "MODEL.SYNC_BN.GROUP_SIZE": 0,
     # Check before each collective that all ranks are in the same layer. It is slow.
     "MODEL.SYNC_BN.DEBUG": False,
+    # What the layers run on a GPU: "triton", "torch" operators, or "auto" for Triton if it works.
+    "MODEL.SYNC_BN.KERNELS": "auto",
     # What PaddedTrainingSampler draws an epoch from: "shuffle", "repeat_factor" (see
     # DATALOADER.REPEAT_THRESHOLD) or "weights" (the "sample_weight" of each data set dict).
     "DATALOADER.PADDED_SAMPLER.SOURCE": "shuffle",
@@ -43,15 +50,25 @@ _DEFAULTS: dict[str, Any] = {
     # The number of ranks that the run is defined on. It then gives the same result on any number of
     # processes up to that. 0 is off.
     "SOLVER.VIRTUAL_RANKS": 0,
-    # Recompute ResNet blocks in backward, which saves memory and changes no result.
+    # Recompute residual blocks, transformer blocks and convolutional heads in backward, which saves
+    # memory and changes no result.
     "SOLVER.RECOMPUTE": False,
     # Use only GPU kernels that give the same bits in every run.
     "SOLVER.DETERMINISTIC": False,
+    # The decay of an average of the parameters, which is what is evaluated and saved. 0 is off.
+    "SOLVER.EMA_DECAY": 0.0,
     # How many periodic checkpoints to keep. 0 keeps all.
     "SOLVER.MAX_CHECKPOINTS": 0,
     # "float16" or "bfloat16". "auto" is float16 on a GPU and bfloat16 on the CPU.
     "SOLVER.AMP.DTYPE": "auto",
 }
+
+
+HOOK_REGISTRY = Registry("HOOK")
+HOOK_REGISTRY.__doc__ = """
+Hooks for TEST.PRECISE_BN.NAME. An entry is called as ``entry(cfg, model)`` on every rank, and
+returns a ``HookBase``.
+"""
 
 
 def add_syncbn_config(cfg: CfgNode) -> None:
@@ -83,3 +100,10 @@ def look_up(registry: Registry, name: str, key: str, also: tuple[str, ...] = ())
 def check_choice(value: str, choices: tuple[str, ...], key: str) -> None:
     if value not in choices:
         raise InputError(f"{key} is {value!r}. Use one of {', '.join(choices)}.")
+
+
+def check_num_iter(num_iter: int) -> None:
+    if num_iter < 1 and num_iter != -1:
+        raise InputError(
+            f"TEST.PRECISE_BN.NUM_ITER is {num_iter}. Use 1 or more, or -1 for one exact pass."
+        )

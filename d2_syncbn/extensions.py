@@ -9,24 +9,25 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, get_cfg
 
 from .core.errors import InputError, describe
 
-_MODULES: dict[str, ModuleType] = {}
+_KEY = "d2_syncbn_imports"
 
 
-def import_extensions(names: Iterable[str]) -> None:
-    """Import each module or .py file, once in a process."""
+def import_extensions(names: Iterable[str]) -> list[ModuleType]:
+    """Import each module or .py file."""
+    modules = []
     for name in names:
-        if name not in _MODULES:
-            try:
-                _MODULES[name] = _import(name)
-            except Exception as error:
-                raise InputError(
-                    f"--import {name} failed with {where_raised(error)}. Give the name of an "
-                    "installed module or the path of a .py file that imports without errors."
-                ) from None
+        try:
+            modules.append(_import(name))
+        except Exception as error:
+            raise InputError(
+                f"--import {name} failed with {where_raised(error)}. Give the name of an "
+                "installed module or the path of a .py file that imports without errors."
+            ) from None
+    return modules
 
 
 def _import(name: str) -> ModuleType:
@@ -58,19 +59,29 @@ def where_raised(error: BaseException) -> str:
     return (text if len(text) < 500 else f"{text[:300]} ... {text[-150:]}") + place
 
 
-def add_extension_keys(cfg: CfgNode) -> None:
-    """Call every ``add_*_config(cfg)`` of the imported modules, as a project's script would."""
+def extended_defaults(modules: Iterable[ModuleType], cfg: CfgNode | None = None) -> CfgNode:
+    """detectron2's defaults, or ``cfg``, after each ``add_*_config(cfg)``.
+
+    The config and its copies remember the modules, outside their keys.
+    """
+    cfg, modules = get_cfg() if cfg is None else cfg, list(modules)
     functions = [
         value
-        for module in _MODULES.values()
+        for module in modules
         for name, value in vars(module).items()
         if name.startswith("add_") and name.endswith("_config") and callable(value)
     ]
     for function in dict.fromkeys(functions):
         function(cfg)
+    vars(cfg)[_KEY] = [module.__name__ for module in modules]
+    return cfg
 
 
-def provided(name: str) -> Callable[..., Any] | None:
-    """The function called ``name`` of the last imported module that has one."""
-    modules = reversed(_MODULES.values())
+def extensions_of(cfg: CfgNode) -> list[ModuleType]:
+    return [import_module(name) for name in vars(cfg).get(_KEY, ())]
+
+
+def provided(cfg: CfgNode, name: str) -> Callable[..., Any] | None:
+    """The function called ``name`` of the config's last imported module that has one."""
+    modules = reversed(extensions_of(cfg))
     return next((getattr(module, name) for module in modules if hasattr(module, name)), None)

@@ -13,9 +13,11 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from detectron2.modeling.backbone.resnet import BasicStem, BottleneckBlock
 
 from d2_syncbn import SyncBNTrainer, register_voc
-from d2_syncbn.cli.common import load_config
 from d2_syncbn.compat import fully_shard
 from d2_syncbn.core.errors import problems_of
+from d2_syncbn.data.checks import DataCheck
+from d2_syncbn.recipe import recipe_of
+from d2_syncbn.recipe.files import load_recipe
 
 ROOT = Path(__file__).parents[1]
 needs_fsdp = pytest.mark.skipif(
@@ -38,6 +40,10 @@ def tiny_resnet(cfg, input_shape):
 def tiny_fpn(cfg, input_shape):
     fpn = cfg.MODEL.FPN
     return FPN(tiny_resnet(cfg, input_shape), fpn.IN_FEATURES, 16, fpn.NORM, LastLevelMaxPool())
+
+
+def load_config(name, overrides=()):
+    return load_recipe(name, overrides).cfg
 
 
 def _words(options):
@@ -120,6 +126,12 @@ def register(root, split, year=2012, class_names=None):
     name = uuid.uuid4().hex
     register_voc(name, root, split, year, class_names)
     return name
+
+
+def data_problems(cfg):
+    recipe = recipe_of(cfg)
+    check = DataCheck(recipe.datasets(), recipe.needs(), ("train", "test"))
+    return "\n".join(problems_of(check.checks()))
 
 
 class QuietTrainer(SyncBNTrainer):

@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ..launcher.failure import REQUEUE_STATUS, Failure, Preempted, RankError, message_of
 
     try:
-        import_module(f".{args.command.replace('-', '_')}", __name__).run(args)
+        return import_module(f".{args.command.replace('-', '_')}", __name__).run(args) or 0
     except Preempted as stop:
         text, status = stop.message, REQUEUE_STATUS
     except KeyboardInterrupt:
@@ -33,8 +33,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         text, status = str(error), 1
     except Exception as error:
         text, status = Failure.of(error, 0).text, 1
-    else:
-        return 0
     sys.stdout.flush()
     print(text, file=sys.stderr)
     return status

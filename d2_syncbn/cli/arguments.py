@@ -2,17 +2,6 @@
 
 import argparse
 from contextlib import suppress
-from typing import Any
-
-# The --import values of the command line that was parsed last. Loading a config imports them.
-requested_imports: list[str] = []
-
-
-class _Parser(argparse.ArgumentParser):
-    def parse_args(self, *arguments: Any, **options: Any) -> Any:
-        args = super().parse_args(*arguments, **options)
-        requested_imports[:] = getattr(args, "imports", None) or []
-        return args
 
 
 def _positive(text: str) -> int:
@@ -41,6 +30,7 @@ def _add_import(parser: argparse.ArgumentParser) -> None:
         "--import",
         dest="imports",
         action="append",
+        default=[],
         metavar="MODULE",
         help="a module or .py file that registers data sets, models or config keys; repeatable",
     )
@@ -64,7 +54,8 @@ def _add_config(parser: argparse.ArgumentParser, *, required: bool = True) -> No
 
 def _add_launch(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--num-gpus", type=_positive, default=1, help="ranks on each machine, also on the CPU")
+    add("--num-gpus", type=_positive, default=1, help="on each machine; on the CPU, ranks")
+    add("--num-ranks", type=_positive, help="ranks that share those GPUs (default: one a GPU)")
     add("--num-machines", type=_positive, default=1, help="machines in the job")
     add("--machine-rank", type=int, default=0, help="this machine's number, from 0")
     add("--dist-url", default="auto", help="tcp://HOST:PORT of machine 0, for several machines")
@@ -78,7 +69,7 @@ def _add_launch(parser: argparse.ArgumentParser) -> None:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = argparse.ArgumentParser(
         prog="d2-syncbn", description="Detection training that does not depend on the rank count."
     )
     commands = parser.add_subparsers(dest="command", required=True)
@@ -121,6 +112,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     export = command("export", "Write a trained model as files that stock detectron2 loads.")
     _add_run(export, "where to write config.yaml, model.pth and classes.json")
+
+    add = command("compare", "Tell whether two runs computed the same bits.").add_argument
+    add("runs", nargs=2, metavar="RUN", help="the OUTPUT_DIR of a training run")
+
+    verify = command("verify", "Compare a few steps of virtual ranks as threads and as processes.")
+    verify.add_argument("--steps", type=_positive, default=3, help="default: %(default)s")
+    verify.add_argument("--num-gpus", type=_positive, default=1, help="default: %(default)s")
+    _add_config(verify)
 
     add = command("convert-weights", "Convert a MoCo, torchvision or timm ResNet.").add_argument
     add("source", help="a .pth, .pth.tar or .safetensors file, or a Hugging Face name")

@@ -5,22 +5,23 @@ import itertools
 import logging
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from detectron2.config import CfgNode, get_cfg
+from detectron2.config import get_cfg
 from detectron2.data import MetadataCatalog
 from detectron2.data.detection_utils import check_image_size, read_image
 
 from ..compat import get_logger
 from ..config import editable_copy
 from ..core.errors import InputError, problems_of, some
-from ..data.catalog import prepare_dataset
-from ..data.checks import ImageSet, dataset_checks, load_records
+from ..data.catalog import Datasets
+from ..data.checks import DataCheck, ImageSet, check_boxes, load_records
 from ..data.findings import Findings, with_progress
 from ..data.text import brief
 from ..data.voc.folder import list_splits
-from .common import load_yaml_config
+from .common import Job
 
 _CLASSES_SHOWN = 100
 _SPLITS_COMPARED = 8
@@ -38,43 +39,41 @@ def run(args: argparse.Namespace) -> None:
     logger = get_logger("d2_syncbn")  # for the readers' progress and warnings
     logger.setLevel(logging.INFO)
     logger.addHandler(logging.StreamHandler())
-    cfg = load_yaml_config(args) if args.config_file else editable_copy(get_cfg())
-    cfg.DATASETS.VOC.ROOT = args.voc_root or cfg.DATASETS.VOC.ROOT
-    cfg.DATASETS.COCO.IMAGE_ROOT = args.image_root or cfg.DATASETS.COCO.IMAGE_ROOT
+    datasets = Job(args).recipe.datasets() if args.config_file else Datasets()
+    voc = (datasets.voc or editable_copy(get_cfg()).DATASETS.VOC).clone()
+    voc.ROOT = args.voc_root or voc.ROOT
+    datasets = replace(datasets, voc=voc, image_root=args.image_root or datasets.image_root)
     splits = args.split or (list_splits(args.voc_root) if args.voc_root else [])
     names = [*splits, *(args.coco_json or ())]
-    train, test = cfg.DATASETS.TRAIN, cfg.DATASETS.TEST
-    if not (names or train or test):
+    if not (names or datasets.train or datasets.test):
         raise InputError("The config names no data set. Set DATASETS.TRAIN or DATASETS.TEST.")
+    uses = ("train", "test")
+    together = [] if names else DataCheck(datasets, {}, uses).checks()  # as the trainer checks them
+    chosen = [(name, use) for use in uses for name in names or getattr(datasets, use)]
+    parts = dict.fromkeys(datasets.part_name(*pair) for pair in chosen)
     images: dict[str, ImageSet] = {}
-    checks = [
-        partial(_check, cfg, name, args.decode, images)
-        for name in dict.fromkeys(names or [*train, *test])
-    ]
-    problems = problems_of(checks)
+    problems = problems_of(partial(_check, datasets, part, args, images) for part in parts)
     if names:
         _print_overlaps(images)
-    elif not problems:  # what the trainer would say of these sets together
-        prepare = partial(prepare_dataset, cfg)
-        problems = problems_of(dataset_checks(train, test, prepare=prepare, class_count=None))
-    if problems:
+    if problems := problems or problems_of(together):
         raise InputError("\n".join(problems))
 
 
-def _check(cfg: CfgNode, name: str, decode: bool, images: dict[str, ImageSet]) -> None:
-    prepared = prepare_dataset(cfg, name)
-    for part in dict.fromkeys([prepared.train, prepared.test]):
-        records = load_records(part) or []
-        images[part] = ImageSet(records)
-        print(f"{part}: {_describe(records, MetadataCatalog.get(part).get('thing_classes', []))}")
-        if decode:
-            findings = Findings(f"The data set {part!r}")
-            with ThreadPoolExecutor() as pool:
-                faults = pool.map(_decoding_fault, records)
-                for _, fault in zip(with_progress(records, f"Decoding {part!r}"), faults):
-                    if fault:
-                        findings.error(fault)
-            findings.raise_errors()
+def _check(
+    datasets: Datasets, name: str, args: argparse.Namespace, images: dict[str, ImageSet]
+) -> None:
+    records = load_records(datasets.register(name, "train")) or []
+    images[name] = ImageSet(records)
+    print(f"{name}: {_describe(records, MetadataCatalog.get(name).get('thing_classes', []))}")
+    check_boxes(name, records, True, only_warn=True)
+    if args.decode:
+        findings = Findings(f"The data set {name!r}")
+        with ThreadPoolExecutor() as pool:
+            faults = pool.map(_decoding_fault, records)
+            for _, fault in zip(with_progress(records, f"Decoding {name!r}"), faults):
+                if fault:
+                    findings.error(fault)
+        findings.raise_errors()
 
 
 def _describe(records: list[dict[str, Any]], classes: list[str]) -> str:

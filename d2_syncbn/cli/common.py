@@ -1,56 +1,70 @@
-"""What the commands share: loading a config and starting its ranks."""
+"""What the commands share: their config, their ranks, a trained model, and their output files."""
 
 import argparse
+import hashlib
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode
-from detectron2.utils.file_io import PathManager
+from torch import nn
 
 from ..compat import silence_iopath
-from ..core.errors import InputError
-from ..extensions import import_extensions
+from ..core.errors import InputError, some
+from ..engine.saving.state import check_class_order, our_entry
+from ..engine.saving.weights import load_weights
 from ..launcher.launch import start
 from ..launcher.rank import Task
-from ..recipe.files import read_config
-from .arguments import requested_imports
+from ..recipe import Recipe
+from ..recipe.files import load_recipe
 
 silence_iopath()  # here, so that it also holds in ranks that are spawned
 
-_PACKAGE = Path(__file__).parents[1]
-# Installed inside the package; in a checkout, beside it.
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_WRITTEN = ".d2_syncbn_files"
 
 
-def find_config(name: str) -> str:
-    if PathManager.isfile(name):
-        return name
-    if Path(name).parent in (Path(), Path("configs")) and (CONFIGS / Path(name).name).is_file():
-        return str(CONFIGS / Path(name).name)
-    shipped = ", ".join(sorted(p.name for p in CONFIGS.iterdir() if p.suffix in (".yaml", ".py")))
-    raise InputError(f"The config {name} does not exist. Give a path, or one of {shipped}.")
+@dataclass
+class Job:
+    """A command's arguments. A config file runs once in a process, as it may register data sets."""
+
+    args: argparse.Namespace
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return load_recipe(self.args.config_file, self.args.opts, self.args.imports)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Job, (self.args,)  # a spawned rank is a new interpreter, which loads it again
+
+    def launch(self, main: Callable[["Job"], object]) -> None:
+        """Run ``main(job)`` on the ranks that the launch flags ask for."""
+        args = self.args
+        task = Task(main, (self,), self.recipe.settings.device, timedelta(seconds=args.timeout))
+        where = args.num_gpus, args.num_machines, args.machine_rank, args.dist_url
+        start(task, *where, _start_method(task), args.num_ranks)
 
 
-def load_config(name: str, overrides: list[Any]) -> Any:
-    """A ``CfgNode`` with our keys, or a LazyConfig from a .py file or from its dump."""
-    path = find_config(name)
-    if flags := [word for word in overrides if str(word).startswith("--")]:
-        raise InputError(f"{flags[0]} comes after the config overrides. Put all flags first.")
-    import_extensions(requested_imports)
-    return read_config(path, overrides)
+def _start_method(task: Task) -> str:
+    """A command has run no torch operator yet, so it can fork and save the ranks their imports."""
+    return "fork" if device_type(task.device) == "cpu" and sys.platform == "linux" else "spawn"
 
 
-def load_yaml_config(args: argparse.Namespace) -> CfgNode:
-    cfg = load_config(args.config_file, args.opts)
-    if not isinstance(cfg, CfgNode):
-        raise InputError(f"{args.command} takes a YAML config, and {args.config_file} is not one.")
-    return cfg
+def start_here(
+    main: Callable[..., object],
+    arguments: tuple[Any, ...],
+    ranks: int,
+    device: str = "cpu",
+    gpus: int = 0,
+) -> None:
+    """Run ``main`` on this machine alone, also inside a job of SLURM's or torchrun's."""
+    task = Task(main, arguments, device, timedelta(minutes=30))
+    start(task, gpus or ranks, 1, 0, None, _start_method(task), ranks, alone=True)
 
 
 def device_type(device: object) -> str:
@@ -65,41 +79,54 @@ def device_type(device: object) -> str:
     )
 
 
-def _import_and_run(imports: list[str], main: Callable[..., object], *arguments: Any) -> None:
-    """A spawned rank is a new interpreter, which has to repeat the command's --import."""
-    requested_imports[:] = imports
-    import_extensions(imports)
-    main(*arguments)
+def load_trained(
+    recipe: Recipe, path: str, key: str, *, for_test_sets: bool = False
+) -> tuple[nn.Module, dict[str, Any]]:
+    """The recipe's model, all filled from a checkpoint, and that file's other entries.
+
+    Args:
+        key: the config key or flag that gave the path, for messages.
+        for_test_sets: refuse a model whose classes are in another order than theirs.
+    """
+    model = recipe.complete_model()
+    rest = load_weights(model, path, key, complete=True)
+    if for_test_sets:
+        check_class_order(
+            our_entry(rest).get("class_names"), recipe.class_names("test"), "Cannot evaluate"
+        )
+    return model, rest
 
 
-def start_ranks(
-    main: Callable[..., object],
-    arguments: tuple[Any, ...],
-    device: str,
-    *,
-    ranks: int,
-    machines: int = 1,
-    machine: int = 0,
-    url: str | None = None,
-    timeout: int = 1800,
-) -> None:
-    device = device_type(device)
-    # A command has run no torch operator yet, so it can fork, which saves each rank its imports.
-    method = "fork" if device == "cpu" and sys.platform == "linux" else "spawn"
-    main = partial(_import_and_run, list(requested_imports), main)
-    task = Task(main, arguments, device, timedelta(seconds=timeout))
-    start(task, ranks, machines, machine, url, method)
+def check_other_file(source: str, output: str) -> None:
+    if os.path.exists(source) and os.path.exists(output) and os.path.samefile(source, output):
+        raise InputError(f"The output would overwrite {source}. Give it another name.")
 
 
-def launch_command(main: Callable[..., object], args: argparse.Namespace, device: str) -> None:
-    """Run ``main(args)`` on the ranks that the launch flags ask for."""
-    start_ranks(
-        main,
-        (args,),
-        device,
-        ranks=args.num_gpus,
-        machines=args.num_machines,
-        machine=args.machine_rank,
-        url=args.dist_url,
-        timeout=args.timeout,
-    )
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def check_replaceable(folder: Path, names: Iterable[str], unlisted: Collection[str] = ()) -> None:
+    """Refuse to replace a file that no command wrote, or that was changed since.
+
+    Args:
+        unlisted: the files that are taken as ours in a folder of a release that kept no list.
+    """
+    listing = folder / _WRITTEN
+    known, exempt = (listing.read_text().split(), ()) if listing.is_file() else ([], unlisted)
+    paths = (folder / name for name in names if name not in exempt)
+    if foreign := [
+        p.name for p in paths if os.path.lexists(p) and not (p.is_file() and _digest(p) in known)
+    ]:
+        raise InputError(
+            f"{folder} has {some(foreign, 3)}, which this command did not write and would replace. "
+            "Move that away, or use another --output."
+        )
+    for name in exempt:
+        if (folder / name).is_file():
+            note_written(folder / name)
+
+
+def note_written(path: Path) -> None:
+    with (path.parent / _WRITTEN).open("a") as listing:
+        listing.write(_digest(path) + "\n")

@@ -1,7 +1,6 @@
 """d2-syncbn convert-weights."""
 
 import argparse
-import os
 import pickle
 
 import torch
@@ -9,14 +8,13 @@ import torch
 from ..core.errors import InputError
 from ..engine.saving.checkpoint import write_atomically
 from ..modeling.weights import convert_weights
+from .common import check_other_file
 
 
 def run(args: argparse.Namespace) -> None:
     if not args.output.endswith((".pth", ".pkl")):
         raise InputError(f"The output is {args.output}. Give a name that ends in .pth or .pkl.")
-    paths = (args.source, args.output)
-    if all(map(os.path.exists, paths)) and os.path.samefile(*paths):
-        raise InputError("The output would overwrite the source. Give it another name.")
+    check_other_file(args.source, args.output)
     weights = convert_weights(args.source, args.prefix)
     # With this flag detectron2 matches names by suffix, so one file serves both C4 and FPN models.
     checkpoint = {"model": weights.tensors, "__author__": "d2_syncbn", "matching_heuristics": True}

@@ -11,21 +11,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import yaml
 from detectron2.checkpoint import DetectionCheckpointer
-from detectron2.config import CfgNode, LazyConfig, get_cfg, instantiate
-from detectron2.data import DatasetCatalog
-from detectron2.modeling import build_model
-from omegaconf import OmegaConf
 from PIL import Image
 from torch import nn
 
 from ..core.errors import InputError, some
-from ..data.checks import load_records
-from ..engine.saving.folder import check_writable
-from ..extensions import add_extension_keys
-from ..modeling.export import stock_lazy_model, stock_weights, stock_yaml_config
-from ..recipe.base import get_value
+from ..modeling.export import stock_weights
+from ..recipe.settings import check_writable
+from .common import check_replaceable, note_written
 from .finished_run import FinishedRun, first_dataset, open_run
 from .logs import RunLog
 
@@ -40,19 +33,20 @@ def run(args: argparse.Namespace) -> None:
     RunLog()
     output = Path(args.output)
     check_writable(str(output), "--output")
-    if (output / "config.yaml").exists() and not (output / "classes.json").exists():
-        raise InputError(
-            f"{output} has a config.yaml that is not an export's. Use another --output."
-        )
-    builtin_sets = set(DatasetCatalog)
+    weights, config = str(output.resolve() / "model.pth"), output / "config.yaml"
+    is_export = (
+        (output / "classes.json").exists()
+        and config.is_file()
+        and os.fsencode(weights) in config.read_bytes()
+    )
+    check_replaceable(output, _FILES, _FILES if is_export else ())
     finished = open_run(args, "cpu")
     with tempfile.TemporaryDirectory(prefix="d2_syncbn-") as temporary:
         folder = Path(temporary)
-        _write(finished, folder, str(output.resolve() / "model.pth"), builtin_sets)
-        report = _compare(finished, _load_as_stock(folder, finished), folder)
+        report = _compare(finished, _write(finished, folder, weights), folder)
         output.mkdir(parents=True, exist_ok=True)
         for name in _FILES:
-            shutil.move(folder / name, output / name)
+            note_written(Path(shutil.move(folder / name, output / name)))
     size = os.path.getsize(output / "model.pth") / 2**20
     print(f"Wrote config.yaml, model.pth ({size:.1f} MiB) and classes.json to {output}. {report}")
     if args.imports:
@@ -61,46 +55,14 @@ def run(args: argparse.Namespace) -> None:
         )
 
 
-def _write(finished: FinishedRun, folder: Path, weights: str, builtin_sets: set[str]) -> None:
-    cfg, model = finished.cfg, finished.model
-    state, mask_width = stock_weights(model)
-    torch.save({"model": state}, folder / "model.pth")
-    names = json.dumps(finished.class_names, indent=1)
-    (folder / "classes.json").write_text(names + "\n")
-    path = folder / "config.yaml"
-    if isinstance(cfg, CfgNode):
-        settings = stock_yaml_config(cfg, model, mask_width, builtin_sets)
-        settings.setdefault("MODEL", {}).update(WEIGHTS=weights, DEVICE="cpu")
-        path.write_text(yaml.safe_dump(settings, default_flow_style=None))
-        return
-    finished.mapper()  # which says so if the config has none
-    mapper = OmegaConf.to_container(get_value(cfg, "dataloader.test.mapper"), resolve=True)
-    parts = {
-        "model": stock_lazy_model(cfg, model, mask_width),
-        "dataloader": {"test": {"mapper": mapper}},
-        "train": {"init_checkpoint": weights, "device": "cpu"},
-    }
-    LazyConfig.save(OmegaConf.create(parts, flags={"allow_objects": True}), str(path))
-    if path.with_suffix(".yaml.pkl").exists() or "d2_syncbn." in path.read_text("utf-8"):
-        raise InputError(
-            "The run's model holds an object that YAML cannot name, such as a lambda, or a part of "
-            'd2_syncbn that detectron2 lacks. Give its norms as names, such as "SyncBN".'
-        )
-
-
-def _load_as_stock(folder: Path, finished: FinishedRun) -> nn.Module:
-    """Load the written files as a user of detectron2 would."""
-    if isinstance(finished.cfg, CfgNode):
-        cfg = get_cfg()
-        add_extension_keys(cfg)
-        cfg.merge_from_file(str(folder / "config.yaml"))
-        model = build_model(cfg)
-    else:
-        model = instantiate(LazyConfig.load(str(folder / "config.yaml")).model)
+def _write(finished: FinishedRun, folder: Path, weights: str) -> nn.Module:
+    """Write the files, and load them as a user of detectron2 would."""
+    (folder / "classes.json").write_text(json.dumps(finished.class_names, indent=1) + "\n")
+    state, mask_width = stock_weights(finished.model)
+    model = finished.recipe.export(finished.model, mask_width, folder / "config.yaml", weights)
     kinds = {type(module) for module in model.modules()}
     if ours := sorted(kind.__name__ for kind in kinds if kind.__module__.startswith("d2_syncbn")):
         raise InputError(f"The model uses {some(ours)}, which detectron2 lacks. Train without it.")
-    state = torch.load(folder / "model.pth", weights_only=True)["model"]
     if lacking := [k for k in model.state_dict() if k not in state and "num_batches" not in k]:
         raise InputError(f"The export has no value for {some(lacking)}, so nothing was written.")
     stock = model.state_dict()  # with the keys and the layers' format versions that loading expects
@@ -112,11 +74,7 @@ def _load_as_stock(folder: Path, finished: FinishedRun) -> nn.Module:
 
 def _sample_images(finished: FinishedRun, folder: Path) -> tuple[list[str], str]:
     """A few of the run's test images, or else an image of random blobs."""
-    name = first_dataset(finished.cfg, "test")
-    try:
-        records = (load_records(name) or [])[:_IMAGES_COMPARED] if name else []
-    except InputError:
-        records = []
+    records = first_dataset(finished.recipe, "test")[:_IMAGES_COMPARED]
     if files := [record["file_name"] for record in records if "file_name" in record]:
         return files, f"{len(files)} test images"
     pixels = np.random.default_rng(0).integers(256, size=(12, 16, 3), dtype=np.uint8)
@@ -126,7 +84,7 @@ def _sample_images(finished: FinishedRun, folder: Path) -> tuple[list[str], str]
 
 def _compare(finished: FinishedRun, exported: nn.Module, folder: Path) -> str:
     """Refuse an export whose output differs from the run's, and else say what was compared."""
-    models, mapper = (finished.model, exported), finished.mapper()
+    models, mapper = (finished.model, exported), finished.recipe.test_mapper()
     parts: list[Any] = [module for model in models for module in model.modules()]
     for module in parts:
         if hasattr(module, "test_score_thresh"):  # so that there are detections to compare

@@ -4,6 +4,8 @@ import argparse
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,14 @@ from ..data.findings import Findings, with_progress
 from ..data.images import IMAGE_SUFFIXES, ImageHeader, find_files, read_header
 from ..data.text import file_names
 from ..engine.saving.checkpoint import write_atomically
-from ..engine.saving.folder import check_writable
+from ..recipe.settings import check_writable
+from .common import check_replaceable, note_written
 from .drawing import Painter
 from .finished_run import open_run
 from .logs import RunLog
+
+_RESULTS = "predictions.json"
+MAX_PIXELS = 50_000_000
 
 
 def run(args: argparse.Namespace) -> None:
@@ -30,34 +36,56 @@ def run(args: argparse.Namespace) -> None:
     check_writable(str(output), "--output")
     headers = _read_headers(_image_paths(args.images, output))
     drawings = [f"{stem}.jpg" for stem in file_names([path.stem for path in headers])]
+    check_replaceable(output, [*drawings, _RESULTS], _earlier_files(output))
     finished = open_run(args, args.device)
-    mapper, painter = finished.mapper(), Painter(finished.class_names, finished.stuff_names)
+    mapper, painter = (
+        finished.recipe.test_mapper(),
+        Painter(finished.class_names, finished.stuff_names),
+    )
     output.mkdir(parents=True, exist_ok=True)
     entries, findings = [], Findings(f"{output} has the other images' results. The input")
     for (path, header), drawing in zip(with_progress(headers.items(), "Predicting"), drawings):
-        try:
-            image = read_image(header.file_name, "RGB")
-        except (OSError, ValueError, SyntaxError) as error:
-            findings.error(f"{path}: it cannot be decoded ({error}). Replace it.")
-            continue
         size = dict(zip(("width", "height"), header.shown))
-        with torch.no_grad():
-            [result] = finished.model([mapper({"file_name": header.file_name, **size})])
-        Image.fromarray(painter.draw(image, result, args.threshold)).save(
-            output / drawing, quality=92
-        )
-        described = _describe(result, finished.class_names, finished.stuff_names)
+        try:
+            image = _decode(header)
+            with torch.no_grad(), finished.recipe.applied():
+                [result] = finished.model([mapper({"file_name": header.file_name, **size})])
+            drawn = Image.fromarray(painter.draw(image, result, args.threshold))
+            described = _describe(result, finished.class_names, finished.stuff_names)
+        except (InputError, MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "memory" not in str(error):
+                raise
+            lack = "there is not enough memory for it. Scale it down, or free some."
+            findings.error(f"{path}: {error if isinstance(error, InputError) else lack}")
+            continue
+        write_atomically(output / drawing, partial(drawn.save, format="JPEG", quality=92))
+        note_written(output / drawing)
         entries.append({"file_name": str(path), **size, "drawing": drawing, **described})
     text = "[\n" + ",\n".join(json.dumps(entry) for entry in entries) + "\n]\n"
-    write_atomically(output / "predictions.json", lambda file: file.write(text.encode()))
+    write_atomically(output / _RESULTS, lambda file: file.write(text.encode()))
+    note_written(output / _RESULTS)
     findings.raise_errors()
     scores = [found["score"] for entry in entries for found in entry.get("detections", ())]
-    drawn = sum(score >= args.threshold for score in scores)
-    counts = f" {drawn} of {len(scores)} detections are drawn, by --threshold {args.threshold}."
+    shown = sum(score >= args.threshold for score in scores)
+    counts = f" {shown} of {len(scores)} detections are drawn, by --threshold {args.threshold}."
     print(
         f"Wrote {len(entries)} images and predictions.json to {output}, from "
         f"{finished.checkpoint}.{counts if 'detections' in entries[0] else ''}"
     )
+
+
+def _decode(header: ImageHeader) -> np.ndarray:
+    try:
+        return read_image(header.file_name, "RGB")
+    except (OSError, ValueError, SyntaxError) as error:
+        raise InputError(f"it cannot be decoded ({error}). Replace it.") from None
+
+
+def _earlier_files(output: Path) -> list[str]:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if entries := json.loads((output / _RESULTS).read_bytes()):
+            return [_RESULTS, *(entry["drawing"] for entry in entries)]
+    return []
 
 
 def _image_paths(given: Sequence[str], output: Path) -> list[Path]:
@@ -69,7 +97,7 @@ def _image_paths(given: Sequence[str], output: Path) -> list[Path]:
             raise InputError(f"--output is where {path} is, and would overwrite it. Use another.")
         found = [p for _, p in find_files(path, IMAGE_SUFFIXES)] if path.is_dir() else [path]
         inside = {p for p in found if p.resolve().parent == output}
-        if inside and not (output / "predictions.json").exists():
+        if inside and not (output / _RESULTS).exists():
             raise InputError(
                 f"--output holds images of {path}, and would overwrite them. Use another."
             )
@@ -83,7 +111,13 @@ def _read_headers(paths: list[Path]) -> dict[Path, ImageHeader]:
     headers, findings = {}, Findings("The input")
     for path in with_progress(paths, "Checking the images"):
         try:
-            headers[path] = read_header(path)
+            width, height = (header := read_header(path)).shown
+            if width * height > MAX_PIXELS:
+                raise InputError(
+                    f"{path}: it has {width}x{height} pixels, which is over the limit of "
+                    f"{MAX_PIXELS // 10**6} megapixels. Scale it down, or cut it into tiles."
+                )
+            headers[path] = header
         except InputError as error:
             findings.error(error)
     findings.raise_errors()

@@ -1,10 +1,8 @@
 """What a training run prints at its start and its end, and its plot of loss and AP."""
 
-import json
 import math
 import re
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +12,20 @@ from ..compat import get_logger
 from ..core.batch_norm.kinds import is_synced, live_bn_layers, own_type, unwrap
 from ..core.comm.collectives import get_world_size
 from ..core.errors import some
-from ..engine.assembly import Trainer
+from ..engine.hooks.checkpoints import BEST, is_loss
+from ..engine.saving.folder import METRICS, read_rows
+from ..engine.trainer import SyncBNTrainer
 
 logger = get_logger(__name__)
 
 PLOT = "training.png"
 # The totals of detectron2's evaluators, also when a data set's name comes before the task.
-_HEADLINE = re.compile(r"(^|/)(bbox|segm|keypoints)/AP(50)?$|/(mIoU|PQ)$")
+_HEADLINE = re.compile(r"(^|/)(bbox|segm|keypoints)/AP(50)?$|/(mIoU|PQ)$|^val/total_loss$")
 
 Curves = dict[str, dict[int, float]]
 
 
-def log_overview(trainer: Trainer) -> None:
+def log_overview(trainer: SyncBNTrainer) -> None:
     model, settings = unwrap(trainer.model), trainer.settings
     layers = live_bn_layers(model).values()
     millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
@@ -33,7 +33,7 @@ def log_overview(trainer: Trainer) -> None:
         f"Model: {own_type(model).__name__}, {millions:.1f}M parameters, {len(layers)} trained BN "
         f"layers, {sum(map(is_synced, layers))} of them synced."
     )
-    if classes := trainer._class_names(trainer.cfg):
+    if classes := trainer.recipe.class_names("train"):
         logger.info(f"Classes: {some(classes, 8)}.")
     virtual = f", hosting {settings.virtual_ranks} virtual ranks" if settings.virtual_ranks else ""
     logger.info(
@@ -43,40 +43,37 @@ def log_overview(trainer: Trainer) -> None:
 
 
 def read_curves(path: Path) -> Curves:
-    """Each metric by iteration. Of an iteration that a resume repeated, the later value counts."""
+    """Each metric by the number of steps that came before it."""
     curves: Curves = defaultdict(dict)
-    for line in path.read_text("utf-8", "replace").splitlines():
-        with suppress(ValueError):  # a kill can cut a line short
-            row = json.loads(line)
-            iteration = row.pop("iteration")
-            for name, value in row.items():
-                curves[name][iteration] = value
+    for row in read_rows(path):
+        # The last evaluation has a row of its own, with the number of an iteration that never ran.
+        steps = row.pop("iteration") + ("total_loss" in row)
+        for name, value in row.items():
+            curves[name][steps] = value
     return {name: dict(sorted(curve.items())) for name, curve in curves.items()}
 
 
-def log_summary(trainer: Trainer) -> None:
+def log_summary(trainer: SyncBNTrainer) -> None:
     """Only rank 0 calls this. It covers the entire run, also the part before a resume."""
-    settings, end = trainer.settings, trainer.max_iter
-    folder = Path(settings.output_dir)
-    if not (folder / "metrics.json").is_file():
+    settings, folder = trainer.settings, Path(trainer.settings.output_dir)
+    if not (curves := read_curves(folder / METRICS)):
         return
-    curves = read_curves(folder / "metrics.json")
-    scores = {
-        name: {min(iteration + 1, end): value for iteration, value in curve.items()}
-        for name, curve in curves.items()
-        if _HEADLINE.search(name) or name == settings.best_metric
-    }
-    lines = [f"Finished {end} iterations."]
-    for name, curve in scores.items():
-        best = max(curve, key=lambda steps: -math.inf if math.isnan(curve[steps]) else curve[steps])
+    shown = [name for name in curves if _HEADLINE.search(name) or name == settings.best_metric]
+    lines = [f"Finished {trainer.max_iter} iterations."]
+    for name in shown:
+        curve, sign = curves[name], -1 if is_loss(name) else 1
+        best = max(
+            curve, key=lambda steps: -math.inf if math.isnan(curve[steps]) else sign * curve[steps]
+        )
         lines.append(f"{name}: last {_last(curve):.2f}, best {curve[best]:.2f} after {best}")
     if audit := curves.get("bn_audit/differing_layers"):
         lines.append(f"BN layers that differ between ranks: {_last(audit):.0f}")
-    for title, name in (("Best", "model_best"), ("Last", f"{settings.checkpoint_prefix}_final")):
+    for title, name in (("Best", BEST), ("Last", f"{settings.checkpoint_prefix}_final")):
         if trainer.checkpointer.exists(name):
             lines.append(f"{title} checkpoint: {trainer.checkpointer.path_of(name)}")
-    losses = {iteration + 1: value for iteration, value in curves.get("total_loss", {}).items()}
-    _plot(folder / PLOT, {"Total loss": {"": losses}, "Evaluation": scores})
+    losses = {name: curves[name] for name in ("total_loss", "val/total_loss") if name in curves}
+    scores = {name: curves[name] for name in shown if name not in losses}
+    _plot(folder / PLOT, {"Loss": losses, "Evaluation": scores})
     logger.info("\n  ".join([*lines, f"Plot: {folder / PLOT}"]))
 
 
@@ -93,9 +90,8 @@ def _plot(path: Path, panels: dict[str, Curves]) -> None:
             axes.plot(list(curve), list(curve.values()), marker="o" if len(curve) < 50 else "")[0]
             for curve in curves.values()
         ]
-        if any(curves):
-            for text in axes.legend(lines, list(curves)).get_texts():
-                text.set_parse_math(False)  # a data set's name may hold dollar signs
+        for text in axes.legend(lines, list(curves)).get_texts():
+            text.set_parse_math(False)  # a data set's name may hold dollar signs
         axes.set_title(title, loc="left", fontsize=11)
         axes.grid(alpha=0.3)
     all_axes[-1].set_xlabel("iteration")

@@ -4,29 +4,22 @@ import argparse
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
-from detectron2.config import CfgNode, LazyConfig
-from detectron2.evaluation import verify_results
 from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils.collect_env import collect_env_info
 from detectron2.utils.events import EventStorage, JSONWriter
-from detectron2.utils.file_io import PathManager
 
 from ..compat import get_logger
-from ..core.comm.collectives import broadcast_object, failing_together, get_rank
+from ..core.comm.collectives import failing_together, get_rank, on_rank_0
 from ..core.errors import Check, InputError
-from ..engine.assembly import Trainer
+from ..engine.hooks.validation import ValidationLoss
 from ..engine.saving.checkpoint import SafeCheckpointer, checkpoints_in
-from ..engine.saving.folder import is_local, new_subfolder
-from ..engine.saving.state import check_class_order, saved_class_names
-from ..engine.saving.weights import check_weights, load_weights
+from ..engine.saving.folder import METRICS, new_subfolder
+from ..engine.saving.weights import check_weights
 from ..engine.trainer import SyncBNTrainer
-from ..recipe.base import Settings, get_value, with_value
-from ..recipe.lazy_config import LazyTrainer
-from ..recipe.yaml_config import run_checks
-from .common import find_config, launch_command, load_config
+from ..recipe import Recipe
+from ..recipe.settings import is_local
+from .common import Job, load_trained
 from .logs import RunLog
 from .summary import PLOT, log_overview, log_summary
 
@@ -35,100 +28,102 @@ logger = get_logger(__name__)
 _OWN_FILES = ("config.yaml", "config.yaml.pkl", "log.txt", "log.txt.rank*", PLOT)
 
 
-def trainer_class(cfg: Any) -> type[Trainer]:
-    return SyncBNTrainer if isinstance(cfg, CfgNode) else LazyTrainer
-
-
 def run(args: argparse.Namespace) -> None:
-    args.config_file = find_config(args.config_file)
-    launch_command(_main, args, Settings.of(load_config(args.config_file, args.opts)).device)
+    Job(args).launch(_evaluate if args.eval_only else _train)
 
 
-def _main(args: argparse.Namespace) -> None:
-    log = RunLog()
-    (_evaluate if args.eval_only else _train)(load_config(args.config_file, args.opts), args, log)
+class _Trainer(SyncBNTrainer):
+    """Also checks the initial weights, and starts log.txt once the folder is the run's."""
+
+    run_files = _OWN_FILES
+
+    def __init__(self, job: Job) -> None:
+        self._args, self._log = job.args, RunLog()
+        super().__init__(job.recipe.cfg)
+
+    def more_checks(self, recipe: Recipe) -> list[Check]:
+        return _weights_checks(recipe, self._args)
+
+    def before_train(self) -> None:
+        _start_log(self._log, self.recipe, self._args)
+        log_overview(self)
+        super().before_train()
 
 
-def _train(cfg: Any, args: argparse.Namespace, log: RunLog) -> None:
-    settings = Settings.of(cfg)
-    torch.backends.cudnn.benchmark = settings.cudnn_benchmark
-    trainer = trainer_class(cfg)(cfg, _more_checks=_weights_checks(settings, args))
-    trainer.resume_or_load(args.resume)
-    weights = trainer._take_over_folder(_OWN_FILES)
-    _record(with_value(cfg, settings.key("weights"), weights), args, log)
-    log_overview(trainer)
+def _train(job: Job) -> None:
+    trainer = _Trainer(job)
+    trainer.resume_or_load(job.args.resume)
     trainer.train()
-    if get_rank() == 0 and is_local(settings.output_dir):
+    if get_rank() == 0 and is_local(trainer.settings.output_dir):
         log_summary(trainer)
 
 
-def _evaluate(cfg: Any, args: argparse.Namespace, log: RunLog) -> None:
-    kind, settings = trainer_class(cfg), Settings.of(cfg)
-    given, cfg = cfg, kind._prepare_config(cfg, training=False)
-    checks = kind._all_checks(cfg, training=False) + _weights_checks(settings, args)
-    run_checks([*checks, partial(check_test_set, cfg, "--eval-only")])
-    model = kind._build_checked_model(cfg)
-    finder = SafeCheckpointer(model, settings.output_dir)
-    newest = args.resume and finder.find_resume_file(settings.checkpoint_prefix)
-    weights = newest or settings.weights
-    rest = load_weights(model, weights, settings.key("weights"), complete=True)
-    check_class_order(saved_class_names(rest), kind._class_names(cfg, "test"), "Cannot evaluate")
-
-    folder = evaluation_folder(settings.output_dir)
-    cfg, given = (with_value(c, settings.key("output_dir"), folder) for c in (cfg, given))
-    _record(with_value(given, settings.key("weights"), weights), args, log)
-    results = kind.test(cfg, model)
+def _evaluate(job: Job) -> None:
+    log, args, recipe = RunLog(), job.args, job.recipe.for_inference()
+    settings, has_sets = recipe.settings, partial(check_test_set, recipe, "--eval-only")
+    recipe.check(training=False, more=[*_weights_checks(recipe, args), has_sets])
+    validation = ValidationLoss(recipe.cfg) if settings.val_loss else None
+    finder = SafeCheckpointer(None, settings.output_dir)
+    weights = (
+        args.resume and finder.find_resume_file(settings.checkpoint_prefix)
+    ) or settings.weights
+    with recipe.applied():
+        model, rest = load_trained(recipe, weights, recipe.key("weights"), for_test_sets=True)
+        folder = evaluation_folder(settings.output_dir)
+        recipe = recipe.changed(output_dir=folder)
+        _start_log(log, recipe, args)
+        if folder:
+            dumped = job.recipe.changed(output_dir=folder, weights=weights)
+            on_rank_0(partial(dumped.save, os.path.join(folder, "config.yaml")))
+        results = {**recipe.test(model), **recipe.test_with_augmentation(model)}
+        losses = validation.measure(model) if validation else {}
     if get_rank() == 0 and folder:
         with EventStorage(int(rest.get("iteration", 0))) as storage:
-            storage.put_scalars(**flatten_results_dict(results), smoothing_hint=False)
-            writer = JSONWriter(os.path.join(folder, "metrics.json"))
+            for part in (results, losses):
+                storage.put_scalars(**flatten_results_dict(part), smoothing_hint=False)
+            writer = JSONWriter(os.path.join(folder, METRICS))
             writer.write()
             writer.close()
-        logger.info(f"The metrics are in {os.path.join(folder, 'metrics.json')}.")
-    if get_rank() == 0 and not settings.is_lazy:
-        verify_results(cfg, results)
+        logger.info(f"The metrics are in {os.path.join(folder, METRICS)}.")
+    if get_rank() == 0:
+        recipe.verify_results(results)
 
 
-def check_test_set(cfg: Any, flag: str) -> None:
-    key = "DATASETS.TEST" if isinstance(cfg, CfgNode) else "dataloader.evaluator"
-    if not get_value(cfg, key):
+def check_test_set(recipe: Recipe, flag: str) -> None:
+    if not recipe.get(key := recipe.key("evaluation")):
         raise InputError(f"{key} is empty, so {flag} has nothing to evaluate. Name a test set.")
 
 
-def _weights_checks(settings: Settings, args: argparse.Namespace) -> list[Check]:
+def _weights_checks(recipe: Recipe, args: argparse.Namespace) -> list[Check]:
     """A run that has a checkpoint to resume from does not need its initial weights."""
-    folder = Path(settings.output_dir)
+    settings, folder = recipe.settings, Path(recipe.settings.output_dir)
     if args.resume and (
         not is_local(settings.output_dir)
         or os.path.exists(folder / "last_checkpoint")
         or checkpoints_in(folder, settings.checkpoint_prefix)
     ):
         return []
-    key = settings.key("weights")
-    return [partial(check_weights, settings.weights, key, required=args.eval_only)]
+    return [
+        partial(check_weights, settings.weights, recipe.key("weights"), required=args.eval_only)
+    ]
 
 
 def evaluation_folder(folder: str) -> str:
     """OUTPUT_DIR, or a new subfolder of it if an evaluation would replace anything there."""
-    used = (*_OWN_FILES, "metrics.json", "inference", "last_checkpoint", ".lock")
-    with failing_together():
-        if get_rank() == 0 and is_local(folder) and any(Path(folder, n).exists() for n in used):
-            folder = str(new_subfolder(Path(folder), "eval"))
-    return broadcast_object(folder, 0)
+    used = (*_OWN_FILES, METRICS, "inference", "last_checkpoint", ".lock")
+
+    def choose() -> str:
+        is_used = is_local(folder) and any(Path(folder, name).exists() for name in used)
+        return str(new_subfolder(Path(folder), "eval")) if is_used else folder
+
+    return on_rank_0(choose)
 
 
-def _record(cfg: Any, args: argparse.Namespace, log: RunLog) -> None:
-    """Start log.txt and write config.yaml. Until now, the run has written nothing."""
-    folder = Settings.of(cfg).output_dir
-    if not folder:
-        return
+def _start_log(log: RunLog, recipe: Recipe, args: argparse.Namespace) -> None:
     with failing_together():
-        log.write_to(folder)
-        logger.debug(f"Arguments: {args}\nEnvironment:\n{collect_env_info()}")
-        path = os.path.join(folder, "config.yaml")
-        if get_rank() == 0 and isinstance(cfg, CfgNode):
-            with PathManager.open(path, "w") as file:
-                file.write(cfg.dump())
-        elif get_rank() == 0:
-            LazyConfig.save(cfg, path)
-        logger.debug(f"Config:\n{cfg.dump() if isinstance(cfg, CfgNode) else cfg}")
+        if folder := recipe.settings.output_dir:
+            log.write_to(folder)
+            config = "\n".join(f"  {key}: {value}" for key, value in recipe.as_text().items())
+            logger.debug(
+                f"Arguments: {args}\nEnvironment:\n{collect_env_info()}\nConfig:\n{config}"
+            )

@@ -1,29 +1,40 @@
-"""Checking a run's data sets before the first step, for both kinds of config."""
+"""Checking a run's data sets before the first step, once on each machine."""
 
 import filecmp
+import hashlib
 import os
+import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
-from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..compat import get_logger
+from ..core.comm.collectives import broadcast_object, get_rank
+from ..core.comm.groups import own_group
 from ..core.errors import Check, InputError, problems_of, some
-from .catalog import Prepared
-from .holdout import source_of
+from .catalog import Datasets, install, spec_of
+from .coco.objects import check_run_lengths
 from .images import plain_path, read_header
-from .spec import COCOEntry, Entry, Records, StockEntry, VOCEntry
+from .spec import DatasetSpec, Records, without_part
 from .text import brief, fold
+from .voc.reader import AnnotationCache
 
 logger = get_logger(__name__)
 
+# For each thing that a model asks of its data, the config key that says so and its value.
+Needs = Mapping[str, tuple[str, Any]]
+
 _SAMPLED_HEADERS = 200
 _COCO_KEYPOINTS = 17
-
-
+_LABELS = ("category_id", "bbox", "segmentation", "keypoints", "iscrowd", "difficult")
 _COPIES_COMPARED = 8  # the frames of many videos can share a name and a size
 
 
@@ -34,7 +45,7 @@ class ImageSet:
         self.paths = list({plain_path(r["file_name"]): None for r in records if "file_name" in r})
         self.missing: list[str] = []
         self._identities: dict[str, object] = {}
-        self._sizes: dict[str, int] = {}
+        self.sizes: dict[str, int] = {}
         for path in self.paths:
             try:
                 status = os.stat(path)
@@ -46,7 +57,7 @@ class ImageSet:
             else:
                 has_number = status.st_ino != 0  # some network file systems give none
                 self._identities[path] = (status.st_dev, status.st_ino) if has_number else path
-                self._sizes[path] = status.st_size
+                self.sizes[path] = status.st_size
 
     def shared_with(self, others: Iterable["ImageSet"]) -> list[str]:
         """The images of this set that are also in one of the others."""
@@ -54,11 +65,11 @@ class ImageSet:
         namesakes = defaultdict(list)
         for other in others:
             identities.update(other._identities.values())
-            for path, size in other._sizes.items():
+            for path, size in other.sizes.items():
                 namesakes[os.path.basename(path), size].append(path)
 
         def has_copy(path: str) -> bool:
-            candidates = namesakes.get((os.path.basename(path), self._sizes.get(path, -1)), [])
+            candidates = namesakes.get((os.path.basename(path), self.sizes.get(path, -1)), [])
             return any(filecmp.cmp(path, c, shallow=False) for c in candidates[:_COPIES_COMPARED])
 
         return [
@@ -66,65 +77,145 @@ class ImageSet:
         ]
 
 
-def dataset_checks(
-    train: Sequence[str],
-    test: Sequence[str],
-    *,
-    prepare: Callable[[str], object],
-    class_count: tuple[str, int] | None,
-) -> list[Check]:
-    """The checks for a run's training and test sets, to be run in their order.
+class DataCheck:
+    """The checks of a run's data sets, which read each set afresh.
 
-    Args:
-        prepare: registers a name, or raises an `InputError` that says why it cannot. If it returns
-            what `prepare_dataset` does, the held-out part and the model's needs are checked too.
-        class_count: the config key that sets the model's number of classes, and its value.
+    Attributes:
+        digests: a hash of the "training labels", the "test images" and the "test labels".
     """
-    images: dict[bool, dict[str, ImageSet]] = {True: {}, False: {}}  # by whether it is for training
 
-    def check(name: str) -> None:
-        result = prepare(name)
-        prepared = result if isinstance(result, Prepared) else None
-        checks: list[Check] = []
-        for training, names in ((True, train), (False, test)):
-            part = name if prepared is None else prepared.train if training else prepared.test
-            if name in names and (records := load_records(part)) is not None:
-                images[training][part] = found = ImageSet(records)
-                checks.append(partial(_check_images, part, found))
-                checks.append(partial(_check_boxes, part, records, training))
-                if prepared is not None:
-                    checks.append(partial(_check_needs, prepared.cfg, part, records, training))
-                if prepared is not None and not training:
-                    checks.append(partial(_check_pixel_classes, prepared.cfg, part))
-        if class_count is not None:
-            checks.append(partial(_check_class_count, name, *class_count))
-        if prepared is not None and train and test and name == train[0]:
-            _warn_if_holdout_is_unused(prepared.cfg)
+    def __init__(self, datasets: Datasets, needs: Needs, uses: Sequence[str]) -> None:
+        self._datasets, self._needs = datasets, needs
+        self._sets = [(name, use) for use in uses for name in datasets.names(use)]
+        self._images: dict[str, dict[str, ImageSet]] = {"train": {}, "test": {}}
+        self._hashes: dict[str, Any] = defaultdict(hashlib.sha256)
+        for name, _ in self._sets:
+            for spec in filter(None, map(spec_of, (name, without_part(name)))):
+                spec.contents.clear()  # the files may have changed since an earlier run
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {key: self._hashes[key].hexdigest()[:16] for key in sorted(self._hashes)}
+
+    def checks(self) -> list[Check]:
+        """To be run in their order."""
+        each = [partial(self._check_set, *pair) for pair in self._sets]
+        return [*each, self._check_same_classes, self._check_overlap]
+
+    def only_hash(self) -> None:
+        """For a trainer with its own loader, in which the names may mean anything."""
+        for name, use in self._sets:
+            with suppress(Exception):
+                if name not in DatasetCatalog:
+                    self._datasets.register(name, use)
+                self._load(name, use)
+
+    def share(self, machines: list[list[int]]) -> None:
+        """Give all ranks what their machine's first rank has read. Every rank must call this."""
+        if max(map(len, machines)) > 1:
+            wholes = [spec_of(without_part(name)) for name, _ in self._sets]
+            read = [spec for spec in wholes if spec and spec.contents and not callable(spec.source)]
+            small = [replace(spec, xml_files=AnnotationCache()) for spec in read]
+            specs: list[DatasetSpec] = broadcast_object(small, 0, own_group(machines, "gloo"))
+            for spec in () if any(ranks[0] == get_rank() for ranks in machines) else specs:
+                if (old := spec_of(spec.name)) is not None and old == spec:
+                    old.contents.update(spec.contents)
+                install(spec)
+
+    def _load(self, name: str, use: str) -> Records | None:
+        if (records := load_records(name)) is not None:
+            images = self._images[use][name] = ImageSet(records)
+            files = [(os.path.basename(path), images.sizes.get(path)) for path in images.paths]
+            what = "training" if use == "train" else use
+            self._add(f"{what} images", files)
+            for record in records:
+                labels = [[obj.get(key) for key in _LABELS] for obj in _objects([record])]
+                path = record.get("sem_seg_file_name", "")
+                self._add(
+                    f"{what} labels", (labels, os.path.isfile(path) and os.path.getsize(path))
+                )
+        return records
+
+    def _add(self, key: str, value: object) -> None:
+        pickler = pickle.Pickler(SimpleNamespace(write=self._hashes[key].update), 4)
+        pickler.fast = True  # without its memo, equal values give equal bytes
+        pickler.dump(value)
+
+    def _check_set(self, name: str, use: str) -> None:
+        self._datasets.register(name, use)
+        checks: list[Check] = [partial(_check_class_count, name, self._needs, "classes")]
+        if (records := self._load(name, use)) is not None:
+            checks.append(partial(_check_images, name, self._images[use][name]))
+            checks.append(partial(check_boxes, name, records, use == "train"))
+            checks.append(partial(_check_masks, name, records))
+            checks.append(partial(_check_needs, self._needs, name, records, use == "train"))
+        if use == "test":
+            checks.append(partial(_check_class_count, name, self._needs, "pixel_classes"))
         if problems := problems_of(checks):
             raise InputError("\n".join(problems))
 
-    return [
-        *(partial(check, name) for name in dict.fromkeys([*train, *test])),
-        lambda: _check_same_classes([*images[True], *images[False]], len(images[True])),
-        partial(_check_overlap, images[True], images[False]),
-    ]
+    def _check_same_classes(self) -> None:
+        """A class id must mean the same in every set of a run."""
+        train, names = self._images["train"], [*self._images["train"], *self._images["test"]]
+        classes = {name: MetadataCatalog.get(name).get("thing_classes") for name in names}
+        named = [name for name in names if classes[name]]
+        for name in named[1:] if train else ():
+            first, other = classes[named[0]], classes[name]
+            if name not in train:  # a test set may spell them otherwise
+                first, other = [fold(str(n)) for n in first], [fold(str(n)) for n in other]
+            has_file = "coco" in (_format(named[0]), _format(name))
+            if first != other and (has_file or name in train or set(first) == set(other)):
+                first, other = (some(map(brief, classes[n]), 10) for n in (named[0], name))
+                raise InputError(
+                    f"{named[0]!r} has the classes {first}, and {name!r} has {other}. Give both "
+                    "the same classes in the same order."
+                )
+
+    def _check_overlap(self) -> None:
+        train, test = self._images["train"], self._images["test"]
+        if self._datasets.holdout and train and test and all(n == without_part(n) for n in train):
+            logger.warning("DATASETS.HOLDOUT is ignored, because no set is in both TRAIN and TEST.")
+        for name, images in test.items():
+            if not (shared := images.shared_with(train.values())):
+                continue
+            for other, theirs in train.items():
+                is_same = name != other and len(shared) == len(images.paths) == len(theirs.paths)
+                if is_same and len(images.shared_with([theirs])) == len(shared):
+                    raise InputError(
+                        f"The training set {other!r} and the test set {name!r} are the same "
+                        f"{len(shared)} images, so the score would mean nothing. Name one set in "
+                        "both DATASETS.TRAIN and DATASETS.TEST, and set DATASETS.HOLDOUT to the "
+                        "share to keep for testing, such as 0.2."
+                    )
+            examples = some(map(os.path.basename, shared), 3)
+            logger.warning(
+                f"{len(shared)} of the {len(images.paths)} images of the test set {name!r} are "
+                f"also trained on, so its score is too high: {examples}. "
+                "DATASETS.HOLDOUT divides a set that is named in both TRAIN and TEST."
+            )
 
 
-def _entry(name: str) -> object:
-    return DatasetCatalog.data.get(source_of(name))
+def _format(name: str) -> str:
+    return getattr(spec_of(name), "format", "function")
+
+
+def _objects(records: Records) -> list[dict[str, Any]]:
+    return [obj for record in records for obj in record.get("annotations", ())]
 
 
 def load_records(name: str) -> Records | None:
     """The set's dicts, or None if it is not a list of dicts, as a user's own set may not be."""
-    _check_paths(source_of(name))
-    if name not in DatasetCatalog:
-        return None
+    metadata = MetadataCatalog.get(without_part(name))
+    for path in filter(None, map(metadata.get, ("json_file", "image_root"))):
+        if "://" not in str(path) and not os.path.exists(path):
+            raise InputError(
+                f"The data set {metadata.name!r} needs {path}, which does not exist. Put it there, "
+                "or for a built-in name set DETECTRON2_DATASETS."
+            )
     try:
         records = DatasetCatalog.get(name)
-    except InputError:
-        raise
     except (AssertionError, OSError, KeyError, ValueError) as error:
-        if not isinstance(_entry(name), StockEntry):
+        if isinstance(error, InputError) or _format(name) != "stock":
             raise
         raise InputError(
             f"detectron2 cannot load the data set {name!r} ({type(error).__name__}: "
@@ -134,22 +225,11 @@ def load_records(name: str) -> Records | None:
     return records if is_plain else None
 
 
-def _check_paths(name: str) -> None:
-    metadata = MetadataCatalog.get(name)
-    for key in ("json_file", "image_root"):
-        path = metadata.get(key)
-        if path and "://" not in str(path) and not os.path.exists(path):
-            raise InputError(
-                f"The data set {name!r} needs {path}, which does not exist. Put it there, or for "
-                "a built-in name set DETECTRON2_DATASETS."
-            )
-
-
 def _check_images(name: str, images: ImageSet) -> None:
     """For detectron2's loaders. Ours check each image, and a user's may name more than files."""
-    if not images.paths and isinstance(_entry(name), Entry):
+    if not images.paths and _format(name) != "function":
         raise InputError(f"The data set {name!r} has no images. Check its files.")
-    if not isinstance(_entry(name), StockEntry):
+    if _format(name) != "stock":
         return
     if images.missing:
         raise InputError(
@@ -164,114 +244,82 @@ def _check_images(name: str, images: ImageSet) -> None:
             )
 
 
-def _check_boxes(name: str, records: Records, training: bool) -> None:
+def check_boxes(name: str, records: Records, training: bool, *, only_warn: bool = False) -> None:
+    is_stock_coco = _format(name) == "stock" and all("annotations" in r for r in records)
     # A built-in test set may have no labels, since it is scored on a server.
-    is_stock_coco = isinstance(_entry(name), StockEntry) and all(
-        "annotations" in r for r in records
-    )
-    is_custom = training or not source_of(name).startswith(("coco_", "lvis_", "cityscapes_"))
-    if not (isinstance(_entry(name), VOCEntry | COCOEntry) or (is_stock_coco and is_custom)):
+    is_custom = training or not name.startswith(("coco_", "lvis_", "cityscapes_"))
+    has_boxes = not all(obj.get("iscrowd") for obj in _objects(records))
+    if has_boxes or not (_format(name) in ("voc", "coco") or (is_stock_coco and is_custom)):
         return
-    if all(obj.get("iscrowd") for record in records for obj in record["annotations"]):
-        use = "learn from" if training else "score against"
-        only_crowds = any(record["annotations"] for record in records)
-        advice = (
-            'All its annotations have "iscrowd": 1. Set that to 0 for single objects.'
-            if only_crowds
-            else "Check that its annotation files are in place; `d2-syncbn check-data` shows what "
-            "was found."
-        )
-        text = f"The data set {name!r} has no boxes, so there is nothing to {use}. {advice}"
-        if training or not isinstance(_entry(name), VOCEntry):
-            raise InputError(text)
-        logger.warning(text)  # as for VOC2012's test set, the submission files are still of use
+    advice = "Check that its annotations are in place, and export it again if they are not."
+    if _objects(records):
+        advice = 'All its annotations have "iscrowd": 1. Set that to 0 for single objects.'
+    use = "learn from" if training else "score against"
+    text = f"The data set {name!r} has no boxes, so there is nothing to {use}. {advice}"
+    if not only_warn and (training or _format(name) != "voc"):
+        raise InputError(text)
+    logger.warning(text)  # as for VOC2012's test set, the submission files are still of use
 
 
-def _check_needs(cfg: CfgNode, name: str, records: Records, training: bool) -> None:
+def _check_masks(name: str, records: Records) -> None:
+    """Our COCO reader has checked its own."""
+    for record in records if _format(name) != "coco" else ():
+        for obj in _objects([record]):
+            if isinstance(mask := obj.get("segmentation"), dict):
+                try:
+                    size = record.get("height"), record.get("width")
+                    check_run_lengths(mask, *(size if all(size) else mask.get("size", (0, 0))))
+                except InputError as error:
+                    raise InputError(f"{record.get('file_name')} of {name!r}: {error}") from None
+
+
+def _check_needs(needs: Needs, name: str, records: Records, training: bool) -> None:
     """Refuse a set that lacks the masks or keypoints that the model learns or predicts."""
-    is_coco = isinstance(_entry(name), COCOEntry)
-    if not (is_coco or (training and isinstance(_entry(name), VOCEntry))):
-        return
-    model, objects = cfg.MODEL, [obj for record in records for obj in record["annotations"]]
-    if training:
-        objects = [obj for obj in objects if not obj.get("iscrowd")]
-    for key, field in (("MASK_ON", "segmentation"), ("KEYPOINT_ON", "keypoints")):
-        if model[key] and (lacking := sum(field not in obj for obj in objects)):
-            raise InputError(
-                f"MODEL.{key} is True, and {lacking} of {len(objects)} objects of {name!r} have "
-                f'no "{field}". Add it, or set MODEL.{key} to False.'
+    if not training and "detections" in needs:
+        key, limit = needs["detections"]
+        if full := sum(0 < limit < len(_objects([record])) for record in records):
+            logger.warning(
+                f"{full} images of {name!r} hold more than {limit} objects, so not even a perfect "
+                f"detector finds all. Raise {key}."
             )
-    has_run_lengths = any(isinstance(obj.get("segmentation"), dict) for obj in objects)
-    if training and model.MASK_ON and has_run_lengths and cfg.INPUT.MASK_FORMAT != "bitmask":
-        raise InputError(f"{name!r} has run-length masks. Set INPUT.MASK_FORMAT to bitmask.")
-    if model.KEYPOINT_ON and objects:
-        count = len(objects[0]["keypoints"]) // 3
-        if count != model.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS:
-            raise InputError(
-                f"{name!r} has {count} keypoints. Set MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS "
-                f"to {count}."
-            )
-        if not training and (len(cfg.TEST.KEYPOINT_OKS_SIGMAS) or _COCO_KEYPOINTS) != count:
-            raise InputError(
-                f"{name!r} has {count} keypoints. Give TEST.KEYPOINT_OKS_SIGMAS one tolerance for "
-                "each, such as 0.05."
-            )
-
-
-def _check_pixel_classes(cfg: CfgNode, name: str) -> None:
-    if cfg.MODEL.META_ARCHITECTURE in ("SemanticSegmentor", "PanopticFPN"):
-        count = cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES
-        _check_class_count(name, "MODEL.SEM_SEG_HEAD.NUM_CLASSES", count, "stuff_classes")
-
-
-def _check_class_count(name: str, key: str, count: int, field: str = "thing_classes") -> None:
-    classes = MetadataCatalog.get(name).get(field)
-    if classes and len(classes) != count:
+    has_polygons = any(isinstance(obj.get("segmentation"), list) for obj in _objects(records))
+    if training and has_polygons and {"crop", "masks"} <= needs.keys() and not find_spec("shapely"):
         raise InputError(
-            f"{key} is {count}, and the data set {name!r} has {len(classes)} classes. Set it to "
-            f"{len(classes)}."
+            f"{needs['crop'][0]} crops the polygons of {name!r}, which needs shapely. Run `pip "
+            "install shapely`."
         )
-
-
-def _check_same_classes(names: list[str], training_count: int) -> None:
-    """A class id must mean the same in every set of a run."""
-    classes = {name: MetadataCatalog.get(name).get("thing_classes") for name in names}
-    named = [name for name in names if classes[name]]
-    for number, name in enumerate(named[1:] if training_count else (), 1):
-        first, other = classes[named[0]], classes[name]
-        if number >= training_count:  # a test set may spell them otherwise
-            first, other = [fold(str(n)) for n in first], [fold(str(n)) for n in other]
-        has_file = any(isinstance(_entry(n), COCOEntry) for n in (named[0], name))
-        if first != other and (has_file or number < training_count or set(first) == set(other)):
-            first, other = (some(map(brief, classes[n]), 10) for n in (named[0], name))
+    if not (_format(name) == "coco" or (training and _format(name) == "voc")):
+        return
+    objects = [obj for obj in _objects(records) if not (training and obj.get("iscrowd"))]
+    for need, field in (("masks", "segmentation"), ("keypoints", "keypoints")):
+        if need in needs and (lacking := sum(field not in obj for obj in objects)):
             raise InputError(
-                f"{named[0]!r} has the classes {first}, and {name!r} has {other}. Give both the "
-                "same classes in the same order."
+                f"{needs[need][0]} is set, and {lacking} of {len(objects)} objects of {name!r} "
+                f'have no "{field}". Add it, or turn {needs[need][0]} off.'
+            )
+    key, mask_format = needs.get("mask_format", ("", "bitmask"))
+    has_run_lengths = any(isinstance(obj.get("segmentation"), dict) for obj in objects)
+    if training and "masks" in needs and has_run_lengths and mask_format != "bitmask":
+        raise InputError(f"{name!r} has run-length masks. Set {key} to bitmask.")
+    if "keypoints" in needs and objects:
+        count = len(objects[0]["keypoints"]) // 3
+        key, learned = needs.get("keypoint_count", ("", count))
+        if learned != count:
+            raise InputError(f"{name!r} has {count} keypoints. Set {key} to {count}.")
+        key, sigmas = needs["keypoint_sigmas"]
+        if not training and (len(sigmas) or _COCO_KEYPOINTS) != count:
+            raise InputError(
+                f"{name!r} has {count} keypoints. Give {key} one tolerance for each, such as 0.05."
             )
 
 
-def _warn_if_holdout_is_unused(cfg: CfgNode) -> None:
-    names = cfg.DATASETS
-    is_applied = any(name in names.TEST or source_of(name) != name for name in names.TRAIN)
-    if names.HOLDOUT and not is_applied:
-        logger.warning("DATASETS.HOLDOUT is ignored, because no set is in both TRAIN and TEST.")
-
-
-def _check_overlap(train: dict[str, ImageSet], test: dict[str, ImageSet]) -> None:
-    for name, images in test.items():
-        if not (shared := images.shared_with(train.values())):
-            continue
-        for other, theirs in train.items():
-            is_same = name != other and len(shared) == len(images.paths) == len(theirs.paths)
-            if is_same and len(images.shared_with([theirs])) == len(shared):
-                raise InputError(
-                    f"The training set {other!r} and the test set {name!r} are the same "
-                    f"{len(shared)} images, so the score would mean nothing. Name one set in both "
-                    "DATASETS.TRAIN and DATASETS.TEST, and set DATASETS.HOLDOUT to the share to "
-                    "keep for testing, such as 0.2."
-                )
-        logger.warning(
-            f"{len(shared)} of the {len(images.paths)} images of the test set {name!r} are also "
-            f"trained on, so its score is too high: {some(map(os.path.basename, shared), 3)}. "
-            "DATASETS.HOLDOUT divides a set that is named in both TRAIN and TEST."
+def _check_class_count(name: str, needs: Needs, need: str) -> None:
+    key, count = needs.get(need, ("", None))
+    classes = MetadataCatalog.get(name).get(
+        "thing_classes" if need == "classes" else "stuff_classes"
+    )
+    if classes and count not in (None, len(classes)):
+        raise InputError(
+            f"{key} is {count}, and the data set {without_part(name)!r} has {len(classes)} "
+            f"classes. Set it to {len(classes)}."
         )

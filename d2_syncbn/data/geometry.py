@@ -1,5 +1,6 @@
 """Fitting annotations to their image, alike for every format."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from ..core.errors import InputError
@@ -41,15 +42,31 @@ def order_corners(box: Sequence[float], note: Note) -> Box:
     return min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1)
 
 
+def enclosing_box(box: Box, degrees: float, note: Note) -> Box:
+    """The upright box around ``box`` turned about its centre, as CVAT writes a rotated one."""
+    if degrees % 180 == 0:
+        return box
+    note("rotated rectangles, replaced by the upright boxes that enclose them")
+    x, y, width, height = (
+        (box[0] + box[2]) / 2,
+        (box[1] + box[3]) / 2,
+        box[2] - box[0],
+        box[3] - box[1],
+    )
+    cos, sin = (abs(round(f(math.radians(degrees)), 12)) for f in (math.cos, math.sin))
+    across, down = (width * cos + height * sin) / 2, (width * sin + height * cos) / 2
+    return x - across, y - down, x + across, y + down
+
+
 def clip_box(box: Box, size: tuple[int, int], note: Note) -> Box | None:
     """The part of the box that is inside the image, if there is one."""
     x0, y0, x1, y1 = box
     clipped = (max(x0, 0.0), max(y0, 0.0), min(x1, float(size[0])), min(y1, float(size[1])))
     if clipped[0] >= clipped[2] or clipped[1] >= clipped[3]:
-        note("boxes entirely outside the image, dropped")
+        note("boxes entirely outside the image, dropped from training")
         return None
     if clipped != box and max(abs(a - b) for a, b in zip(box, clipped)) > 0.1:  # not rounding
-        note("boxes partly outside the image, clipped")
+        note("boxes partly outside the image, clipped for training")
     return clipped
 
 

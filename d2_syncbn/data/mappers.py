@@ -1,5 +1,6 @@
 """Choosing the mapper that a YAML config asks for."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +11,27 @@ from detectron2.data import transforms as T
 from ..extensions import provided
 
 
+class _Mapper(DatasetMapper):
+    """detectron2's mapper, which after a crop would look for masks in an image without objects."""
+
+    def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
+        if self.recompute_boxes and all(
+            obj.get("iscrowd") for obj in record.get("annotations", ())
+        ):
+            plain = copy.copy(self)
+            plain.recompute_boxes = False
+            return plain(record)
+        return super().__call__(record)
+
+
 def build_train_mapper(cfg: CfgNode) -> Callable[[Any], Any]:
     """The mapper of an imported module's ``build_train_mapper(cfg)``, or else detectron2's."""
-    if build := provided("build_train_mapper"):
+    if build := provided(cfg, "build_train_mapper"):
         return build(cfg)
     is_semantic = "SemanticSegmentor" in cfg.MODEL.META_ARCHITECTURE
     if is_semantic and "SINGLE_CATEGORY_MAX_AREA" in cfg.INPUT.CROP:
         return DatasetMapper(cfg, True, augmentations=_semantic_augmentations(cfg))
-    return DatasetMapper(cfg, True)
+    return _Mapper(cfg, True)
 
 
 def build_test_mapper(cfg: CfgNode) -> Callable[[Any], Any]:

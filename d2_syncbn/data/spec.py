@@ -1,86 +1,137 @@
-"""Entries of detectron2's ``DatasetCatalog`` that read their set once."""
+"""`DatasetSpec`: a value that says which data set is meant, and reads it once."""
 
+import hashlib
+import json
+import os
 import pickle
-from collections.abc import Callable, Sequence
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import load_coco_json
 from detectron2.utils.file_io import PathManager
 
 from ..compat import silence_iopath
+from ..core.errors import InputError
 from .coco.reader import read_coco, temporary_json
-from .voc.reader import AnnotationCache, read_voc
+from .images import plain_path
+from .voc.reader import AnnotationCache, find_class_names, read_voc
 
 Records = list[dict[str, Any]]
 
+# What the catalog's name of each part of a divided set ends with.
+PARTS = {"train": " (training part)", "test": " (held out)"}
 
-class Entry:
-    """Reads and warns at the first call, and gives each caller its own copy."""
 
-    settings: object = None  # the part of a config that registered it, if one did
-    _pickled: bytes | None = None
+def without_part(name: str) -> str:
+    return name.removesuffix(PARTS["train"]).removesuffix(PARTS["test"])
+
+
+@dataclass(frozen=True)
+class DatasetSpec:
+    """An entry of detectron2's ``DatasetCatalog``. Each call gives its own copy of the records.
+
+    Attributes:
+        name: that of the entire set.
+        format: "stock" is one of detectron2's loaders, and "function" a user's.
+        source: a VOC folder, the path of a COCO file, or the function that loads the set.
+        classes: of a VOC set. None stands for those that its folder has.
+        part: "train" or "test" if this is a part of a set of which ``share`` is held out.
+        from_config: whether a config made it, so that another config may replace it.
+        contents: what has been read so far. A set and its parts share it.
+    """
+
+    name: str
+    format: Literal["voc", "coco", "stock", "function"]
+    source: Any
+    split: str = ""
+    year: int = 2012
+    classes: tuple[str, ...] | None = None
+    image_root: str = ""
+    share: float = 0.0
+    part: str = ""
+    from_config: bool = False
+    contents: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
+    xml_files: AnnotationCache = field(default_factory=AnnotationCache, compare=False, repr=False)
 
     def __call__(self) -> Records:
-        if self._pickled is None:
-            silence_iopath()
-            self._pickled = pickle.dumps(self._read())
-        return pickle.loads(self._pickled)
+        if self.part:
+            return pickle.loads(self._once((self.part, self.share), self._read_part))
+        return pickle.loads(self._whole()["records"])
 
-    def _read(self) -> Records:
-        raise NotImplementedError
+    def metadata(self) -> dict[str, Any]:
+        """What a VOC or COCO set gives to ``MetadataCatalog``."""
+        if self.format == "coco":
+            return self._whole()["metadata"]
+        where = {"dirname": self.source, "split": self.split, "year": self.year}
+        return {**where, "thing_classes": self._class_names(), "evaluator_type": "pascal_voc"}
 
+    def ground_truth(self) -> Any:
+        """The entire set's labels for scoring, which are not clipped: VOC records or COCO JSON."""
+        return json.loads(self._whole()["truth"])
 
-class DeferredEntry(Entry):
-    """Holds a name until its set is needed. ``register`` then puts the real entry in its place."""
+    def _once(self, key: object, read: Callable[[], Any]) -> Any:
+        if key not in self.contents:
+            self.contents[key] = read()
+        return self.contents[key]
 
-    def __init__(self, name: str, register: Callable[[], None]) -> None:
-        self._name, self.register = name, register
+    def _class_names(self) -> list[str]:
+        if self.classes is not None:
+            return list(self.classes)
+        return self._once(
+            "classes", lambda: find_class_names(self.source, self.split, self.xml_files)
+        )
 
-    def __call__(self) -> Records:
-        self.register()
-        return DatasetCatalog.get(self._name)
+    def _whole(self) -> dict[str, Any]:
+        return self._once("whole", self._read)
 
-
-class StockEntry(Entry):
-    """One of detectron2's own loaders, such as that of ``register_coco_instances``."""
-
-    def __init__(self, load: Callable[[], Records]) -> None:
-        self._load = load
-
-    def _read(self) -> Records:
-        return self._load()
-
-
-class VOCEntry(Entry):
-    def __init__(self, name: str, cache: AnnotationCache | None = None) -> None:
-        metadata = MetadataCatalog.get(name)
-        self._name, self._cache = name, cache
-        self._dirname, self._split = metadata.dirname, metadata.split
-        self._class_names: Sequence[str] = list(metadata.thing_classes)
-
-    def _read(self) -> Records:
-        folder, cache = PathManager.get_local_path(self._dirname), self._cache or AnnotationCache()
-        records, findings = read_voc(folder, self._split, self._class_names, cache)
-        findings.warn(self._name)
-        self._cache = None
-        return records
-
-
-class COCOEntry(Entry):
-    """A COCO file that is named by its path. Building the entry reads the file, for its classes."""
-
-    def __init__(self, name: str, image_root: str) -> None:
+    def _read(self) -> dict[str, Any]:
         silence_iopath()
-        self._path = Path(PathManager.get_local_path(name)).expanduser()
-        self.file = read_coco(self._path, image_root)
-        self.file.findings.warn(name)
+        if callable(self.source):
+            return {"records": pickle.dumps(self.source())}
+        path, metadata = (
+            Path(PathManager.get_local_path(self.source)).expanduser(),
+            dict[str, Any](),
+        )
+        if self.format == "voc":
+            records, findings = read_voc(path, self.split, self._class_names(), self.xml_files)
+            truth: Any = {record["image_id"]: record.pop("unclipped") for record in records}
+        else:
+            training, truth, metadata, findings = read_coco(path, self.image_root)
+            with temporary_json(training, path.name) as file:
+                records = load_coco_json(file, "")
+            contiguous = metadata["thing_dataset_id_to_contiguous_id"]
+            for obj in (obj for record in records for obj in record["annotations"]):
+                obj["category_id"] = contiguous[obj["category_id"]]
+        findings.warn(self.name)
+        return {"records": pickle.dumps(records), "truth": json.dumps(truth), "metadata": metadata}
 
-    def _read(self) -> Records:
-        with temporary_json(self.file.text, self._path.name) as path:
-            records = load_coco_json(path, "")
-        contiguous = self.file.metadata["thing_dataset_id_to_contiguous_id"]
-        for obj in (obj for record in records for obj in record["annotations"]):
-            obj["category_id"] = contiguous[obj["category_id"]]
-        return records
+    def _read_part(self) -> bytes:
+        records, is_held_out = pickle.loads(self._whole()["records"]), self.part == "test"
+        part = [r for r in records if (self._position(r) < self.share) == is_held_out]
+        if not part:
+            use, change = ("testing", "Raise") if is_held_out else ("training", "Lower")
+            raise InputError(
+                f"A HOLDOUT of {self.share} leaves none of the {len(records)} images of "
+                f"{self.name!r} for {use}. {change} it, or add images."
+            )
+        return pickle.dumps(part)
+
+    def _position(self, record: dict[str, Any]) -> float:
+        """A number in [0, 1) that depends on this image's id alone."""
+        if self.format == "coco":
+            # Tools renumber the images at each export, so the name is the id that lasts.
+            path = os.path.relpath(plain_path(record["file_name"]), self.metadata()["image_root"])
+            name = os.path.splitext(path)[0]
+        else:
+            name = image_key(record)
+        text = unicodedata.normalize("NFC", name).encode(errors="backslashreplace")
+        return int.from_bytes(hashlib.sha256(text).digest()[:6], "big") / 2**48
+
+
+def image_key(record: dict[str, Any]) -> str:
+    return (
+        str(record["image_id"]) if "image_id" in record else os.path.basename(record["file_name"])
+    )

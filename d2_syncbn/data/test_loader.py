@@ -9,8 +9,9 @@ from torch.utils.data import Dataset
 
 from ..config import editable_copy
 from ..core.comm.collectives import all_gather_objects, failing_together, get_rank, get_world_size
-from .catalog import prepare_dataset
+from .catalog import Datasets
 from .mappers import build_test_mapper
+from .spec import without_part
 from .workers import ShieldedLoader, map_record
 
 PADDING_KEY = "is_padding"
@@ -53,13 +54,18 @@ def pad_evenly(loader: Any) -> Iterable[list[Any]]:
     return loader if len(loader) == max(lengths) else _Padded(loader, max(lengths), spare)
 
 
-def _from_config(cfg: CfgNode, dataset_name: str, *, mapper: Any = None) -> dict[str, Any]:
-    part = prepare_dataset(cfg, dataset_name).test
+def test_dicts(cfg: CfgNode, dataset_name: str) -> Any:
+    part = Datasets.of(cfg).register(dataset_name, "test")
     proposals = None
     if cfg.MODEL.LOAD_PROPOSALS:
-        proposals = [cfg.DATASETS.PROPOSAL_FILES_TEST[list(cfg.DATASETS.TEST).index(dataset_name)]]
+        files = dict(zip(map(without_part, cfg.DATASETS.TEST), cfg.DATASETS.PROPOSAL_FILES_TEST))
+        proposals = [files[without_part(dataset_name)]]
+    return get_detection_dataset_dicts([part], False, proposal_files=proposals)
+
+
+def _from_config(cfg: CfgNode, dataset_name: str, *, mapper: Any = None) -> dict[str, Any]:
     return {
-        "dataset": get_detection_dataset_dicts([part], False, proposal_files=proposals),
+        "dataset": test_dicts(cfg, dataset_name),
         "mapper": mapper or build_test_mapper(cfg),
         "num_workers": cfg.DATALOADER.NUM_WORKERS,
         "pad": editable_copy(cfg).SOLVER.PARALLEL == "FSDP",

@@ -18,11 +18,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..compat import get_logger, stock_sampler_names
 from ..config import editable_copy, look_up
-from ..core.comm.collectives import get_rank, get_world_size, process_count, process_rank
-from ..core.comm.context import hosted_ranks
+from ..core.comm.collectives import get_rank, get_world_size
+from ..core.comm.context import current, hosted_ranks
 from ..core.errors import InputError, check_version
 from ..core.sampling.seeds import derive_seed, preserved_rng, seed_rng, seeded_rng, shared_seed
-from .catalog import prepare_dataset
+from ..core.virtual.scheduler import build_on_ranks
+from .catalog import Datasets
+from .hosted import HostedBatch, RankLoaders, expect_virtual_step
 from .mappers import build_train_mapper
 from .samplers import SAMPLER_REGISTRY, PaddedTrainingSampler, aspect_ratio_groups, check_batch_size
 from .workers import ShieldedLoader, map_record, shielding
@@ -36,17 +38,6 @@ _STATE_VERSION = 1
 _MAX_REPLACEMENTS = 100
 
 
-class HostedBatch(list[Any]):
-    """The samples of all the virtual ranks that a process hosts."""
-
-    sizes: list[int]
-
-    def shares(self) -> list[list[Any]]:
-        """Each virtual rank's own batch."""
-        samples = iter(self)
-        return [list(itertools.islice(samples, size)) for size in self.sizes]
-
-
 def _unchanged(batch: Any) -> Any:
     return batch
 
@@ -54,13 +45,13 @@ def _unchanged(batch: Any) -> Any:
 class _Batches(Dataset[list[Any]]):
     """Maps each sample under its own seed, whichever process does it."""
 
-    def __init__(self, records: Any, mapper: Mapper | None, *, virtual: bool) -> None:
-        self.records, self.mapper, self._virtual = records, mapper, virtual
+    def __init__(self, records: Any, mapper: Mapper | None) -> None:
+        self.records, self.mapper, self.virtual = records, mapper, False
 
     def __getitem__(self, keys: Keys) -> list[Any]:
         with preserved_rng():
             samples = [self._sample(index, seed) for share in keys for index, seed in share]
-        if not self._virtual:
+        if not self.virtual:
             return samples
         batch = HostedBatch(samples)
         batch.sizes = [len(share) for share in keys]
@@ -95,15 +86,26 @@ class TrainLoader:
             records = DatasetFromList(records, copy=False)
         self.sampler, self.num_workers = sampler, num_workers
         self.num_images = len(records)
-        self.virtual_ranks = virtual_ranks
-        self._batches = _Batches(records, mapper, virtual=virtual_ranks > 0)
+        self._batches = _Batches(records, mapper)
+        self.host(virtual_ranks)
+        self._is_watched = not virtual_ranks or current.rank is not None
         self._next_batch = 0
         self._running: Iterator[list[Any]] | None = None
+
+    def host(self, virtual_ranks: int) -> None:
+        """Load for the caller's rank, or outside one for all the ranks that its process hosts."""
+        self.virtual_ranks, self._batches.virtual = virtual_ranks, virtual_ranks > 0
+        self._ranks = virtual_ranks or get_world_size()
+        self._hosted = hosted_ranks(self._ranks, get_world_size())[get_rank()]
+        self._is_watched = True
 
     def __iter__(self) -> "TrainLoader":
         return self
 
     def __next__(self) -> list[Any]:
+        if not self._is_watched:
+            expect_virtual_step(self, self.virtual_ranks)
+            self._is_watched = True
         if self._running is None:
             numbers = itertools.count(self._next_batch)
             self._running = iter(self._load(self._keys(number) for number in numbers))
@@ -126,14 +128,13 @@ class TrainLoader:
 
     def _keys(self, number: int, limit: int | None = None) -> Keys:
         indices = self.sampler.global_batch(number)[:limit]
-        count, seed = self.virtual_ranks or process_count(), self.sampler.seed
-        shares = np.array_split(np.arange(len(indices)), count)
+        seed, shares = self.sampler.seed, np.array_split(np.arange(len(indices)), self._ranks)
         return [
             [
                 (int(indices[n]), derive_seed(seed, "sample", number, n))
                 for n in shares[rank].tolist()
             ]
-            for rank in hosted_ranks(count, process_count())[process_rank()]
+            for rank in self._hosted
         ]
 
     def first_images(self, count: int) -> Iterable[list[Any]]:
@@ -211,14 +212,15 @@ class StockLoader:
         check_version(state, _STATE_VERSION, "a training loader")
         logger.warning(
             "This sampler cannot resume, so the data order restarts. Set DATALOADER.SAMPLER_TRAIN "
-            "to PaddedTrainingSampler for runs that resume exactly."
+            "to PaddedTrainingSampler, with d2_syncbn's build_train_loader, to resume exactly."
         )
 
 
 def training_dicts(cfg: CfgNode) -> list[dict[str, Any]]:
     if not cfg.DATASETS.TRAIN:
         raise InputError("DATASETS.TRAIN is empty. Name at least one data set.")
-    names = [prepare_dataset(cfg, name).train for name in cfg.DATASETS.TRAIN]
+    datasets = Datasets.of(cfg)
+    names = [datasets.register(name, "train") for name in datasets.train]
     keypoints = cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE
     return get_detection_dataset_dicts(
         names,
@@ -297,10 +299,10 @@ def build_train_loader(
             group_ids=aspect_ratio_groups(dataset) if aspect_ratio_grouping else None,
         )
     if not isinstance(sampler, PaddedTrainingSampler):
-        if virtual_ranks:
+        if virtual_ranks and current.rank is None:
             raise InputError(
                 f"{type(sampler).__name__} shares the data between processes, not virtual ranks. "
-                "Set DATALOADER.SAMPLER_TRAIN to PaddedTrainingSampler, or use a sized sampler."
+                "Build a loader for each rank inside VirtualRanks.each, as SyncBNTrainer does."
             )
         loader = build_detection_train_loader(
             dataset,
@@ -318,3 +320,23 @@ def build_train_loader(
         )
     logger.info(f"Streaming {len(dataset)} images with seed {sampler.seed}.")
     return TrainLoader(dataset, mapper, sampler, num_workers, virtual_ranks)
+
+
+def build_for_ranks(virtual_ranks: int, seed: int, build: Callable[[], Any]) -> Any:
+    """The loader that ``build`` makes, or with virtual ranks one that serves all hosted ranks.
+
+    Each virtual rank builds its own, as a real rank would. Only one of ours can serve them all.
+    """
+    if not virtual_ranks:
+        return build()
+
+    def build_own() -> Any:
+        seed_rng(seed + get_rank())
+        return build()
+
+    loaders = build_on_ranks(virtual_ranks, build_own, lambda made: isinstance(made, TrainLoader))
+    if isinstance(loaders[0], TrainLoader):
+        loaders[0].host(virtual_ranks)
+        return loaders[0]
+    hosted = hosted_ranks(virtual_ranks, get_world_size())[get_rank()]
+    return RankLoaders(dict(zip(hosted, loaders)), virtual_ranks)

@@ -1,4 +1,4 @@
-"""Launching, training, hooks and checkpoints."""
+"""The trainer, its loop and its step."""
 
 from ..aliases import add_moved_modules
 

@@ -1,37 +1,37 @@
-"""The training loop behind both kinds of config."""
+"""The training loop."""
 
-from contextlib import suppress
+import hashlib
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
-from detectron2.engine import TrainerBase, hooks
+from detectron2.engine import HookBase, TrainerBase, hooks
 from detectron2.utils.events import EventStorage
 
-from ..compat import get_logger, registered_hooks
-from ..core.comm.context import current
+from ..compat import get_logger, period_of, registered_hooks, write_now
+from ..core.batch_norm.debug import HookCheck, watching_layers
+from ..core.comm.context import USE_REAL_RANKS, current
+from ..core.errors import InputError
+from ..recipe.settings import Settings
+from .hooks.checkpoints import SaveCheckpoints
+from .hooks.schedule import hooks_of, is_due, long_pass_is_due, precise_bn_hooks
+from .saving.checkpoint import SafeCheckpointer
+from .saving.folder import METRICS, STEPS, RunFolder
+from .saving.plan import Goal, Plan, plan_resume
 from .saving.saver import Saver
+from .saving.state import RunState, hooks_by_key
 from .step import Step
 
 logger = get_logger(__name__)
 
 
-def _is_logged() -> bool:
-    return current.rank is None or current.rank.number == 0
-
-
-class _Storage(EventStorage):
-    """Keeps what a model logs only for virtual rank 0, as the writers do for real ranks."""
-
-    def put_scalar(self, *args: Any, **kwargs: Any) -> None:
-        if _is_logged():
-            super().put_scalar(*args, **kwargs)
-
-    def put_image(self, *args: Any, **kwargs: Any) -> None:
-        if _is_logged():
-            super().put_image(*args, **kwargs)
-
-    def put_histogram(self, *args: Any, **kwargs: Any) -> None:
-        if _is_logged():
-            super().put_histogram(*args, **kwargs)
+def _refuse_layer(layer: object) -> None:
+    raise InputError(
+        f"The hook {current.hook} runs synced BN layers in training mode. Hooks see processes, not "
+        "virtual ranks, so the statistics would depend on their number. Put the layers in eval "
+        f"mode there, or use TEST.VAL_LOSS. {USE_REAL_RANKS}"
+    )
 
 
 class Loop(TrainerBase):
@@ -43,46 +43,177 @@ class Loop(TrainerBase):
 
     seed: int
     iter: int
-    _trainer: Step
+    max_iter: int
+    settings: Settings
+    checkpointer: SafeCheckpointer
+    _step: Step
+    _state: RunState
     _saver: Saver
+    _folder: RunFolder
+    _scores_at_end = True
 
-    def iterate(self) -> None:
+    def request_stop(self) -> None:
+        """Make this iteration the run's last. A hook on any rank may call this.
+
+        PreciseBN, the final checkpoint and the evaluation follow, and `train` returns.
+        """
+        self._saver.stop_early("request")
+
+    def _iterate(self) -> None:
         """Train to the end. After an error, no hook but the writers gets ``after_train``."""
         logger.info(f"Starting training from iteration {self.start_iter}")
-        saver, self.iter = self._saver, self.start_iter
-        with _Storage(self.iter) as self.storage, saver.listening():
+        state, self.iter, self._check = self._state, self.start_iter, HookCheck(self.model)
+        with (
+            EventStorage(self.iter) as self.storage,
+            self._saver.signals.listening(),
+            closing(self._check),
+        ):
             try:
-                saver.before_training()
+                plan = self._plan_start()
                 self.before_train()
-                saver.finish_saved_iteration(lambda: self._reseed("hooks"))
-                for self.iter in range(self.start_iter, self.max_iter):  # noqa: B020
-                    saver.before_iteration()
-                    self._reseed("step")
-                    self.before_step()
-                    self.run_step()
-                    saver.after_step()
-                    self._reseed("hooks")
-                    self.after_step()
-                    saver.after_iteration()
+                self._carry_out(plan)
+                while state.progress.iteration + 1 < self.max_iter:
+                    self._iteration(state.progress.iteration + 1)
             except BaseException as error:
                 if isinstance(error, Exception):
                     logger.exception("Exception during training:")  # for this rank's log file
-                self._close_writers()
+                for writer in hooks_of(self, hooks.PeriodicWriter):
+                    with suppress(Exception):  # the first error is the one to show
+                        writer.after_train()
                 raise
             self.iter = self.max_iter
-            self._reseed("hooks")
-            with saver.after_training():
-                self.after_train()
+            self._step.reseed(self.seed, "hooks", self.iter)
+            state.gather()  # one rank may then save alone
+            state.note(phase="ended")
+            self._saver.signals.set_all_saved(True)
+            self.after_train()
+
+    def _iteration(self, number: int) -> None:
+        state, saver, self.iter = self._state, self._saver, number
+        saver.before_iteration()
+        self._step.reseed(self.seed, "step", number)
+        self.before_step()
+        self._step.supervise(self.run_step)
+        loss = self.storage.latest().get("total_loss", (None,))[0]
+        state.loss_hash = hashlib.blake2b(
+            f"{state.loss_hash} {loss!r}".encode(), digest_size=8
+        ).hexdigest()
+        self._folder.add_step(iteration=number, total_loss=loss, hash=state.loss_hash)
+        state.note(iteration=number, phase="hooks")
+        state.check_kernels()
+        saver.signals.set_all_saved(long_pass_is_due(self))
+        self._step.reseed(self.seed, "hooks", number)
+        self.after_step()
+        self._end_iteration()
+
+    def _end_iteration(self) -> None:
+        state, end = self._state, self._state.progress.max_iter or 0
+        if long_pass_is_due(self):  # its scores must be on disk before its checkpoint counts
+            self._write_metrics()
+        if self.max_iter <= self.iter + 1 < end:  # a hook has lowered it
+            self.request_stop()
+        self._saver.end_iteration()
+        if state.progress.stopped:
+            logger.info(f"The run stops early, after {self.iter + 1} iterations.")
+            self._saver.save_unfinished()
+            self._carry_out(plan_resume(state.progress, self._goal(end)))
+        elif self.max_iter > end:  # a hook has raised it
+            state.note(max_iter=self.max_iter)
+
+    def _write_metrics(self) -> None:
+        for hook in hooks_of(self, hooks.PeriodicWriter):
+            if not is_due(self.iter, period_of(hook, 1), self.max_iter):
+                write_now(hook)
+
+    def _goal(self, max_iter: int) -> Goal:
+        period = self.settings.eval_period
+        periods = [period_of(hook, period) for hook in precise_bn_hooks(self)]
+        return Goal(max_iter, period, periods[0] if periods else None, self.settings.patience)
+
+    def _plan_start(self) -> Plan:
+        """Decide what is left of a resumed run, and drop the records of what it will repeat."""
+        state, done = self._state, self.start_iter
+        if state.progress.iteration + 1 != done:  # a script has set start_iter
+            state.progress = replace(state.progress, iteration=done - 1, hooks_left=None)
+        state.load_hooks(last_chance=True)
+        plan = plan_resume(state.progress, self._goal(self.max_iter))
+        if plan.end < self.max_iter:
+            more = "patience" if state.progress.stopped == "patience" else "number of iterations"
+            logger.info(f"This run has stopped early, and goes on only if its {more} is raised.")
+        else:
+            state.note(stopped="", max_iter=self.max_iter, patience=self.settings.patience)
+        first = done - ("later hooks" in plan.work)
+
+        def is_repeated(row: dict[str, Any]) -> bool:
+            # An earlier end's evaluation has the number of the next iteration, and no loss.
+            is_history = row["iteration"] == done < plan.end and "total_loss" not in row
+            return row["iteration"] >= first and not is_history
+
+        self._folder.drop_rows(METRICS, is_repeated)
+        self._folder.drop_rows(STEPS, lambda row: row["iteration"] >= done)
+        return plan
+
+    def _carry_out(self, plan: Plan) -> None:
+        state, saver = self._state, self._saver
+        self.max_iter, self._scores_at_end = plan.end, plan.scores_at_end
+        if not plan.work:
+            return
+        self.iter = self.storage.iter = state.progress.iteration
+        self._step.reseed(self.seed, "hooks", self.iter)
+        saver.signals.set_all_saved(True)
+        if "later hooks" in plan.work:
+            self._run_later_hooks()
+        state.note(phase="between", pending=None)
+        listed = {
+            "precise_bn": precise_bn_hooks(self),
+            "checkpoint": hooks_of(self, SaveCheckpoints),
+            "evaluation": hooks_of(self, hooks.EvalHook),
+        }
+        with self.checkpointer.while_writing():
+            self._call([hook for work in plan.work for hook in listed.get(work, ())], "after_step")
+            if "final checkpoint" in plan.work:
+                saver.save(f"{self.settings.checkpoint_prefix}_final")
+        saver.signals.set_all_saved(False)
+
+    def _run_later_hooks(self) -> None:
+        """Finish the iteration of a checkpoint that was written in the middle of its hooks."""
+        keys = self._state.progress.hooks_left or ()
+        self._state.note(hooks_left=None)
+        for name, (value, hint) in self._state.scalars.items():
+            self.storage.put_scalar(name, value, smoothing_hint=hint)
+        self._call([hook for key, hook in hooks_by_key(self).items() if key in keys], "after_step")
+        self._end_iteration()
+
+    def _call(self, chosen: Iterable[HookBase], method: str) -> None:
+        """Writers go last, since they never write what a later hook logs in the same iteration."""
+        check = _refuse_layer if self.settings.virtual_ranks else self._check
+        with watching_layers(check):
+            for hook in sorted(chosen, key=lambda hook: isinstance(hook, hooks.PeriodicWriter)):
+                self._check.hook = current.hook = type(hook).__name__
+                try:
+                    getattr(hook, method)()
+                except BaseException as error:
+                    vars(error).setdefault("d2_syncbn_hook", current.hook)  # for the launcher
+                    raise
+                finally:
+                    self._check.hook = current.hook = ""
+
+    def before_train(self) -> None:
+        self._call(registered_hooks(self), "before_train")
+
+    def before_step(self) -> None:
+        self.storage.iter = self.iter
+        self._call(registered_hooks(self), "before_step")
 
     def run_step(self) -> None:
         self._trainer.iter = self.iter
         self._trainer.run_step()
 
-    def _reseed(self, purpose: str) -> None:
-        self._trainer.reseed(self.seed, purpose, self.iter)
+    def after_step(self) -> None:
+        self._call(registered_hooks(self), "after_step")
 
-    def _close_writers(self) -> None:
-        for hook in registered_hooks(self):
-            if isinstance(hook, hooks.PeriodicWriter):
-                with suppress(Exception):  # the first error is the one to show
-                    hook.after_train()
+    def after_train(self) -> None:
+        self.storage.iter = self.iter
+        scored = [] if self._scores_at_end else hooks_of(self, hooks.EvalHook)
+        repeats = [hook for hook in scored if is_due(self.iter - 1, period_of(hook))]
+        self._call([hook for hook in registered_hooks(self) if hook not in repeats], "after_train")

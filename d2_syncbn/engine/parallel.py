@@ -10,9 +10,9 @@ from detectron2.modeling import ResNetBlockBase
 from torch import Tensor, nn
 
 from .. import compat
-from ..core.comm.collectives import get_rank, get_world_size
-
-MODES = ("DDP", "FSDP")
+from ..compat import machines
+from ..core.comm.collectives import all_gather_objects, get_rank, get_world_size
+from ..core.errors import InputError, some
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -22,11 +22,23 @@ def device_of(model: nn.Module) -> torch.device:
 def use_device_of(model: nn.Module) -> None:
     """Make the model's GPU the current one, which is the one whose generator gets seeded."""
     if (device := device_of(model)).type == "cuda":
+        check_own_gpus(all_gather_objects((device.index, torch.cuda.current_device())), machines())
         torch.cuda.set_device(device)
 
 
+def check_own_gpus(indices: list[tuple[int, int]], by_machine: list[list[int]]) -> None:
+    """``indices`` has each rank's GPU as its model has it, and as its launcher gave it."""
+    for ranks in by_machine:
+        used, given = ({indices[rank][side] for rank in ranks} for side in (0, 1))
+        if len(used) < len(given):
+            raise InputError(
+                f"MODEL.DEVICE puts the ranks {some(ranks, 8)} on GPU {some(used)}. Set it to "
+                "'cuda', and choose the GPUs with CUDA_VISIBLE_DEVICES."
+            )
+
+
 def parallelize(model: nn.Module, mode: str, **ddp_options: Any) -> nn.Module:
-    """Wrap the model for one of ``MODES``. Every rank must call this, before the optimizer."""
+    """Wrap the model for "DDP" or "FSDP". Every rank must call this, before the optimizer."""
     device = device_of(model)
     if get_world_size() == 1:
         return model
@@ -44,12 +56,13 @@ def _shard(model: nn.Module) -> nn.Module:
 
     Mixed precision is left to autocast, as under DDP, so parameters and BN statistics stay fp32.
     """
-    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.device_mesh import DeviceMesh
 
     fully_shard = compat.fully_shard()
     for parameter in model.parameters():  # ranks were seeded differently; DDP does this itself
         dist.broadcast(parameter.detach(), 0)
-    mesh = init_device_mesh(device_of(model).type, (get_world_size(),))
+    # torch's default mesh would use NCCL also where ranks share a GPU over gloo.
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device_of(model).type)  # type: ignore[arg-type]
     for block in reversed([m for m in model.modules() if isinstance(m, ResNetBlockBase)]):
         fully_shard(block, mesh=mesh)
     # Said explicitly, since the root would otherwise stay gathered after a forward without grad.
@@ -58,13 +71,13 @@ def _shard(model: nn.Module) -> nn.Module:
     return model
 
 
-def _is_sharded(value: object) -> bool:
+def is_shard(value: object) -> bool:
     return isinstance(value, Tensor) and hasattr(value, "full_tensor")
 
 
 def shard_like(full: Any, parameter: Any) -> Any:
     """This rank's shard of ``full`` if the parameter is sharded, and otherwise ``full`` itself."""
-    if not _is_sharded(parameter) or _is_sharded(full):
+    if not is_shard(parameter) or is_shard(full):
         return full
     if not isinstance(full, Tensor) or full.shape != parameter.shape:  # such as Adam's step
         return full
@@ -82,7 +95,7 @@ def _shard_loaded_parameters(model: nn.Module, state: dict[str, Any], prefix: st
 
 def unshard(value: Any) -> Any:
     """Gather the shards in nested state on rank 0. If it has any, every rank must call this."""
-    if _is_sharded(value):
+    if is_shard(value):
         full = value.full_tensor()
         return full.to("cpu", copy=True) if get_rank() == 0 else None
     if isinstance(value, dict):

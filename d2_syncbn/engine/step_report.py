@@ -2,18 +2,15 @@
 
 import itertools
 import math
-import zlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..core.batch_norm.layer import SyncBatchNorm
-from ..core.comm.collectives import all_gather_objects, all_reduce_host, get_world_size
+from ..core.comm import collectives as comm
 from ..core.errors import InputError
 
 _MAX_LOSSES = 60  # more than these, or losses whose names differ between ranks, travel pickled
@@ -23,87 +20,69 @@ class Diverged(InputError, FloatingPointError):
     """The loss is not finite. detectron2's trainers raise a ``FloatingPointError`` for that."""
 
 
-class LayerCalls(ExitStack):
-    """Notes, while it is entered, the synced layers that communicate, in the order of their calls.
+class StepReport(NamedTuple):
+    """One rank's step.
 
     Ranks that call different layers of one width pool unrelated statistics, and no collective
-    fails. Comparing these notes finds that at no cost on the device.
+    fails. Comparing their ``calls`` finds that at no cost on the device.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.names: list[str] = []
-        self.groups: set[tuple[int, ...]] = set()
-        for name, layer in model.named_modules() if get_world_size() > 1 else ():
-            if isinstance(layer, SyncBatchNorm) and layer.training:
-                ranks = layer._group.ranks or ()
-                if len(ranks) != 1:
-                    self.groups.add(ranks)
-                    note = lambda *_, name=name: self.names.append(name)  # noqa: E731
-                    self.enter_context(layer.register_forward_pre_hook(note))
-
-
-@dataclass(frozen=True)
-class StepReport:
-    """One rank's step."""
-
     losses: Mapping[str, Tensor]
-    layers: Sequence[str] = ()
-    groups: Any = ()  # ranks that are in the same groups must have called the same layers
-
-
-def _checksum(value: object) -> int:
-    return zlib.crc32(repr(value).encode())
+    data_time: float
+    calls: Sequence[tuple[str, tuple[int, ...]]] = ()  # each layer's name, and its group's ranks
 
 
 def mean_over_ranks(
-    reports: Mapping[int, StepReport], rank_count: int, data_time: float, iteration: int
+    reports: Mapping[int, StepReport], rank_count: int, iteration: int
 ) -> dict[str, float]:
     """The scalars to log. It costs one host sync and one collective. Every rank must call this.
 
     Args:
         reports: by rank, for the ranks that this process runs.
     """
-    tensors = [loss.detach().reshape(()) for r in reports.values() for loss in r.losses.values()]
-    values = iter(torch.stack(tensors).tolist())
-    mine = {rank: {name: next(values) for name in r.losses} for rank, r in reports.items()}
+    mine = _as_floats(reports)
     table = torch.zeros(rank_count, 4 + _MAX_LOSSES, dtype=torch.float64)
-    for rank, report in reports.items():
-        checksums = map(_checksum, (list(report.losses), sorted(report.groups), report.layers))
-        row = [data_time, *checksums, *mine[rank].values()][: table.shape[1]]
-        table[rank, : len(row)] = torch.tensor(row, dtype=table.dtype)
-    rows = all_reduce_host(table).tolist()
-    data_times, loss_names, groups, layers = list(zip(*rows))[:4]
-
-    for rank in range(rank_count):
-        if layers[rank] != layers[first := groups.index(groups[rank])]:
-            called = _gather({number: report.layers for number, report in reports.items()})
-            raise RuntimeError(_different_layers(first, rank, called, iteration))
-    names = next(iter(mine.values()))
-    if len(set(loss_names)) == 1 and len(names) <= _MAX_LOSSES:
-        losses = [dict(zip(names, row[4:])) for row in rows]
+    for rank, (losses, data_time, calls) in reports.items():
+        groups = sorted({ranks for _, ranks in calls if len(ranks) != 1})
+        names = [name for name, ranks in calls if len(ranks) != 1]
+        row = [data_time, *map(comm.checksum, (list(losses), groups, names)), *mine[rank].values()]
+        table[rank, : len(row)] = torch.tensor(row[: table.shape[1]], dtype=table.dtype)
+    rows = comm.all_reduce_host(table).tolist()
+    data_times, loss_names, group_sums, call_sums = list(zip(*rows))[:4]
+    for rank in range(rank_count):  # ranks of the same groups must have called the same layers
+        if call_sums[rank] != call_sums[first := group_sums.index(group_sums[rank])]:
+            called = _gather({n: [name for name, _ in r.calls] for n, r in reports.items()})
+            pairs = itertools.zip_longest(called[first], called[rank], fillvalue="no layer")
+            layers = next(pair for pair in pairs if pair[0] != pair[1])
+            places = (f"the forward of {name!r} at iteration {iteration}" for name in layers)
+            raise comm.error_for(list(map(comm.Whereabouts, (first, rank), places)))
+    own_names = next(iter(mine.values()))
+    if len(set(loss_names)) == 1 and len(own_names) <= _MAX_LOSSES:
+        by_rank = [dict(zip(own_names, row[4:])) for row in rows]
     else:
-        losses = _gather(mine)
-    for rank, own in enumerate(losses):
+        by_rank = _gather(mine)
+    for rank, own in enumerate(by_rank):
         if not math.isfinite(sum(own.values())):
             raise Diverged(
                 f"The loss is not finite at iteration {iteration} on rank {rank}: {own}. Lower "
                 "SOLVER.BASE_LR, or check the data."
             )
-    names = dict.fromkeys(itertools.chain(*losses), 0.0)
-    means = {name: fmean(own.get(name, 0.0) for own in losses) for name in names}
+    all_names = dict.fromkeys(itertools.chain(*by_rank))
+    means = {name: fmean(own.get(name, 0.0) for own in by_rank) for name in all_names}
     return {"data_time": max(data_times), **means, "total_loss": sum(means.values())}
 
 
+def _as_floats(reports: Mapping[int, StepReport]) -> dict[int, dict[str, float]]:
+    """With one read from each device, since a model may return a CPU scalar among GPU losses."""
+    by_device = defaultdict(list)
+    for loss in (loss for report in reports.values() for loss in report.losses.values()):
+        by_device[loss.device].append(loss.detach().reshape(()))
+    values = {device: iter(torch.stack(found).tolist()) for device, found in by_device.items()}
+    return {
+        rank: {name: next(values[loss.device]) for name, loss in report.losses.items()}
+        for rank, report in reports.items()
+    }
+
+
 def _gather(by_rank: Mapping[int, Any]) -> list[Any]:
-    return [value for part in all_gather_objects(list(by_rank.values())) for value in part]
-
-
-def _different_layers(a: int, b: int, called: Sequence[Sequence[str]], iteration: int) -> str:
-    pairs = itertools.zip_longest(called[a], called[b], fillvalue="none")
-    first, second = next(pair for pair in pairs if pair[0] != pair[1])
-    return (
-        f"At iteration {iteration}, rank {a} called the synced layer {first!r} where rank {b} "
-        f"called {second!r}, so unrelated statistics were pooled. All ranks of a group must call "
-        "its layers in the same order. Give a layer an empty batch where a rank has no data."
-    )
+    return [value for part in comm.all_gather_objects(list(by_rank.values())) for value in part]

@@ -1,13 +1,14 @@
 """Choosing the evaluator for a data set."""
 
 import os
+from typing import Any
 
 from detectron2.config import CfgNode, configurable
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.evaluation import DatasetEvaluator, DatasetEvaluators
 
 from ..core.errors import InputError
-from ..data.catalog import adopt, prepare_dataset
+from ..data.catalog import Datasets, adopt
 from ..data.text import file_names
 from .coco import CountOnceCOCOEvaluator
 from .panoptic import PanopticEvaluator
@@ -23,21 +24,29 @@ def _from_config(cfg: CfgNode, dataset_name: str) -> dict[str, object]:
     names = list(dict.fromkeys([*cfg.DATASETS.TEST, dataset_name]))
     folder = file_names(names)[names.index(dataset_name)]
     return {
-        "dataset_name": prepare_dataset(cfg, dataset_name).test,
+        "dataset_name": Datasets.of(cfg).register(dataset_name, "test"),
         "output_dir": os.path.join(cfg.OUTPUT_DIR, "inference", folder),
         "kpt_oks_sigmas": cfg.TEST.KEYPOINT_OKS_SIGMAS,
+        "max_dets_per_image": cfg.TEST.DETECTIONS_PER_IMAGE,
     }
 
 
 @configurable(from_config=_from_config)
 def build_evaluator(
-    dataset_name: str, *, output_dir: str | None = None, kpt_oks_sigmas: tuple[float, ...] = ()
+    dataset_name: str,
+    *,
+    output_dir: str | None = None,
+    kpt_oks_sigmas: tuple[float, ...] = (),
+    max_dets_per_image: int = 100,
 ) -> DatasetEvaluator:
     """The evaluator for the set's ``evaluator_type``, which counts each image once.
 
     Call it as ``build_evaluator(cfg, dataset_name)``, or with the name alone. A set without that
     metadata gets COCO's. A panoptic set also gets COCO's and the semantic one, if it has their
     ground truth.
+
+    Args:
+        max_dets_per_image: how many of an image's detections COCO's AP counts. -1 is all.
     """
     adopt(dataset_name)
     kind = evaluator_type(dataset_name)
@@ -45,7 +54,8 @@ def build_evaluator(
         return VOCEvaluator(dataset_name, output_dir=output_dir)
     if kind in _SEMANTIC:
         return SemanticEvaluator(dataset_name)
-    options = {"output_dir": output_dir, "kpt_oks_sigmas": kpt_oks_sigmas}
+    options: dict[str, Any] = {"output_dir": output_dir, "kpt_oks_sigmas": kpt_oks_sigmas}
+    options["limit"] = max_dets_per_image
     if kind == "coco":
         return CountOnceCOCOEvaluator(dataset_name, **options)
     evaluators: list[DatasetEvaluator] = [PanopticEvaluator(dataset_name)]

@@ -1,5 +1,6 @@
 """detectron2's COCO evaluator, counting each image once."""
 
+import json
 import uuid
 from contextlib import redirect_stdout
 from io import StringIO
@@ -7,50 +8,72 @@ from typing import Any
 
 import numpy as np
 from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data.datasets.coco import convert_to_coco_dict
 from detectron2.evaluation import COCOEvaluator
+from detectron2.utils.file_io import PathManager
 
 from ..compat import get_logger
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.comm.gather import gather_on_main
+from ..data.catalog import spec_of
 from ..data.coco.reader import temporary_json
-from ..data.holdout import source_of
-from ..data.spec import COCOEntry
+from ..data.spec import without_part
 from .run import class_table, without_padding
 
 logger = get_logger(__name__)
 
 
+_COCO_LIMIT, _NO_LIMIT = 100, 1 << 20
+
+
+def _ground_truth(name: str) -> dict[str, Any]:
+    """The entire set's labels as they are now, and never from a file that an earlier run left."""
+    spec, file = spec_of(name), str(MetadataCatalog.get(name).get("json_file", ""))
+    if spec is not None and spec.format == "coco":
+        dataset = spec.ground_truth()
+    elif file and not file.endswith(f"{name}_coco_format.json"):  # the name of detectron2's cache
+        with PathManager.open(file, "rb") as opened:
+            dataset = json.load(opened)
+    else:
+        dataset = convert_to_coco_dict(name)
+    # pycocotools needs fields that tools leave out, and takes a match with id 0 for none.
+    objects, images = dataset.get("annotations", []), {i["id"]: i for i in dataset["images"]}
+    has_masks = any(obj.get("segmentation") for obj in objects)
+    for number, obj in enumerate(objects, 1):
+        obj.update(id=number, iscrowd=obj.get("iscrowd") or 0)
+        if obj.get("area") is None:
+            obj["area"] = obj["bbox"][2] * obj["bbox"][3]
+        if has_masks and not obj.get("segmentation") and (image := images.get(obj["image_id"])):
+            size = [image["height"], image["width"]]
+            obj["segmentation"] = {"size": size, "counts": [size[0] * size[1]]}
+    return {"info": {}, **dataset}
+
+
 class CountOnceCOCOEvaluator(COCOEvaluator):
-    """detectron2's COCO evaluator. Repeated images count once, and missing ones are an error."""
+    """detectron2's COCO evaluator. Repeated images count once, and missing ones are an error.
+
+    Args:
+        limit: the most detections of an image that count, or -1. Any other than COCO's 100 is
+            given in the results as "max_detections".
+    """
 
     _predictions: list[dict[str, Any]]
 
-    def __init__(self, dataset_name: str, **options: Any) -> None:
+    def __init__(self, dataset_name: str, *, limit: int = _COCO_LIMIT, **options: Any) -> None:
         self._ids = [record["image_id"] for record in DatasetCatalog.get(dataset_name)]
-        source = source_of(dataset_name)
-        self._is_part, entry = source != dataset_name, DatasetCatalog.data[source]
-        if not isinstance(entry, COCOEntry):
-            super().__init__(source, distributed=False, **options)
-            self._complete_ground_truth()
-            return
+        whole, self._limit = without_part(dataset_name), limit
+        self._is_part = whole != dataset_name
+        # A model with a lower limit scores the same under COCO's, which has the fast evaluation.
+        options["max_dets_per_image"] = _NO_LIMIT if limit < 0 else max(limit, _COCO_LIMIT)
         # The base class takes its ground truth only from the json_file of a name's metadata.
-        scratch = MetadataCatalog.get(uuid.uuid4().hex).set(**entry.file.metadata)
+        truth, scratch = _ground_truth(whole), MetadataCatalog.get(uuid.uuid4().hex)
+        metadata = MetadataCatalog.get(whole).as_dict()
+        scratch.set(**{key: metadata[key] for key in metadata.keys() - {"name", "json_file"}})
         try:
-            with temporary_json(entry.file.text, "truth.json") as scratch.json_file:
+            with temporary_json(truth, "truth.json") as scratch.json_file:
                 super().__init__(scratch.name, distributed=False, **options)
         finally:
             MetadataCatalog.remove(scratch.name)
-
-    def _complete_ground_truth(self) -> None:
-        """pycocotools needs fields that tools leave out, and takes a match with id 0 for none."""
-        dataset = self._coco_api.dataset
-        dataset.setdefault("info", {})
-        for number, obj in enumerate(dataset.get("annotations", []), 1):
-            obj.update(id=number, iscrowd=obj.get("iscrowd") or 0)
-            if obj.get("area") is None:
-                obj["area"] = obj["bbox"][2] * obj["bbox"][3]
-        with redirect_stdout(StringIO()):
-            self._coco_api.createIndex()
 
     def process(self, inputs: list[Any], outputs: list[Any]) -> None:
         super().process(*without_padding(inputs, outputs))
@@ -75,6 +98,8 @@ class CountOnceCOCOEvaluator(COCOEvaluator):
     ) -> dict[str, float]:
         """Also each class's AP, in a table that keeps names such as "007" and "a|b" as text."""
         results = super()._derive_coco_results(coco_eval, iou_type)
+        if self._limit != _COCO_LIMIT and iou_type != "keypoints":  # keypoints always count 20
+            results["max_detections"] = self._limit
         if coco_eval is None or len(class_names or ()) < 2:
             return results
         assert class_names is not None

@@ -114,7 +114,8 @@ def _match(
         true_area[real] += pixels
         area[found] += pixels
     missed = {key for key, segment in segments.items() if not segment.get("iscrowd")}
-    crowds = segments.keys() - missed
+    # As in panopticapi, only the last crowd segment of a class excuses a detection.
+    crowds = {s["category_id"]: key for key, s in segments.items() if key not in missed}
     unmatched = categories.keys() & area.keys()
     tally: Tally = defaultdict(lambda: [0, 0, 0.0])
     for (real, found), pixels in shared.items():
@@ -128,10 +129,7 @@ def _match(
     for real in missed:
         tally[segments[real]["category_id"]][_ERRORS] += 1
     for found in unmatched:  # one that lies mostly on void or on a crowd of its class is no error
-        excused = [
-            _VOID,
-            *(key for key in crowds if segments[key]["category_id"] == categories[found]),
-        ]
+        excused = {_VOID, crowds.get(categories[found], _VOID)}
         if sum(shared[real, found] for real in excused) <= area[found] / 2:
             tally[categories[found]][_ERRORS] += 1
     return dict(tally)

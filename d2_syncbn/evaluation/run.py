@@ -1,7 +1,8 @@
 """Running a model over a test set, and the pieces that our evaluators share."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from detectron2.evaluation import (
@@ -19,11 +20,23 @@ from ..data.test_loader import PADDING_KEY, pad_evenly
 from ..data.text import brief
 
 
+@contextmanager
+def keeping_modes(model: Any) -> Iterator[None]:
+    """detectron2 ends an evaluation with ``model.train()``, which undoes a layer's ``eval()``."""
+    modes = [(m, m.training) for m in model.modules()] if isinstance(model, nn.Module) else []
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
 def run_evaluation(model: Any, loader: Any, evaluator: Any) -> dict[str, Any]:
     """Every rank must call this. Under FSDP all run equally many forwards."""
     if isinstance(model, nn.Module) and is_sharded(model):
         loader = pad_evenly(loader)
-    results = inference_on_dataset(model, loader, SkipPadding(evaluator))
+    with keeping_modes(model):
+        results = inference_on_dataset(model, loader, SkipPadding(evaluator))
     if get_rank() == 0:
         print_csv_format(results)
     return results

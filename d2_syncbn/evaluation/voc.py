@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from detectron2.data import MetadataCatalog
+from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils.file_io import PathManager
 
@@ -13,7 +13,8 @@ from ..compat import get_logger
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.comm.gather import gather_on_main
 from ..core.errors import InputError
-from ..data.catalog import voc_ground_truth
+from ..data.catalog import adopt, voc_spec_of
+from ..data.spec import without_part
 from ..data.text import file_names
 from .run import class_table, without_padding
 from .voc_metric import Boxes, average_precisions
@@ -46,13 +47,17 @@ class VOCEvaluator(DatasetEvaluator):
         self._thresholds = [round(float(threshold), 10) for threshold in iou_thresholds]
         if not self._thresholds or not all(0 <= t < 1 for t in self._thresholds):
             raise InputError(f"iou_thresholds is {self._thresholds}. Pass values such as [0.5].")
-        dicts = voc_ground_truth(dataset_name)
+        adopt(dataset_name)
+        truth = voc_spec_of(dataset_name).ground_truth()
         self._name, self._output_dir = dataset_name, output_dir
         self._metadata = MetadataCatalog.get(dataset_name)
-        self._ids = [record["image_id"] for record in dicts]
-        objects = [obj for record in dicts for obj in record["annotations"]]
+        self._ids = list(truth)
+        if dataset_name != without_part(dataset_name):
+            held_out = {str(record["image_id"]) for record in DatasetCatalog.get(dataset_name)}
+            self._ids = [image_id for image_id in truth if image_id in held_out]
+        objects = [obj for image_id in self._ids for obj in truth[image_id]]
         self._truth = Boxes(
-            np.repeat(np.arange(len(dicts)), [len(record["annotations"]) for record in dicts]),
+            np.repeat(np.arange(len(self._ids)), [len(truth[image_id]) for image_id in self._ids]),
             np.array([obj["category_id"] for obj in objects], np.int64),
             np.array([obj["bbox"] for obj in objects], np.float64).reshape(-1, 4),
         )

@@ -58,7 +58,7 @@ class FailureBoard:
     def post(self, failure: Failure) -> Failure:
         """Offer this rank's failure, and return the job's first one."""
         self._closed.set()
-        # A death goes before the errors that it causes, and an error before its echoes.
+        # Wait briefly, so that the root cause is reported before the errors that follow from it.
         time.sleep(POLL_SECONDS * (2 if failure.evidence == Evidence.ECHO else 1))
         try:
             return self._offer(failure)

@@ -63,6 +63,8 @@ class Failure:
             return cls(rank, f"Error on rank {rank}: {cause}", cause=cause, evidence=evidence)
         status = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
         cause = f"{type(error).__name__}: {' '.join(message_of(error).split())}"
+        if hook := vars(error).get("d2_syncbn_hook"):
+            cause += f" (in the hook {hook})"
         trace = "".join(traceback.format_exception(error))
         return cls(rank, f"Rank {rank} failed first, with {cause}", trace, cause, status, evidence)
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -31,6 +32,7 @@ def launch(
     timeout: timedelta = DEFAULT_TIMEOUT,
     *,
     device: str | None = None,
+    num_ranks: int | None = None,
 ) -> None:
     """Run ``main_func(*args)`` on every rank, as detectron2's ``launch`` does.
 
@@ -39,28 +41,46 @@ def launch(
     raised ends with the first cause. SIGTERM, SIGUSR1 and a first Ctrl-C reach them as SIGTERM.
 
     Args:
-        num_gpus_per_machine: the number of ranks on each machine, also on the CPU.
+        num_gpus_per_machine: the number of GPUs on each machine, or on the CPU of ranks.
         dist_url: where the ranks meet, such as ``tcp://host:port``. One machine needs none.
         timeout: how long a rank waits in a collective before the job fails.
         device: "cuda" for NCCL or "cpu" for gloo. The default is "cuda" if there is a GPU.
+        num_ranks: the number of ranks on each machine, which share its GPUs over gloo if they are
+            more. A rank's local rank is the number of its GPU. The default is one a GPU.
     """
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    task = Task(main_func, tuple(args), torch.device(device).type, timeout)
-    start(task, num_gpus_per_machine, num_machines, machine_rank, dist_url, "spawn")
+    task = Task(main_func, tuple(args), device, timeout)
+    start(task, num_gpus_per_machine, num_machines, machine_rank, dist_url, "spawn", num_ranks)
 
 
 def start(
-    task: Task, ranks: int, machines: int, machine: int, url: str | None, start_method: str
+    task: Task,
+    gpus: int,
+    machines: int,
+    machine: int,
+    url: str | None,
+    start_method: str,
+    ranks: int | None = None,
+    *,
+    alone: bool = False,
 ) -> None:
-    """Run ``task`` as `launch` describes, with ``ranks`` ranks on each of ``machines`` machines."""
-    place = external_place(url)
+    """Run ``task`` as `launch` describes.
+
+    Args:
+        alone: start a job on this machine, whatever the variables of torchrun or SLURM say.
+    """
+    device = torch.device(task.device)
+    task = replace(task, device=device.type, gpus=0 if ranks is None else gpus)
+    ranks, place = gpus if ranks is None else ranks, None if alone else external_place(url)
     if place is None:
-        check_starting(ranks, machines)
+        if not alone:
+            check_starting(ranks, machines)
     elif ranks > 1 and machines <= place.world_size and is_one_slurm_task_per_machine(place):
         machines, machine, url, place = place.world_size, place.rank, place.url, None
     else:
         check_joining(place, ranks, machines)
-    if problems := launch_problems(task.device, 1 if place else ranks, machines, machine):
+    needed = 1 if place and not task.gpus else gpus
+    if problems := launch_problems(device, needed, ranks, machines, machine):
         raise InputError("\n".join(problems))
     if place is not None:
         run_external(task, place)
@@ -79,16 +99,26 @@ def start(
             Supervisor(task, places, start_method).run()
 
 
-def launch_problems(device: str, ranks: int, machines: int, machine: int) -> list[str]:
+def launch_problems(
+    device: torch.device, gpus: int, ranks: int, machines: int, machine: int
+) -> list[str]:
     problems = []
-    if ranks < 1 or machines < 1:
-        problems.append(f"--num-gpus is {ranks} and --num-machines {machines}. Use 1 or more.")
+    if gpus < 1 or machines < 1:
+        problems.append(f"--num-gpus is {gpus} and --num-machines {machines}. Use 1 or more.")
     elif not 0 <= machine < machines:
         problems.append(f"--machine-rank is {machine}. Use one from 0 to {machines - 1}.")
-    if device == "cuda" and (gpus := torch.cuda.device_count()) < ranks:
+    if ranks < gpus:
+        problems.append(f"--num-ranks is {ranks}, which leaves some of {gpus} GPUs idle. Raise it.")
+    if device.type == "cuda" and device.index and ranks > 1:
         problems.append(
-            f"--num-gpus is {ranks}, and this machine has {gpus}. Use {gpus} or fewer."
-            if gpus
+            f"The device is {device}, where all {ranks} ranks would go. Set it to 'cuda', and "
+            "choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    if device.type == "cuda" and (found := torch.cuda.device_count()) < gpus:
+        problems.append(
+            f"--num-gpus is {gpus}, and this machine has {found}. To run {ranks} ranks on it, pass "
+            f"--num-gpus {found} --num-ranks {ranks}."
+            if found
             else "No GPU is available. Add `MODEL.DEVICE cpu` (for a .py config, "
             "`train.device=cpu`) to run on CPU ranks."
         )

@@ -1,7 +1,11 @@
 """Meeting the other ranks in the job's store, before there is a process group."""
 
+import json
 import time
+from collections import Counter
+from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
@@ -47,11 +51,21 @@ def agree_on_prefix(store: dist.Store, place: Place, timeout: timedelta) -> str:
     return prefix
 
 
-def claim_gpu(store: dist.Store, rank: int, uuid: str) -> None:
-    """Refuse a GPU that another rank has claimed, since NCCL cannot share one."""
-    owner = int(store.compare_set(f"gpu/{uuid}", "", str(rank)))
-    if owner != rank:
-        raise InputError(
-            f"Ranks {owner} and {rank} were both given GPU {uuid}. Start one rank for each GPU, "
-            "and check CUDA_VISIBLE_DEVICES. SOLVER.VIRTUAL_RANKS runs more ranks on fewer GPUs."
-        )
+def exchange(store: dist.Store, place: Place, value: Any) -> list[Any]:
+    """Every rank's JSON ``value``. Every rank must call this, once."""
+    store.set(f"device/{place.rank}", json.dumps(value))
+    return [json.loads(store.get(f"device/{rank}")) for rank in range(place.world_size)]
+
+
+def local_groups(claims: Sequence[Sequence[str]]) -> list[list[int]]:
+    """detectron2's local groups, from each rank's machine and device.
+
+    Scripts, and detectron2's DDP, take the local rank for the number of their GPU. So where ranks
+    share GPUs, a machine has several groups, each with one rank for each GPU.
+    """
+    groups: dict[tuple[str, int], list[int]] = {}
+    earlier = Counter[tuple[str, str]]()
+    for rank, (machine, device) in enumerate(claims):
+        groups.setdefault((machine, earlier[machine, device]), []).append(rank)
+        earlier[machine, device] += 1
+    return list(groups.values())

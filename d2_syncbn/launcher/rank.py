@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -24,11 +25,10 @@ import torch.distributed as dist
 from ..compat import forget_groups, set_local_group
 from ..core.comm.collectives import current_job, quiet_gloo
 from ..core.comm.groups import new_sync_group, ranks_by_machine
-from ..core.errors import InputError
 from .board import POLL_SECONDS, FailureBoard
 from .cluster import Place
 from .failure import STOP_SIGNALS, Evidence, Failure, handling, other_errors
-from .meeting import agree_on_prefix, claim_gpu, connect
+from .meeting import agree_on_prefix, connect, exchange, local_groups
 
 _PR_SET_PDEATHSIG = 1
 
@@ -39,6 +39,7 @@ class Task:
     args: tuple[Any, ...]
     device: str
     timeout: timedelta
+    gpus: int = 0  # that a machine's ranks share; 0 is all that it has
 
 
 def _die_with(parent: int) -> None:
@@ -168,26 +169,35 @@ def _run(
         board.close()
 
 
+def _take_device(task: Task, place: Place) -> str:
+    """Make this rank's GPU the current one, and return a name that only that device has."""
+    index = place.local_rank % (
+        task.gpus or (task.device == "cuda" and torch.cuda.device_count()) or place.world_size
+    )
+    if task.device != "cuda":
+        return f"{place.machine}/{index}"
+    torch.cuda.set_device(index)
+    visible = f"{socket.gethostname()}/{os.environ.get('CUDA_VISIBLE_DEVICES')}/{index}"
+    return str(getattr(torch.cuda.get_device_properties(index), "uuid", visible))
+
+
 def _join(task: Task, place: Place, store: dist.Store) -> None:
-    if task.device == "cuda":
-        gpus = torch.cuda.device_count()
-        if 1 < gpus <= place.local_rank:
-            raise InputError(f"This machine has {gpus} GPUs. Start at most {gpus} ranks on it.")
-        index = place.local_rank if gpus > 1 else 0  # SLURM can bind one GPU to each task
-        torch.cuda.set_device(index)
-        # Where an old torch gives no UUID, NCCL reports a shared GPU in its first collective.
-        if uuid := getattr(torch.cuda.get_device_properties(index), "uuid", None):
-            claim_gpu(store, place.rank, str(uuid))
-    with nullcontext() if task.device == "cuda" else quiet_gloo():
+    claims = exchange(store, place, [place.machine, _take_device(task, place)])
+    devices = len({device for _, device in claims})
+    is_nccl = task.device == "cuda" and devices == place.world_size  # it refuses to share a GPU
+    if task.device == "cuda" and not is_nccl and place.rank == 0:
+        print(f"{place.world_size} ranks share {devices} GPU(s), over gloo.", file=sys.stderr)
+    with nullcontext() if is_nccl else quiet_gloo():
         dist.init_process_group(
-            "nccl" if task.device == "cuda" else "gloo",
+            "nccl" if is_nccl else "gloo",
             store=dist.PrefixStore("world", store),
             rank=place.rank,
             world_size=place.world_size,
             timeout=task.timeout,
         )
     current_job().timeout = task.timeout
-    set_local_group(new_sync_group(ranks=ranks_by_machine(place.machine)))
+    current_job().machines = ranks_by_machine(place.machine)
+    set_local_group(new_sync_group(ranks=local_groups(claims)))
 
 
 def _free_groups() -> None:

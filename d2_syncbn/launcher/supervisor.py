@@ -43,7 +43,8 @@ class Supervisor:
                     self._collect(None)
                 # The first report is not always the first cause, and other machines need time.
                 one_machine = len(self._places) == self._places[0].world_size
-                deadline = time.monotonic() + POLL_SECONDS * (1 if one_machine else 6)
+                is_quick = one_machine and not any(map(self._is_timeout, self._failures))
+                deadline = time.monotonic() + POLL_SECONDS * (1 if is_quick else 6)
                 while self._failures and self._watched and time.monotonic() < deadline:
                     self._collect(deadline - time.monotonic())
         finally:
@@ -94,18 +95,29 @@ class Supervisor:
                 return replace(failure, evidence=Evidence.ERROR_THEN_DEATH)
         return Failure.of_exit(status, rank)
 
+    def _is_timeout(self, failure: Failure) -> bool:
+        """gloo's timeout has no class of its own, but it quotes the limit that we gave it."""
+        return f" {round(self._task.timeout.total_seconds() * 1000)}ms" in failure.cause
+
     def _raise_first(self) -> None:
         first = min(self._failures, key=lambda failure: (failure.evidence, failure.when))
         text = other_errors(first, self._failures) + first.text
         if first.status == REQUEUE_STATUS:
             raise Preempted(text)
-        seconds = self._task.timeout.total_seconds()
-        # gloo's timeout has no class of its own, but it quotes the limit that we gave it.
-        if f" {round(seconds * 1000)}ms" in first.cause:
-            silent = sorted(self._processes.keys() - self._heard_from)
+        silent = sorted(self._processes.keys() - self._heard_from)
+        if (
+            self._is_timeout(first)
+            and not silent
+            and len(self._places) == self._places[0].world_size
+        ):
+            text += (
+                "\nEvery rank was waiting, so they were in different collectives. Each must call "
+                "the same ones in the same order, also in hooks."
+            )
+        elif self._is_timeout(first):
             suspects = f"rank {some(silent)}" if silent else "a rank on another machine"
             text += (
                 f"\nNo answer came from {suspects}, which may be frozen. If it was only slow, "
-                f"raise the timeout of {seconds:g} s."
+                f"raise the timeout of {self._task.timeout.total_seconds():g} s."
             )
         raise RankError(text)

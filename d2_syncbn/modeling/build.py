@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 from ..compat import get_logger
 from ..config import editable_copy
 from ..core.batch_norm.convert import convert_layers
-from ..core.batch_norm.kinds import is_synced
+from ..core.batch_norm.kinds import is_synced, live_bn_layers
 from ..core.batch_norm.layer import SyncBatchNorm
 from .invariant.check import TWIN_KEYS, TWIN_NAMES, check_invariant_model
 from .invariant.parts import TWINS, RankInvariantRCNN, RankInvariantRPN
@@ -33,12 +33,14 @@ def register_parts() -> None:
             registry.register(cls)
 
 
-def inference_config(cfg: CfgNode) -> CfgNode:
-    """``cfg`` without the settings that tie it to a rank count and matter only in training."""
-    cfg = editable_copy(cfg)
-    cfg.MODEL.SYNC_BN.GROUP, cfg.MODEL.SYNC_BN.GROUP_SIZE = "World", 0
-    cfg.SOLVER.PARALLEL = "DDP"
-    return cfg
+def has_layers_to_update(model: nn.Module) -> bool:
+    """Whether PreciseBN has work to do on the model. It warns if not."""
+    if not (layers := live_bn_layers(model)):
+        logger.warning(
+            "PreciseBN is enabled, but the model has no BN layer in training mode, so it does "
+            "nothing. Set the NORM keys to 'SyncBN' or 'BN', or turn PreciseBN off."
+        )
+    return bool(layers)
 
 
 def build_model(cfg: CfgNode) -> nn.Module:

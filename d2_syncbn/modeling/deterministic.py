@@ -2,6 +2,8 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,15 +19,27 @@ from ..core.errors import InputError, some
 from .deterministic_roi_align import roi_align
 
 
-def use_deterministic_kernels() -> None:
-    """Set torch's switches for this process. Call this before the first CUDA operator runs."""
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """Set torch's switches for a while. Enter this before the first CUDA operator runs."""
     # The workspace's size affects which algorithm cuBLAS picks, so an inherited value is replaced.
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.deterministic = True
-    torch.backends.cudnn.benchmark = False
-    # Filling every new tensor costs a launch, and only helps code that reads before it writes.
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    with ExitStack() as stack:
+        stack.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        torch.use_deterministic_algorithms(True)
+        for owner, name, value in (
+            (torch.backends.cudnn, "deterministic", True),
+            (torch.backends.cudnn, "benchmark", False),
+            # Filling each new tensor costs a launch, and only helps code that reads it unwritten.
+            (torch.utils.deterministic, "fill_uninitialized_memory", False),
+        ):
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
 
 
 def make_deterministic(model: nn.Module) -> None:

@@ -1,19 +1,21 @@
 """Rewriting a trained model's weights and config so that stock detectron2 can load them."""
 
-from collections.abc import Collection
+import re
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode, get_cfg
+from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog
 from detectron2.modeling.roi_heads import Res5ROIHeads
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor, nn
 
 from ..core.batch_norm.kinds import has_base
 from ..core.errors import InputError
-from ..extensions import add_extension_keys
+from ..extensions import extended_defaults, extensions_of
 from .invariant.parts import TWINS
 
+_BUILT_IN = re.compile(r"(coco|keypoints_coco|lvis|cityscapes|voc|ade20k)_[\w.]+")
 _SYNCED = ("SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
 _STOCK_CLASSES = {
     cls.__name__: Res5ROIHeads if issubclass(base, Res5ROIHeads) else base
@@ -89,17 +91,15 @@ def _plain_norm(model: nn.Module, is_dense_head: bool) -> str:
     return "FrozenBN" if is_dense_head and not has_levels else "BN"
 
 
-def stock_yaml_config(
-    cfg: CfgNode, model: nn.Module, mask_width: int | None, builtin_sets: Collection[str]
-) -> dict[str, Any]:
+def stock_yaml_config(cfg: CfgNode, model: nn.Module, mask_width: int | None) -> dict[str, Any]:
     """The settings of ``cfg`` that differ from detectron2's defaults, less our additions."""
-    defaults = get_cfg()
-    add_extension_keys(defaults)
+    defaults = extended_defaults(extensions_of(cfg))
     cfg = cfg.clone()
     cfg.defrost()
     cfg.OUTPUT_DIR, cfg.DATALOADER.SAMPLER_TRAIN = defaults.OUTPUT_DIR, "TrainingSampler"
     for use in ("TRAIN", "TEST"):
-        cfg.DATASETS[use] = tuple(name for name in cfg.DATASETS[use] if name in builtin_sets)
+        names = (name for name in cfg.DATASETS[use] if name in DatasetCatalog)
+        cfg.DATASETS[use] = tuple(name for name in names if _BUILT_IN.fullmatch(name))
     if mask_width is not None:
         cfg.MODEL.ROI_MASK_HEAD.update(NUM_CONV=1, CONV_DIM=mask_width, NORM="")
 

@@ -1,6 +1,5 @@
 """The registry behind MODEL.SYNC_BN.GROUP, which says which ranks pool their statistics."""
 
-import socket
 from collections import Counter
 
 import torch.distributed as dist
@@ -8,13 +7,13 @@ from detectron2.config import CfgNode, configurable
 from detectron2.utils.registry import Registry
 from torch.distributed import ProcessGroup
 
-from ..compat import get_local_group, get_logger
+from ..compat import get_logger, machines
 from ..config import editable_copy, look_up
 from ..core.comm.collectives import all_gather_objects, get_world_size
 from ..core.comm.context import current
-from ..core.comm.groups import check_group_size, new_sync_group, ranks_by_machine
+from ..core.comm.groups import check_group_size, new_sync_group
 from ..core.errors import InputError
-from ..core.virtual.scheduler import call_on_virtual_ranks
+from ..core.virtual.scheduler import build_on_ranks
 
 logger = get_logger(__name__)
 
@@ -23,14 +22,6 @@ SYNC_GROUP_REGISTRY.__doc__ = """
 Groups for MODEL.SYNC_BN.GROUP. An entry is called as ``entry(cfg)`` on every rank, and returns
 that rank's process group, usually from `new_sync_group`.
 """
-
-
-def _machines() -> list[list[int]]:
-    """The ranks of each machine, from the launcher's local group or else by host name."""
-    local = get_local_group()
-    return ranks_by_machine(
-        socket.gethostname() if local is None else tuple(dist.get_process_group_ranks(local))
-    )
 
 
 @SYNC_GROUP_REGISTRY.register()
@@ -47,7 +38,7 @@ def Node(cfg: CfgNode | None = None) -> ProcessGroup | None:
             "'Node' groups depend on the machines, and a run on virtual ranks must not. Use "
             "'Contiguous' groups, with the size of the recipe's machines."
         )
-    return new_sync_group(ranks=_machines())
+    return new_sync_group(ranks=machines())
 
 
 def _group_size(cfg: CfgNode) -> dict[str, int]:
@@ -73,8 +64,10 @@ def build_sync_group(cfg: CfgNode) -> ProcessGroup | None:
             "to 'Contiguous' to use it."
         )
     entry = look_up(SYNC_GROUP_REGISTRY, options.GROUP, "MODEL.SYNC_BN.GROUP")
+    if current.rank is not None:
+        return None if entry is World else entry(cfg)
     if cfg.SOLVER.VIRTUAL_RANKS and entry is not World:
-        return call_on_virtual_ranks(cfg.SOLVER.VIRTUAL_RANKS, lambda: entry(cfg))
+        return build_on_ranks(cfg.SOLVER.VIRTUAL_RANKS, lambda: entry(cfg), lambda _: False)[0]
     group = entry(cfg)
     if get_world_size() > 1:
         _warn_if_uneven(group)
@@ -82,7 +75,7 @@ def build_sync_group(cfg: CfgNode) -> ProcessGroup | None:
 
 
 def _warn_if_uneven(group: ProcessGroup | None) -> None:
-    machine_of = {rank: n for n, ranks in enumerate(_machines()) for rank in ranks}
+    machine_of = {rank: n for n, ranks in enumerate(machines()) for rank in ranks}
     mine = tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
     for ranks in sorted(set(all_gather_objects(mine))):
         shares = list(Counter(machine_of[rank] for rank in ranks).values())

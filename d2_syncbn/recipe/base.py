@@ -1,95 +1,283 @@
-"""The options that YAML configs and LazyConfigs share, and reading either kind by key."""
+"""`Recipe`: a run's settings, and how to build its parts."""
 
-import copy
+import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
 
-from detectron2.config import CfgNode
-from omegaconf import OmegaConf
+import torch
+from detectron2.data import MetadataCatalog
+from detectron2.engine import HookBase
+from torch import nn
 
-from ..config import editable_copy
+from ..compat import fix_openmp_thread_count, machines
+from ..core.batch_norm.paths import pinned
+from ..core.comm.collectives import failing_together, get_rank
+from ..core.errors import Check, InputError, describe, problems_of
+from ..data.catalog import Datasets
+from ..data.checks import DataCheck, Needs
+from ..data.spec import PARTS
+from ..modeling.deterministic import deterministic_kernels, make_deterministic
+from .settings import Settings, check_writable
+
+Mapper = Callable[[dict[str, Any]], Any]
+
+_LIBRARIES = ("d2_syncbn", "detectron2", "fvcore", "torch", "omegaconf", "yacs", "contextlib")
 
 
-def _option(yaml_key: str | None, lazy_field: str, default: Any) -> Any:
-    return field(default=default, metadata={"yaml": yaml_key, "lazy": f"train.{lazy_field}"})
+class Recipe(ABC):
+    """A config of either kind. Its methods never change the config, and return new recipes."""
 
+    _kind: ClassVar[str]
+    _keys: ClassVar[dict[str, str]]  # of what is not in `Settings`
 
-@dataclass(frozen=True)
-class Settings:
-    """What the trainer reads from a config. Each field names its YAML key and its lazy field."""
-
-    is_lazy: bool
-    output_dir: str = _option("OUTPUT_DIR", "output_dir", "./output")
-    weights: str = _option("MODEL.WEIGHTS", "init_checkpoint", "")
-    device: str = _option("MODEL.DEVICE", "device", "cuda")
-    seed: int = _option("SEED", "seed", -1)
-    max_iter: int = _option("SOLVER.MAX_ITER", "max_iter", 0)
-    log_period: int = _option(None, "log_period", 20)
-    eval_period: int = _option("TEST.EVAL_PERIOD", "eval_period", 0)
-    best_metric: str = _option("TEST.BEST_METRIC", "best_metric", "")
-    checkpoint_period: int = _option("SOLVER.CHECKPOINT_PERIOD", "checkpointer.period", 5000)
-    checkpoint_prefix: str = _option(None, "checkpointer.file_prefix", "model")
-    max_checkpoints: int = _option("SOLVER.MAX_CHECKPOINTS", "checkpointer.max_to_keep", 0)
-    parallel: str = _option("SOLVER.PARALLEL", "parallel", "DDP")
-    ddp: Mapping[str, Any] | None = _option(None, "ddp", None)
-    amp: bool = _option("SOLVER.AMP.ENABLED", "amp.enabled", False)
-    amp_dtype: str = _option("SOLVER.AMP.DTYPE", "amp.dtype", "auto")
-    sync_bn: bool = _option("MODEL.SYNC_BN.ENABLED", "sync_bn", True)
-    sync_bn_debug: bool = _option("MODEL.SYNC_BN.DEBUG", "sync_bn_debug", False)
-    rank_invariant: bool = _option("SOLVER.RANK_INVARIANT", "rank_invariant", False)
-    virtual_ranks: int = _option("SOLVER.VIRTUAL_RANKS", "virtual_ranks", 0)
-    recompute: bool = _option("SOLVER.RECOMPUTE", "recompute", False)
-    deterministic: bool = _option("SOLVER.DETERMINISTIC", "deterministic", False)
-    cudnn_benchmark: bool = _option("CUDNN_BENCHMARK", "cudnn_benchmark", False)
-
-    @classmethod
-    def of(cls, cfg: Any) -> "Settings":
-        defaults = cls(is_lazy=not isinstance(cfg, CfgNode))
-        keys = {option.name: defaults.key(option.name) for option in fields(cls)[1:]}
-        values = {name: get_value(cfg, key) for name, key in keys.items() if key}
-        return cls(defaults.is_lazy, **{k: v for k, v in values.items() if v is not None})
+    def __init__(self, cfg: Any) -> None:
+        self.cfg = cfg
+        self.settings = Settings(
+            **{name: value for name, (_, value) in self._found(_NAMES).items()}
+        )
 
     def key(self, name: str) -> str:
-        """The config key behind the field ``name``, for messages."""
-        return self.__dataclass_fields__[name].metadata["lazy" if self.is_lazy else "yaml"]
+        """The config key behind a field of `Settings` or an entry of ``_keys``, or ""."""
+        if name in _NAMES:
+            return Settings.__dataclass_fields__[name].metadata[self._kind] or ""
+        return self._keys.get(name, "")
+
+    def _found(self, names: Iterable[str]) -> dict[str, tuple[str, Any]]:
+        keys = {name: key for name in names if (key := self.key(name))}
+        return {
+            name: (key, value) for name, key in keys.items() if (value := self.get(key)) is not None
+        }
+
+    def changed(self, **values: Any) -> "Recipe":
+        """A recipe with other values for the names that `key` takes."""
+        return self.with_values({self.key(name): value for name, value in values.items()})
+
+    def as_text(self) -> dict[str, str]:
+        """Every value by its dotted key, spelled so that equal configs give equal text."""
+
+        def walk(value: Any, key: str) -> dict[str, str]:
+            if isinstance(value, list | tuple) and any(isinstance(v, Mapping) for v in value):
+                value = dict(enumerate(value))
+            if isinstance(value, Mapping):
+                return {k: v for n, x in value.items() for k, v in walk(x, f"{key}.{n}").items()}
+            if key.endswith("._target_"):  # a dump names it by path, and a loaded file by object
+                return {key[1:]: str(getattr(value, "__name__", value)).rpartition(".")[2]}
+            text = re.sub(r" at 0x\w+", "", repr(value))
+            return {key[1:]: text.replace(",)", ")").replace("(", "[").replace(")", "]")}
+
+        return walk(self._as_dict(), "")
+
+    def check(
+        self, *, training: bool, more: Iterable[Check] = (), overridden: Collection[str] = ()
+    ) -> dict[str, str]:
+        """Raise one error that lists every problem, and register the data sets.
+
+        Every rank must call this, and the first of each machine does the work.
+
+        Args:
+            overridden: the ``build_*`` methods that a trainer has its own versions of.
+
+        Returns:
+            On rank 0, the digests of `DataCheck`.
+        """
+        datasets, ranks = self.datasets(), machines()
+        data = DataCheck(datasets, self.needs(), ("train", "test") if training else ("test",))
+        has_own_data = "build_train_loader" in overridden
+        with failing_together():
+            if any(first == get_rank() for first, *_ in ranks):
+                checks = [partial(check_writable, self.settings.output_dir, self.key("output_dir"))]
+                checks += self.settings.checks(self.key) if training else []  # type: ignore[arg-type]
+                of_data = [data.only_hash] if has_own_data else data.checks()
+                own = self._checks(training, overridden)
+                if problems := problems_of([*checks, *of_data, *own, *more]):
+                    lines = "\n".join(problems).replace("\n", "\n  ")
+                    raise InputError(f"The run cannot start:\n  {lines}")
+        data.share(ranks)
+        with failing_together():
+            for use in ("train", "test") if training else ("test",):
+                for name in datasets.names(use):
+                    if not has_own_data or name.endswith(PARTS[use]):
+                        datasets.register(name, use)
+        return data.digests
+
+    def needs(self) -> Needs:
+        """What the model asks of its data."""
+        names = (
+            "classes",
+            "masks",
+            "mask_format",
+            "crop",
+            "keypoints",
+            "keypoint_count",
+            "detections",
+        )
+        needs = {name: found for name, found in self._found(names).items() if found[1] is not False}
+        key = self.key("keypoint_sigmas")
+        return {**needs, "keypoint_sigmas": (key, self.get(key) or ())}
+
+    def class_names(self, use: str, kind: str = "thing") -> list[str] | None:
+        """Those of the first set for "train" or "test", once that is registered."""
+        names = self.datasets().names(use)
+        classes = MetadataCatalog.get(names[0]).get(f"{kind}_classes") if names else None
+        return None if classes is None else list(classes)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Set torch's process-wide switches as the config asks, and put them back afterwards."""
+        settings, cudnn = self.settings, torch.backends.cudnn
+        fix_openmp_thread_count()
+        with ExitStack() as stack:
+            stack.enter_context(pinned(settings.kernels))
+            stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            cudnn.benchmark |= settings.cudnn_benchmark
+            if settings.float32_precision and settings.device.startswith("cuda"):
+                stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+                stack.callback(
+                    torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()
+                )
+                torch.set_float32_matmul_precision(settings.float32_precision)
+                cudnn.allow_tf32 = settings.float32_precision != "highest"
+            if settings.deterministic:
+                stack.enter_context(deterministic_kernels())
+            if settings.virtual_ranks:
+                stack.enter_context(self.repeatable_threads())
+            yield
+
+    @contextmanager
+    def repeatable_threads(self) -> Iterator[None]:
+        """On the CPU a convolution's bits depend on the threads, and those on the processes."""
+        before = torch.get_num_threads()
+        if self.settings.device == "cpu" and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+    @contextmanager
+    def building(self, part: str) -> Iterator[None]:
+        """Turn an error of detectron2's or torch's in building ``part`` into one line.
+
+        Those libraries check a config with asserts and dict look-ups. An error that passed through
+        the user's own code keeps its traceback.
+        """
+        try:
+            yield
+        except (InputError, torch.distributed.DistError, torch.cuda.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            if "Unknown training sampler" in str(error):
+                raise InputError(
+                    f"detectron2's loader does not know our samplers ({error}). Return d2_syncbn's "
+                    "build_train_loader(cfg, mapper=...) in place of build_detection_train_loader."
+                ) from error
+            modules = (
+                f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)
+            )
+            if any(name.partition(".")[0] not in _LIBRARIES for name in modules):
+                raise
+            source = traceback.extract_tb(error.__traceback__)[-1].line or ""
+            cause = " ".join((describe(error) if str(error) else source).split())[:300].rstrip(".")
+            raise InputError(
+                f"Cannot build the {part} ({cause}). Check the config's {self.key(part)} keys."
+            ) from error
+
+    def complete_model(self, build: Callable[[Any], nn.Module] | None = None) -> nn.Module:
+        """The model with the layers and kernels that the config asks for.
+
+        Args:
+            build: a trainer's own ``build_model``.
+        """
+        with self.building("model"):
+            model = self.build_model() if build is None else self._convert(build(self.cfg))
+        if self.settings.deterministic:
+            make_deterministic(model)
+        return model
+
+    def _convert(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def test_with_augmentation(self, model: nn.Module, builders: Any = None) -> dict[str, Any]:
+        """The results of TEST.AUG, which only a YAML config has."""
+        return {}
+
+    def verify_results(self, results: Mapping[str, Any]) -> None:  # noqa: B027
+        """Compare with TEST.EXPECTED_RESULTS, which only a YAML config has."""
+
+    @abstractmethod
+    def get(self, key: str) -> Any:
+        """The value at a dotted key, or None if the config lacks it."""
+
+    @abstractmethod
+    def with_values(self, values: Mapping[str, Any]) -> "Recipe":
+        """A recipe with other values at dotted keys."""
+
+    @abstractmethod
+    def _as_dict(self) -> Any: ...
+
+    @abstractmethod
+    def save(self, path: str) -> None: ...
+
+    @abstractmethod
+    def datasets(self) -> Datasets: ...
+
+    @abstractmethod
+    def for_training(self) -> "Recipe":
+        """The complete recipe for this job's ranks. Divided sets have their parts' names in it."""
+
+    @abstractmethod
+    def for_inference(self) -> "Recipe":
+        """As `for_training`, without the settings that tie the recipe to a number of ranks."""
+
+    @abstractmethod
+    def _checks(self, training: bool, overridden: Collection[str]) -> list[Check]:
+        """The checks that only this kind of config needs."""
+
+    @abstractmethod
+    def build_model(self) -> nn.Module: ...
+
+    @abstractmethod
+    def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer: ...
+
+    @abstractmethod
+    def build_lr_scheduler(self, optimizer: torch.optim.Optimizer) -> Any: ...
+
+    @abstractmethod
+    def build_train_loader(self) -> Any: ...
+
+    @abstractmethod
+    def build_precise_bn_hook(self, model: nn.Module) -> HookBase | None: ...
+
+    @abstractmethod
+    def test(self, model: nn.Module, evaluators: Any = None, builders: Any = None) -> Any:
+        """Evaluate. ``builders`` is a trainer, for its test loaders and evaluators."""
+
+    @abstractmethod
+    def test_mapper(self) -> Mapper:
+        """Turns ``{"file_name": ...}`` into the model's input, as the evaluation does."""
+
+    @abstractmethod
+    def labelled_test_sets(self) -> tuple[dict[str, Any], Mapper]:
+        """Each test set's records, and a mapper that gives them their labels at the test size."""
+
+    @abstractmethod
+    def calibration_data(self) -> tuple[Any, Mapper, bool, int]:
+        """All the training set's records, its mapper, whether batches are grouped by aspect
+        ratio, and the number of batches that the config gives PreciseBN, where -1 is all.
+        """
+
+    @abstractmethod
+    def export(
+        self, model: nn.Module, mask_width: int | None, path: Path, weights: str
+    ) -> nn.Module:
+        """Write the config for stock detectron2, and return the model that it builds from that."""
 
 
-def get_value(cfg: Any, key: str) -> Any:
-    """The value at a dotted key, or None if the config lacks it."""
-    if not isinstance(cfg, CfgNode):
-        return OmegaConf.select(cfg, key)
-    for name in key.split("."):
-        cfg = cfg.get(name) if cfg is not None else None
-    return cfg
-
-
-def with_value(cfg: Any, key: str, value: Any) -> Any:
-    """A copy of ``cfg`` with another value at a dotted key."""
-    if not isinstance(cfg, CfgNode):
-        cfg = copy.deepcopy(cfg)
-        OmegaConf.update(cfg, key, value, merge=False, force_add=True)
-        return cfg
-    changed = editable_copy(cfg)
-    parent, _, leaf = key.rpartition(".")
-    (get_value(changed, parent) if parent else changed)[leaf] = value
-    if cfg.is_frozen():
-        changed.freeze()
-    return changed
-
-
-def as_text(cfg: Any) -> dict[str, str]:
-    """Every value by its dotted key, spelled so that equal configs give equal text."""
-
-    def walk(value: Any, key: str) -> dict[str, str]:
-        if isinstance(value, list | tuple) and any(isinstance(v, Mapping) for v in value):
-            value = dict(enumerate(value))
-        if isinstance(value, Mapping):
-            return {k: v for n, item in value.items() for k, v in walk(item, f"{key}.{n}").items()}
-        if key.endswith("._target_"):  # a dump names it by path, and a loaded file by object
-            return {key[1:]: str(getattr(value, "__name__", value)).rpartition(".")[2]}
-        text = re.sub(r" at 0x\w+", "", repr(value))
-        return {key[1:]: text.replace(",)", ")").replace("(", "[").replace(")", "]")}
-
-    return walk(cfg if isinstance(cfg, CfgNode) else OmegaConf.to_container(cfg), "")
+_NAMES = [option.name for option in fields(Settings)]

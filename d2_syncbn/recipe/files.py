@@ -1,9 +1,11 @@
 """Reading a YAML or LazyConfig file and applying its overrides."""
 
-import copy
 import difflib
 import inspect
-import os
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
 import yaml
@@ -11,14 +13,17 @@ from detectron2.config import CfgNode, LazyConfig, get_cfg
 from detectron2.utils.file_io import PathManager
 from omegaconf import DictConfig, OmegaConf
 
-from ..config import add_syncbn_config, editable_copy
+from ..config import editable_copy
 from ..core.errors import InputError
-from ..data.lazy_config import bind_datasets
-from ..extensions import add_extension_keys, where_raised
+from ..extensions import extended_defaults, import_extensions, where_raised
+from . import Recipe, recipe_of
 
 MAX_YAML_BYTES = 4 << 20
 
-_LAZY_CONFIGS: dict[tuple[str, bytes], DictConfig] = {}
+_PACKAGE = Path(__file__).parents[1]
+# Installed inside the package; in a checkout, beside it.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
 _MAY_BE_NONE = ("SOLVER.WEIGHT_DECAY_", "SOLVER.BIAS_LR_FACTOR", "SEED")
 
 
@@ -56,12 +61,34 @@ def _refuse_repeated_keys(node: yaml.MappingNode, filename: str) -> None:
             _refuse_repeated_keys(value, filename)
 
 
-def read_config(path: str, overrides: list[Any]) -> Any:
-    """A ``CfgNode`` or a LazyConfig. Any mistake is an `InputError` of one line."""
+def find_config(name: str) -> str:
+    if PathManager.isfile(name):
+        return name
+    if Path(name).parent in (Path(), Path("configs")) and (CONFIGS / Path(name).name).is_file():
+        return str(CONFIGS / Path(name).name)
+    shipped = ", ".join(sorted(p.name for p in CONFIGS.iterdir() if p.suffix in (".yaml", ".py")))
+    raise InputError(f"The config {name} does not exist. Give a path, or one of {shipped}.")
+
+
+def load_recipe(name: str, overrides: Sequence[Any] = (), imports: Sequence[str] = ()) -> Recipe:
+    """Read a YAML config, a .py config, or a run's dump of either.
+
+    Any mistake is an `InputError` of one line.
+
+    Args:
+        imports: the modules that --import names.
+    """
+    path = find_config(name)
+    if flags := [word for word in overrides if str(word).startswith("--")]:
+        raise InputError(f"{flags[0]} comes after the config overrides. Put all flags first.")
+    return recipe_of(_read(path, list(overrides), import_extensions(imports)))
+
+
+def _read(path: str, overrides: list[Any], modules: list[ModuleType]) -> Any:
     try:
         loaded = None if path.endswith(".py") else _YAMLFiles.load_yaml_with_base(path, True)
         is_lazy = loaded is None or {"model", "train"} <= loaded.keys()
-        cfg = _load_lazy(path) if is_lazy else _merge_yaml(CfgNode(loaded), path)
+        cfg = LazyConfig.load(path) if is_lazy else _merge_yaml(CfgNode(loaded), path, modules)
     except InputError:
         raise
     except Exception as error:
@@ -84,18 +111,16 @@ def read_config(path: str, overrides: list[Any]) -> Any:
     for key in ("model", "train.device") if is_lazy else ():
         if OmegaConf.select(cfg, key, throw_on_resolution_failure=False) is None:
             raise InputError(f"{path} does not define {key}. A LazyConfig needs it.")
-    if is_lazy:
-        bind_datasets(cfg)
     return cfg
 
 
-def _load_lazy(path: str) -> DictConfig:
-    """A file runs once in a process, since it may register data sets and a rank loads it again."""
-    with PathManager.open(path, "rb") as file:
-        key = os.path.abspath(path), file.read()
-    if key not in _LAZY_CONFIGS:
-        _LAZY_CONFIGS[key] = LazyConfig.load(path)
-    return copy.deepcopy(_LAZY_CONFIGS[key])
+def load_dumped_recipe(folder: Path, imports: Sequence[str] = ()) -> Recipe:
+    if not (folder / "config.yaml").is_file():
+        raise InputError(f"{folder} has no config.yaml. Give the OUTPUT_DIR of a training run.")
+    if (pickled := folder / "config.yaml.pkl").is_file():  # a LazyConfig that YAML cannot hold
+        import_extensions(imports)
+        return recipe_of(pickle.loads(pickled.read_bytes()))
+    return load_recipe(str(folder / "config.yaml"), (), imports)
 
 
 def _explain(error: Exception) -> str:
@@ -116,10 +141,8 @@ def _explain(error: Exception) -> str:
     return f"{where_raised(error)}. {advice}"
 
 
-def _merge_yaml(loaded: CfgNode, path: str) -> CfgNode:
-    cfg = get_cfg()
-    add_syncbn_config(cfg)
-    add_extension_keys(cfg)
+def _merge_yaml(loaded: CfgNode, path: str, modules: list[ModuleType]) -> CfgNode:
+    cfg = extended_defaults(modules, editable_copy(get_cfg()))
     has_old_keys = "WEIGHT" in loaded.get("MODEL", ()) or "AUG_ON" in loaded.get("TEST", ())
     if loaded.get("VERSION", cfg.VERSION) == cfg.VERSION and not has_old_keys:
         cfg.merge_from_other_cfg(loaded)

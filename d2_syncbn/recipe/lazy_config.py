@@ -1,150 +1,226 @@
-"""The trainer for LazyConfig files. The fields that it reads are in docs/config.md."""
+"""The recipe of a LazyConfig, which has the fields of detectron2's lazy training script."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from detectron2.config import instantiate
+from detectron2.config import LazyConfig, instantiate
 from detectron2.data import DatasetCatalog
 from detectron2.engine import HookBase
 from detectron2.solver import LRMultiplier
 from detectron2.utils.registry import locate
-from omegaconf import DictConfig
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
-from ..compat import get_logger
 from ..core.comm.collectives import get_world_size
-from ..core.errors import Check, InputError, some
-from ..core.virtual.scheduler import call_on_virtual_ranks
-from ..data.catalog import adopt
-from ..data.checks import dataset_checks
-from ..data.samplers import check_batch_size
-from ..data.train_loader import build_train_loader
-from ..engine.assembly import Trainer
-from ..engine.hooks.precise_bn import has_layers_to_update, precise_bn_seed
+from ..core.errors import Check, InputError
+from ..core.sampling.seeds import precise_bn_seed
+from ..data.catalog import Datasets, adopt
+from ..data.checks import Needs
+from ..data.samplers import PaddedTrainingSampler, check_batch_size
+from ..data.train_loader import build_for_ranks, build_train_loader
+from ..evaluation.build import build_evaluator
 from ..evaluation.run import run_evaluation
-from ..modeling.build import make_invariant, use_our_sync_bn
+from ..modeling.build import has_layers_to_update, make_invariant, use_our_sync_bn
+from ..modeling.export import stock_lazy_model
 from ..modeling.invariant.parts import TWINS
-from .base import Settings, get_value, with_value
-from .yaml_config import check_minimum
+from .base import Mapper, Recipe
+from .settings import check_minimum
 
-logger = get_logger(__name__)
-
-
-def _target(node: DictConfig) -> Any:
-    return locate(node._target_) if isinstance(node._target_, str) else node._target_
+_LOADERS = ("dataloader.train", "train.precise_bn.data_loader")
 
 
-def dataset_names(cfg: DictConfig, loader: str) -> list[str]:
-    """The catalog names that the "train" or "test" loader reads, as far as the config shows."""
-    dataset = get_value(cfg, f"dataloader.{loader}.dataset")
-    names = dataset.get("names") if isinstance(dataset, DictConfig) else None
-    return [names] if isinstance(names, str) else list(names or ())
+def _target(node: Any) -> Any:
+    target = node.get("_target_") if isinstance(node, DictConfig) else None
+    return locate(target) if isinstance(target, str) else target
 
 
-def _sync_group(cfg: DictConfig, virtual_ranks: int) -> Any:
-    node = get_value(cfg, "train.sync_group")
-    if node is not None and virtual_ranks:
-        return call_on_virtual_ranks(virtual_ranks, lambda: instantiate(node))
-    return instantiate(node)
+class LazyRecipe(Recipe):
+    _kind = "lazy"
+    _keys = {  # noqa: RUF012
+        "model": "model",
+        "optimizer": "optimizer",
+        "schedule": "lr_multiplier",
+        "loader": "dataloader",
+        "train_sets": "dataloader.train.dataset.names",
+        "test_sets": "dataloader.test.dataset.names",
+        "evaluation": "dataloader.evaluator",
+        "batch_size": "dataloader.train.total_batch_size",
+        "workers": "dataloader.train.num_workers",
+        "masks": "model.roi_heads.mask_head",
+        "mask_format": "dataloader.train.mapper.instance_mask_format",
+        "keypoints": "model.roi_heads.keypoint_head",
+        "keypoint_count": "model.roi_heads.keypoint_head.num_keypoints",
+        "keypoint_sigmas": "dataloader.evaluator.kpt_oks_sigmas",
+        "detections": "model.roi_heads.box_predictor.test_topk_per_image",
+    }
 
+    def get(self, key: str) -> Any:
+        return OmegaConf.select(self.cfg, key, throw_on_resolution_failure=False) if key else None
 
-def _check_registered(name: str) -> None:
-    if name not in DatasetCatalog:
-        raise InputError(
-            f"The data set {name!r} is not registered. Register it in the config file. Registered: "
-            f"{some(sorted(DatasetCatalog), 20)}."
-        )
+    def with_values(self, values: Mapping[str, Any]) -> Recipe:
+        cfg = copy.deepcopy(self.cfg)
+        for key, value in values.items():
+            parent, _, leaf = key.rpartition(".")
+            node = OmegaConf.select(cfg, parent)  # which, unlike update, follows a reference
+            root, path = (node, leaf) if isinstance(node, DictConfig) else (cfg, key)
+            OmegaConf.update(root, path, value, merge=False, force_add=True)
+        return LazyRecipe(cfg)
 
+    def _as_dict(self) -> Any:
+        return OmegaConf.to_container(self.cfg)
 
-def _check_present(cfg: DictConfig, key: str) -> None:
-    if get_value(cfg, key) is None:
-        raise InputError(f"The config has no {key}. See pascal_voc_R_50_C4_24k.py for an example.")
+    def save(self, path: str) -> None:
+        LazyConfig.save(self.cfg, path)
 
+    def _names(self, key: str) -> list[str]:
+        names = list(value) if isinstance(value := self.get(key), ListConfig) else [value]
+        return names if all(isinstance(name, str) for name in names) else []
 
-class LazyTrainer(Trainer):
-    """Makes the parts of a run by instantiating the fields of detectron2's lazy training script."""
+    def datasets(self) -> Datasets:
+        train, test = (self._names(self.key(f"{use}_sets")) for use in ("train", "test"))
+        options = self.get("train.holdout") or 0, self.get("train.coco_image_root") or ""
+        datasets = Datasets(train, test, *options)
+        if self.get("dataloader.evaluator") is None and not self.settings.val_loss:
+            return Datasets(datasets.names("train"), (), *options)
+        return datasets
 
-    @classmethod
-    def _prepare_config(cls, cfg: DictConfig, *, training: bool) -> DictConfig:
+    def needs(self) -> Needs:
+        needs = dict(super().needs())
+        others = [
+            ("classes", "model.num_classes"),
+            ("classes", "model.roi_heads.num_classes"),
+            ("pixel_classes", "model.sem_seg_head.num_classes"),
+            ("detections", "model.max_detections_per_image"),
+        ]
+        needs |= {need: (key, self.get(key)) for need, key in others if self.get(key) is not None}
+        if self.get("dataloader.train.mapper.use_instance_mask"):
+            needs.setdefault("mask_format", (self.key("mask_format"), "polygon"))
+        return needs
+
+    def _complete(self) -> Recipe:
+        """Give our loaders and evaluator the parts' names, the run's seed and the model's limit."""
         for name in list(DatasetCatalog):  # any field may load a VOC set, so all get our reader
             adopt(name)
-        if not training:  # sync groups may not fit the ranks of an evaluation
-            return with_value(cfg, "train.sync_group", None)
-        cfg = copy.deepcopy(cfg)
-        for key in ("dataloader.train", "train.precise_bn.data_loader"):
-            node, count = get_value(cfg, key), Settings.of(cfg).virtual_ranks
-            if count and isinstance(node, DictConfig) and _target(node) is build_train_loader:
-                node.virtual_ranks = count
-        return cfg
+        datasets, values = self.datasets(), dict[str, Any]()
+        uses = {f"{loader}.dataset.names": "train" for loader in _LOADERS}
+        uses |= {self.key("test_sets"): "test", "dataloader.evaluator.dataset_name": "test"}
+        for key, use in uses.items():
+            old = self._names(key)
+            parts = dict(zip(self._names(self.key(f"{use}_sets")), datasets.names(use)))
+            if (new := [parts.get(name, name) for name in old]) != old:
+                values[key] = new[0] if isinstance(self.get(key), str) else new
+        for key in (*_LOADERS, *(f"{loader}.sampler" for loader in _LOADERS)):
+            is_ours = _target(self.get(key)) in (build_train_loader, PaddedTrainingSampler)
+            if is_ours and self.get(f"{key}.seed") in (None, -1):
+                values[f"{key}.seed"] = "${train.seed}"
+        evaluator, limit = self.get("dataloader.evaluator"), self.needs().get("detections")
+        if (
+            limit
+            and _target(evaluator) is build_evaluator
+            and "max_dets_per_image" not in evaluator
+        ):
+            values["dataloader.evaluator.max_dets_per_image"] = limit[1]
+        return self.with_values({"train.seed": self.settings.seed, **values})
 
-    @classmethod
-    def _config_checks(cls, cfg: DictConfig, *, training: bool) -> list[Check]:
+    def for_training(self) -> Recipe:
+        return self._complete()
+
+    def for_inference(self) -> Recipe:
+        return self._complete().with_values({"train.sync_group": None})
+
+    def _required(self, key: str) -> Any:
+        if (node := self.get(key)) is None:
+            raise InputError(
+                f"The config has no {key}. See pascal_voc_R_50_C4_24k.py for an example."
+            )
+        return node
+
+    def _checks(self, training: bool, overridden: Collection[str]) -> list[Check]:
         needed = ["model", *(("dataloader.train", "optimizer", "lr_multiplier") * training)]
-        checks: list[Check] = [partial(_check_present, cfg, key) for key in needed]
+        checks: list[Check] = [partial(self._required, key) for key in needed]
         for key in ("dataloader.train.num_workers", "dataloader.test.num_workers"):
-            checks.append(partial(check_minimum, get_value(cfg, key) or 0, 0, key))
-        key = "dataloader.train.total_batch_size"
-        ranks = Settings.of(cfg).virtual_ranks or get_world_size()
-        if training and (size := get_value(cfg, key)) is not None:
+            checks.append(partial(check_minimum, self.get(key) or 0, 0, key))
+        key, ranks = self.key("batch_size"), self.settings.virtual_ranks or get_world_size()
+        if training and (size := self.get(key)) is not None:
             checks.append(partial(check_batch_size, size, ranks, key))
-        keys = ("model.roi_heads.num_classes", "model.num_classes")
-        counts = ((key, count) for key in keys if (count := get_value(cfg, key)) is not None)
-        return checks + dataset_checks(
-            dataset_names(cfg, "train") if training else (),
-            dataset_names(cfg, "test") if get_value(cfg, "dataloader.evaluator") else (),
-            prepare=_check_registered,
-            class_count=next(counts, None),
-        )
+        return checks
 
-    @classmethod
-    def _dataset_names(cls, cfg: DictConfig, use: str) -> Sequence[str]:
-        return dataset_names(cfg, use)
-
-    @classmethod
-    def build_model(cls, cfg: DictConfig) -> nn.Module:
-        """Build the model of a LazyConfig and convert its synced layers."""
-        cfg, settings = copy.deepcopy(cfg), Settings.of(cfg)
+    def build_model(self) -> nn.Module:
+        cfg, settings = copy.deepcopy(self.cfg), self.settings
         parts = (cfg.model, cfg.model.get("proposal_generator"), cfg.model.get("roi_heads"))
-        for node in parts if settings.rank_invariant else ():
-            if node is not None:
-                node._target_ = TWINS.get(_target(node), node._target_)
+        for node in filter(None, parts) if settings.rank_invariant else ():
+            node._target_ = TWINS.get(_target(node), node._target_)
         model = instantiate(cfg.model).to(settings.device)
         if settings.sync_bn:
-            model = use_our_sync_bn(model, _sync_group(cfg, settings.virtual_ranks))
+            model = use_our_sync_bn(model, instantiate(self.get("train.sync_group")))
         if settings.rank_invariant:
             make_invariant(model)
-        logger.debug(f"Model:\n{model}")
         return model
 
-    @classmethod
-    def build_optimizer(cls, cfg: DictConfig, model: nn.Module) -> torch.optim.Optimizer:
-        cfg = copy.deepcopy(cfg)
+    def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        cfg = copy.deepcopy(self.cfg)
         cfg.optimizer.params.model = model
         return instantiate(cfg.optimizer)
 
-    @classmethod
-    def build_lr_scheduler(cls, cfg: DictConfig, optimizer: torch.optim.Optimizer) -> Any:
-        return LRMultiplier(optimizer, instantiate(cfg.lr_multiplier), cfg.train.max_iter)
+    def build_lr_scheduler(self, optimizer: torch.optim.Optimizer) -> Any:
+        return LRMultiplier(optimizer, instantiate(self.cfg.lr_multiplier), self.settings.max_iter)
 
-    @classmethod
-    def build_train_loader(cls, cfg: DictConfig) -> Iterable[Any]:
-        return instantiate(cfg.dataloader.train)
+    def build_train_loader(self) -> Any:
+        return instantiate(self.cfg.dataloader.train)
 
-    def _build_precise_bn_hook(self) -> HookBase | None:
-        # A loader that refers to train.seed gets a stream of its own.
-        cfg = with_value(self.cfg, "train.seed", precise_bn_seed(self.seed))
-        node = get_value(cfg, "train.precise_bn")
-        if node is None or not has_layers_to_update(self.model):
+    def build_precise_bn_hook(self, model: nn.Module) -> HookBase | None:
+        seed = precise_bn_seed(self.settings.seed)  # a loader that refers to train.seed gets it
+        node = self.changed(seed=seed).get("train.precise_bn")
+        if node is None or not has_layers_to_update(model):
             return None
-        node.model = self.model
+        if (loader := node.get("data_loader")) is not None:
+            build = partial(instantiate, loader)
+            node.data_loader = build_for_ranks(self.settings.virtual_ranks, seed, build)
+        node.model = model
         return instantiate(node)
 
-    @classmethod
-    def test(cls, cfg: DictConfig, model: nn.Module) -> dict[str, Any]:
-        if get_value(cfg, "dataloader.evaluator") is None:
+    def test(self, model: nn.Module, evaluators: Any = None, builders: Any = None) -> Any:
+        if (node := self.get("dataloader.evaluator")) is None:
             return {}
-        loader, evaluator = (instantiate(cfg.dataloader[part]) for part in ("test", "evaluator"))
-        return run_evaluation(model, loader, evaluator)
+        loader = instantiate(self.cfg.dataloader.test)
+        return run_evaluation(model, loader, evaluators or instantiate(node))
+
+    def test_mapper(self) -> Mapper:
+        return instantiate(self._required("dataloader.test.mapper"))
+
+    def labelled_test_sets(self) -> tuple[dict[str, Any], Mapper]:
+        resizing = instantiate(self._required("dataloader.test.mapper.augmentations"))
+        mapper = copy.deepcopy(self.cfg).dataloader.train.mapper
+        mapper.augmentations = resizing
+        records = instantiate(self._required("dataloader.test.dataset"))
+        return {"test": records}, instantiate(mapper)
+
+    def calibration_data(self) -> tuple[Any, Mapper, bool, int]:
+        node, hook = copy.deepcopy(self.cfg).dataloader.train, self.get("train.precise_bn")
+        for name in self._names(self.key("train_sets")):
+            node.dataset.filter_empty = False
+            self.datasets().register(name, "train")
+        batches = 200 if hook is None else hook.get("num_iter") or -1
+        grouped = node.get("aspect_ratio_grouping", True)
+        return instantiate(node.dataset), instantiate(node.mapper), grouped, batches
+
+    def export(
+        self, model: nn.Module, mask_width: int | None, path: Path, weights: str
+    ) -> nn.Module:
+        mapper = OmegaConf.to_container(self._required("dataloader.test.mapper"), resolve=True)
+        parts = {
+            "model": stock_lazy_model(self.cfg, model, mask_width),
+            "dataloader": {"test": {"mapper": mapper}},
+            "train": {"init_checkpoint": weights, "device": "cpu"},
+        }
+        LazyConfig.save(OmegaConf.create(parts, flags={"allow_objects": True}), str(path))
+        if path.with_suffix(".yaml.pkl").exists() or "d2_syncbn." in path.read_text("utf-8"):
+            raise InputError(
+                "The run's model holds an object that YAML cannot name, such as a lambda, or a "
+                'part of ours that detectron2 lacks. Give its norms as names, such as "SyncBN".'
+            )
+        return instantiate(LazyConfig.load(str(path)).model)

@@ -1,223 +1,212 @@
-"""Finding all that is wrong with a config before the first step, and saying it in one line each."""
+"""The recipe of a YAML config."""
 
-import re
-import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+import os
+from collections.abc import Collection, Mapping
+from functools import reduce
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
-from detectron2 import modeling
-from detectron2.config import CfgNode
-from detectron2.data import transforms as T
-from detectron2.data.detection_utils import build_augmentation
+import yaml
+from detectron2 import modeling, solver
+from detectron2.engine import DefaultTrainer, HookBase
+from detectron2.evaluation import DatasetEvaluator, PascalVOCDetectionEvaluator, verify_results
+from detectron2.utils.file_io import PathManager
+from torch import nn
 
-from .. import compat
-from ..config import check_choice, look_up
-from ..core.comm.collectives import failing_together, get_world_size
-from ..core.comm.context import hosted_ranks
-from ..core.comm.groups import check_group_size
-from ..core.errors import Check, InputError, describe, problems_of, some
+from ..compat import get_logger
+from ..config import HOOK_REGISTRY, editable_copy, look_up
+from ..core.batch_norm.kinds import unwrap
+from ..core.comm.collectives import get_world_size
+from ..core.errors import Check, InputError
 from ..core.sampling.seeds import preserved_rng
-from ..data.catalog import prepare_dataset
-from ..data.checks import dataset_checks
-from ..data.samplers import SOURCES, check_batch_size
-from ..data.train_loader import sampler_entry
-from ..engine.hooks.precise_bn import check_num_iter, hook_entry
-from ..engine.parallel import MODES
-from ..engine.saving.folder import check_writable
-from ..engine.step import AMP_DTYPES
-from ..evaluation.build import evaluator_type
-from ..modeling.build import register_parts
-from ..modeling.invariant.check import check_invariant_config
-from ..modeling.sync_groups import SYNC_GROUP_REGISTRY
-from .base import Settings, as_text, get_value
+from ..data.catalog import Datasets
+from ..data.checks import Needs
+from ..data.mappers import build_test_mapper, build_train_mapper
+from ..data.spec import without_part
+from ..data.test_loader import build_test_loader, test_dicts
+from ..data.train_loader import build_train_loader, training_dicts
+from ..evaluation.build import build_evaluator
+from ..evaluation.run import run_evaluation
+from ..extensions import extended_defaults, extensions_of, provided
+from ..modeling.build import apply_sync_bn_config, build_model, has_layers_to_update
+from ..modeling.export import stock_yaml_config
+from .base import Mapper, Recipe
+from .yaml_checks import HAVE_ROI_HEADS, yaml_checks
 
-_HAVE_ROI_HEADS = ("GeneralizedRCNN", "PanopticFPN", "RankInvariantRCNN")
-_LIBRARIES = ("d2_syncbn", "detectron2", "fvcore", "torch", "omegaconf", "yacs", "contextlib")
+logger = get_logger(__name__)
 
-# detectron2 first looks at these keys in a step or an evaluation, so building does not check them.
-_BOX_LOSSES = ("smooth_l1", "giou", "diou", "ciou")
-_CHOICES = {
-    "INPUT.MASK_FORMAT": ("polygon", "bitmask"),
-    "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
-    "INPUT.FORMAT": ("BGR", "RGB", "L", "YUV-BT.601", "RGBA", "CMYK", "YCbCr", "HSV", "I", "F"),
-    "MODEL.RPN.BBOX_REG_LOSS_TYPE": _BOX_LOSSES,
-    "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": _BOX_LOSSES,
-    "MODEL.RETINANET.BBOX_REG_LOSS_TYPE": _BOX_LOSSES,
-}
-_MINIMA = {
-    "DATALOADER.NUM_WORKERS": 0,
-    "INPUT.MIN_SIZE_TEST": 0,
-    "INPUT.MAX_SIZE_TEST": 1,
-    "INPUT.MAX_SIZE_TRAIN": 1,
-    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 1,
-    "MODEL.RPN.BATCH_SIZE_PER_IMAGE": 1,
-    "MODEL.RPN.PRE_NMS_TOPK_TRAIN": 0,
-    "MODEL.RPN.PRE_NMS_TOPK_TEST": 1,
-    "MODEL.RPN.POST_NMS_TOPK_TEST": 1,
-}
+_OUR_BUILDERS = SimpleNamespace(
+    build_test_loader=build_test_loader, build_evaluator=build_evaluator
+)
 
 
-def run_checks(checks: Iterable[Check]) -> None:
-    """Raise one error that lists every problem. Every rank must call this."""
-    with failing_together():
-        if problems := problems_of(checks):
-            lines = "\n".join(problems).replace("\n", "\n  ")
-            raise InputError(f"The run cannot start:\n  {lines}")
+class YAMLRecipe(Recipe):
+    _kind = "yaml"
+    _keys = {  # noqa: RUF012
+        "model": "MODEL",
+        "optimizer": "SOLVER",
+        "schedule": "SOLVER",
+        "loader": "INPUT and DATALOADER",
+        "train_sets": "DATASETS.TRAIN",
+        "test_sets": "DATASETS.TEST",
+        "evaluation": "DATASETS.TEST",
+        "batch_size": "SOLVER.IMS_PER_BATCH",
+        "workers": "DATALOADER.NUM_WORKERS",
+        "masks": "MODEL.MASK_ON",
+        "mask_format": "INPUT.MASK_FORMAT",
+        "crop": "INPUT.CROP.ENABLED",
+        "keypoints": "MODEL.KEYPOINT_ON",
+        "keypoint_count": "MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS",
+        "keypoint_sigmas": "TEST.KEYPOINT_OKS_SIGMAS",
+        "detections": "TEST.DETECTIONS_PER_IMAGE",
+        "test_augmentation": "TEST.AUG.ENABLED",
+    }
 
+    def get(self, key: str) -> Any:
+        return reduce(lambda node, name: node and node.get(name), key.split("."), self.cfg)
 
-def check_minimum(value: Any, minimum: int, key: str) -> None:
-    if not isinstance(value, int) or value < minimum:
-        raise InputError(f"{key} is {value!r}. Use an integer of {minimum} or more.")
+    def with_values(self, values: Mapping[str, Any]) -> Recipe:
+        changed = YAMLRecipe(editable_copy(self.cfg))
+        for key, value in values.items():
+            parent, _, leaf = key.rpartition(".")
+            (changed.get(parent) if parent else changed.cfg)[leaf] = value
+        changed.cfg.freeze()
+        return YAMLRecipe(changed.cfg)
 
+    def _as_dict(self) -> Any:
+        return self.cfg
 
-def settings_checks(settings: Settings, *, training: bool) -> list[Check]:
-    """The checks that hold for both kinds of config."""
-    checks: list[Check] = [partial(check_writable, settings.output_dir, settings.key("output_dir"))]
-    if not training:
-        return checks
-    for name, minimum in {"max_iter": 1, "log_period": 1, "max_checkpoints": 0}.items():
-        checks.append(partial(check_minimum, getattr(settings, name), minimum, settings.key(name)))
-    for name, choices in {"parallel": MODES, "amp_dtype": AMP_DTYPES}.items():
-        checks.append(partial(check_choice, getattr(settings, name), choices, settings.key(name)))
-    if settings.parallel == "FSDP":
-        checks.append(compat.fully_shard)
-    if settings.virtual_ranks:
-        checks.append(partial(_check_virtual_ranks, settings))
-    return checks
+    def save(self, path: str) -> None:
+        with PathManager.open(path, "w") as file:
+            file.write(self.cfg.dump())
 
+    def datasets(self) -> Datasets:
+        return Datasets.of(self.cfg)
 
-def _check_virtual_ranks(settings: Settings) -> None:
-    key, ddp = settings.key("virtual_ranks"), settings.ddp or {}
-    hosted_ranks(settings.virtual_ranks, get_world_size(), key)
-    if settings.parallel == "FSDP":
-        raise InputError(f"{key} does not work with FSDP. Set {settings.key('parallel')} to DDP.")
-    if options := [name for name in ("fp16_compression", "broadcast_buffers") if ddp.get(name)]:
-        raise InputError(f"{key} replaces DDP, and has no {options[0]}. Turn that off.")
+    def needs(self) -> Needs:
+        kind, needs = self.cfg.MODEL.META_ARCHITECTURE, dict(super().needs())
+        heads = {
+            "classes": "ROI_HEADS"
+            if kind in HAVE_ROI_HEADS
+            else kind == "RetinaNet" and "RETINANET",
+            "pixel_classes": kind in ("SemanticSegmentor", "PanopticFPN") and "SEM_SEG_HEAD",
+        }
+        keys = {need: f"MODEL.{head}.NUM_CLASSES" for need, head in heads.items() if head}
+        return needs | {need: (key, self.get(key)) for need, key in keys.items()}
 
+    def _divided(self) -> Recipe:
+        """Any loader or evaluator that reads these names, not only ours, gets its own part."""
+        datasets = self.datasets()
+        return self.changed(train_sets=datasets.names("train"), test_sets=datasets.names("test"))
 
-def yaml_checks(cfg: CfgNode, *, training: bool, data: bool, evaluators: bool) -> list[Check]:
-    """The checks of keys that only a YAML config has.
+    def for_training(self) -> Recipe:
+        cfg, ranks = self._divided().cfg, self.settings.virtual_ranks or get_world_size()
+        if cfg.SOLVER.REFERENCE_WORLD_SIZE not in (0, ranks):
+            with self.building("schedule"):
+                cfg = DefaultTrainer.auto_scale_workers(cfg, ranks)
+            logger.warning(
+                f"SOLVER.REFERENCE_WORLD_SIZE changed the batch to {cfg.SOLVER.IMS_PER_BATCH} "
+                "images, and with it the rate, the schedule and the images that PreciseBN sees."
+            )
+        return YAMLRecipe(cfg)
 
-    Args:
-        data, evaluators: whether the names in DATASETS go to our loaders and our evaluators.
-    """
-    register_parts()
-    model = cfg.MODEL
-    names = [
-        (modeling.META_ARCH_REGISTRY, model.META_ARCHITECTURE, "MODEL.META_ARCHITECTURE"),
-        (SYNC_GROUP_REGISTRY, model.SYNC_BN.GROUP, "MODEL.SYNC_BN.GROUP"),
-    ]
-    heads = {"RetinaNet": "RETINANET"}.get(model.META_ARCHITECTURE)
-    if model.META_ARCHITECTURE in _HAVE_ROI_HEADS:
-        heads = "ROI_HEADS"
-        names.append((modeling.BACKBONE_REGISTRY, model.BACKBONE.NAME, "MODEL.BACKBONE.NAME"))
-        names.append((modeling.ROI_HEADS_REGISTRY, model.ROI_HEADS.NAME, "MODEL.ROI_HEADS.NAME"))
-    checks: list[Check] = [partial(look_up, *name) for name in names]
-    checks += [partial(check_minimum, get_value(cfg, k), low, k) for k, low in _MINIMA.items()]
-    checks.append(partial(_check_norm, model.RESNETS.NORM, "MODEL.RESNETS.NORM"))
-    if training:
-        checks += _training_checks(cfg)
-    if data:
-        checks += [partial(check_choice, get_value(cfg, k), v, k) for k, v in _CHOICES.items()]
-        checks.append(partial(_check_input, cfg, training=training))
-        checks += dataset_checks(
-            cfg.DATASETS.TRAIN if training else (),
-            cfg.DATASETS.TEST,
-            prepare=partial(prepare_dataset, cfg),
-            class_count=(f"MODEL.{heads}.NUM_CLASSES", model[heads].NUM_CLASSES) if heads else None,
-        )
-    if evaluators:
-        checks += [partial(evaluator_type, name) for name in cfg.DATASETS.TEST]
-    return checks
+    def for_inference(self) -> Recipe:
+        world = {"MODEL.SYNC_BN.GROUP": "World", "MODEL.SYNC_BN.GROUP_SIZE": 0}
+        return self._divided().with_values(world).changed(parallel="DDP")
 
+    def _checks(self, training: bool, overridden: Collection[str]) -> list[Check]:
+        return yaml_checks(self.cfg, self.get, training, overridden)
 
-def _training_checks(cfg: CfgNode) -> list[Check]:
-    sync, source = cfg.MODEL.SYNC_BN, cfg.DATALOADER.PADDED_SAMPLER.SOURCE
-    ranks = max(cfg.SOLVER.VIRTUAL_RANKS, 0) or get_world_size()
-    checks: list[Check] = [
-        partial(sampler_entry, cfg),
-        partial(check_choice, source, SOURCES, "DATALOADER.PADDED_SAMPLER.SOURCE"),
-        partial(check_batch_size, cfg.SOLVER.IMS_PER_BATCH, ranks),
-    ]
-    if sync.ENABLED and sync.GROUP == "Contiguous":
-        checks.append(partial(check_group_size, sync.GROUP_SIZE, ranks, "MODEL.SYNC_BN.GROUP_SIZE"))
-    if cfg.TEST.PRECISE_BN.ENABLED:
-        checks += [partial(hook_entry, cfg), partial(check_num_iter, cfg.TEST.PRECISE_BN.NUM_ITER)]
-    if cfg.SOLVER.RANK_INVARIANT:
-        checks.append(partial(check_invariant_config, cfg))
-    return checks
+    def build_model(self) -> nn.Module:
+        return build_model(self.cfg)
 
+    def _convert(self, model: nn.Module) -> nn.Module:
+        return apply_sync_bn_config(self.cfg, model)
 
-def _check_input(cfg: CfgNode, *, training: bool) -> None:
-    """Try the INPUT keys on a blank image, so that no real one gets the blame for them."""
-    try:
+    def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        return solver.build_optimizer(self.cfg, model)
+
+    def build_lr_scheduler(self, optimizer: torch.optim.Optimizer) -> Any:
+        """The schedule of a module given to --import, such as DeepLab's, or else detectron2's."""
+        build = provided(self.cfg, "build_lr_scheduler") or solver.build_lr_scheduler
+        return build(self.cfg, optimizer)
+
+    def build_train_loader(self) -> Any:
+        return build_train_loader(self.cfg)
+
+    def build_precise_bn_hook(self, model: nn.Module, **options: Any) -> HookBase | None:
+        precise = editable_copy(self.cfg).TEST.PRECISE_BN
+        if not precise.ENABLED or not has_layers_to_update(model):
+            return None
+        entry = look_up(HOOK_REGISTRY, precise.NAME, "TEST.PRECISE_BN.NAME")
         with preserved_rng():
-            steps = build_augmentation(cfg, is_train=False)
-            steps += build_augmentation(cfg, is_train=True) if training else []
-            if training and cfg.INPUT.CROP.ENABLED:
-                steps.append(T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
-            T.AugmentationList(steps)(T.AugInput(np.zeros((8, 8, 3), np.uint8)))
-    except Exception as error:
-        raise InputError(
-            f"Images cannot be resized or cropped ({describe(error)}). Check INPUT.MIN_SIZE_TRAIN, "
-            "its SAMPLING and INPUT.CROP."
-        ) from None
-    model, mode = cfg.MODEL, cfg.INPUT.FORMAT
-    channels = {"L": 1, "I": 1, "F": 1, "RGBA": 4, "CMYK": 4}.get(mode, 3)
-    if channels > 1 and {len(model.PIXEL_MEAN), len(model.PIXEL_STD)} - {channels, 1}:
-        raise InputError(
-            f"INPUT.FORMAT {mode} has {channels} channels. Give MODEL.PIXEL_MEAN and "
-            "MODEL.PIXEL_STD that many values."
-        )
-    if (
-        model.PROPOSAL_GENERATOR.NAME == "PrecomputedProposals"
-        and not model.LOAD_PROPOSALS
-        and model.META_ARCHITECTURE in _HAVE_ROI_HEADS
-    ):
-        raise InputError("MODEL.PROPOSAL_GENERATOR.NAME needs MODEL.LOAD_PROPOSALS. Or use 'RPN'.")
+            return entry(self.cfg, model, **options)
 
+    def test(self, model: nn.Module, evaluators: Any = None, builders: Any = None) -> Any:
+        datasets, builders = self.datasets(), builders or _OUR_BUILDERS
+        names = datasets.names("test")
+        evaluators = [evaluators] if isinstance(evaluators, DatasetEvaluator) else evaluators
+        if evaluators is not None and len(evaluators) != len(names):
+            raise InputError(f"Got {len(evaluators)} evaluators for {names}. Give one for each.")
+        results: dict[str, Any] = {without_part(name): {} for name in names}
+        for n, name in enumerate(names):
+            logger.info(f"Evaluating on {name}.")
+            if is_part := name != without_part(name):
+                datasets.register(name, "test")
+            loader = builders.build_test_loader(self.cfg, name)
+            try:
+                evaluator = (
+                    evaluators[n] if evaluators else builders.build_evaluator(self.cfg, name)
+                )
+            except NotImplementedError:
+                logger.warning(f"build_evaluator has no evaluator for {name}, so it is skipped.")
+                continue
+            if is_part and isinstance(evaluator, PascalVOCDetectionEvaluator):
+                raise InputError(
+                    f"detectron2's VOC evaluator would score {name!r} against the entire split. "
+                    "Use d2_syncbn's VOCEvaluator with DATASETS.HOLDOUT."
+                )
+            results[without_part(name)] = run_evaluation(model, loader, evaluator)
+        return next(iter(results.values())) if len(names) == 1 else results
 
-def _check_norm(name: str, key: str) -> None:
-    """Only a wrong case is certain to be a mistake, since a user's backbone may know more names."""
-    for known in ("BN", "SyncBN", "FrozenBN", "GN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N"):
-        if name != known and str(name).lower() == known.lower():
-            raise InputError(f"{key} is {name!r}, which is not a kind of norm. Write {known!r}.")
+    def test_with_augmentation(self, model: nn.Module, builders: Any = None) -> dict[str, Any]:
+        if not self.cfg.TEST.AUG.ENABLED:
+            return {}
+        logger.info("Evaluating with test-time augmentation.")
+        apart = self.changed(output_dir=os.path.join(self.cfg.OUTPUT_DIR, "inference_TTA"))
+        augmented = modeling.GeneralizedRCNNWithTTA(self.cfg, unwrap(model))
+        return {f"{key}_TTA": value for key, value in apart.test(augmented, None, builders).items()}
 
+    def verify_results(self, results: Mapping[str, Any]) -> None:
+        verify_results(self.cfg, results)
 
-@contextmanager
-def blaming_config(part: str, cfg: Any, section: str) -> Iterator[None]:
-    """Turn an error of detectron2's or torch's in building ``part`` into one line.
+    def test_mapper(self) -> Mapper:
+        if self.cfg.MODEL.LOAD_PROPOSALS:
+            raise InputError("The run's model needs precomputed proposals. Train one with an RPN.")
+        return build_test_mapper(self.cfg)
 
-    Those libraries check a config with asserts and dict look-ups. An error that passed through
-    the user's own code keeps its traceback.
+    def labelled_test_sets(self) -> tuple[dict[str, Any], Mapper]:
+        cfg, names = editable_copy(self.cfg), self.datasets().names("test")
+        sets = {name: test_dicts(self.cfg, name) for name in names}
+        sizes, cfg.DATASETS.TRAIN = cfg.INPUT, names
+        sizes.MIN_SIZE_TRAIN, sizes.MAX_SIZE_TRAIN = (sizes.MIN_SIZE_TEST,), sizes.MAX_SIZE_TEST
+        sizes.update(MIN_SIZE_TRAIN_SAMPLING="choice", RANDOM_FLIP="none", COLOR_AUG_SSD=False)
+        sizes.CROP.ENABLED = False
+        return sets, build_train_mapper(cfg)
 
-    Args:
-        section: the part of the config that ``part`` is built from.
-    """
-    try:
-        yield
-    except (InputError, torch.distributed.DistError, torch.cuda.OutOfMemoryError, MemoryError):
-        raise
-    except Exception as error:
-        frames = traceback.walk_tb(error.__traceback__)
-        if any(f.f_globals.get("__name__", "").split(".")[0] not in _LIBRARIES for f, _ in frames):
-            raise
-        source = traceback.extract_tb(error.__traceback__)[-1].line or ""
-        cause = " ".join((describe(error) if str(error) else source).split())[:300].rstrip(".")
-        where = some(_suspects(cfg, section, cause), 4) or f"the config's {section} keys"
-        raise InputError(f"Cannot build {part} ({cause}). Check {where}.") from error
+    def calibration_data(self) -> tuple[Any, Mapper, bool, int]:
+        cfg = self.with_values({"DATALOADER.FILTER_EMPTY_ANNOTATIONS": False}).cfg
+        grouped, batches = cfg.DATALOADER.ASPECT_RATIO_GROUPING, cfg.TEST.PRECISE_BN.NUM_ITER
+        return training_dicts(cfg), build_train_mapper(cfg), grouped, batches
 
-
-def _suspects(cfg: Any, section: str, cause: str) -> list[str]:
-    """The keys whose values an error mentions, or failing that whose names it mentions."""
-    words = set(re.findall(r"-?\w[\w.-]*\w|-?\w", cause))
-    values = {key: value for key, value in as_text(cfg).items() if key.startswith(section)}
-    telling = words - {"0", "1", "True", "False", "None"}
-    by_value = [key for key, value in values.items() if value.strip("'") in telling]
-    by_name = [key for key in values if key.rpartition(".")[2].lower() in words]
-    both = [key for key in by_value if key in by_name]
-    return [f"{key} ({values[key]})" for key in both or by_value or by_name]
+    def export(
+        self, model: nn.Module, mask_width: int | None, path: Path, weights: str
+    ) -> nn.Module:
+        settings = stock_yaml_config(self.cfg, model, mask_width)
+        settings.setdefault("MODEL", {}).update(WEIGHTS=weights, DEVICE="cpu")
+        path.write_text(yaml.safe_dump(settings, default_flow_style=None))
+        cfg = extended_defaults(extensions_of(self.cfg))
+        cfg.merge_from_file(str(path))
+        return modeling.build_model(cfg)

@@ -1,7 +1,8 @@
 import pytest
+from detectors import load_config
 from detectron2.config import LazyConfig
 
-from d2_syncbn.cli.common import load_config, start_ranks
+from d2_syncbn.cli.common import device_type
 from d2_syncbn.core.errors import InputError
 
 YAML = "# Größe\nSOLVER:\n  MAX_ITER: 7\nOUTPUT_DIR: café\n"
@@ -84,4 +85,4 @@ def test_an_override_may_add_a_field_and_a_dumped_lazy_config_loads(tmp_path):
 @pytest.mark.parametrize("device", ["gpu", "CPU", "cuda:x", "meta", "", 0])
 def test_an_unknown_device_is_refused(device):
     with pytest.raises(InputError, match="to cuda or cpu"):
-        start_ranks(print, (), device, ranks=1)
+        device_type(device)

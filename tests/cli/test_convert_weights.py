@@ -3,13 +3,13 @@ from importlib.resources import files
 import pytest
 import torch
 import torchvision
+from detectors import load_config
 from detectron2.checkpoint import DetectionCheckpointer
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from d2_syncbn import SyncBNTrainer
 from d2_syncbn.cli import main
-from d2_syncbn.cli.common import load_config
 
 
 def randomised(network):

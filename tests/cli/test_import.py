@@ -87,19 +87,23 @@ def test_the_projects_augmentations_follow_their_keys():
     assert "CategoryAreaConstraint" in steps and "ColorAugSSD" in steps
 
 
-def _write_whether_registered(path):
+def _write_whether_registered(job, path):
     from detectron2.data import DatasetCatalog
 
-    path.write_text(str("val" in DatasetCatalog))
+    path.write_text(str(job.recipe.cfg.MY_KEY == 0 and "val" in DatasetCatalog))
 
 
 def test_a_spawned_rank_imports_too(folder):
     import multiprocessing
 
-    from d2_syncbn.cli.common import _import_and_run
+    from d2_syncbn.cli.arguments import build_parser
+    from d2_syncbn.cli.common import Job
 
-    arguments = ([str(folder / "my_parts.py")], _write_whether_registered, folder / "answer")
-    process = multiprocessing.get_context("spawn").Process(target=_import_and_run, args=arguments)
+    flags = ["--import", str(folder / "my_parts.py"), "--config-file", "demo_R_50_C4_narrow.yaml"]
+    arguments = Job(build_parser().parse_args(["train", *flags])), folder / "answer"
+    process = multiprocessing.get_context("spawn").Process(
+        None, _write_whether_registered, args=arguments
+    )
     process.start()
     process.join(120)
     assert (folder / "answer").read_text() == "True"

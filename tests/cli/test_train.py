@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from commands import Command, train_command
-from detectors import ROOT, metrics, needs_fsdp, saved, tiny_config
+from detectors import ROOT, load_config, metrics, needs_fsdp, saved, tiny_config
 from detectron2.config import instantiate
 from detectron2.modeling import ROI_HEADS_REGISTRY
 from detectron2.modeling.roi_heads import Res5ROIHeads
@@ -16,8 +16,6 @@ from ranks import run_ranks
 from reference import identical
 
 from d2_syncbn import SyncBNTrainer, build_train_loader
-from d2_syncbn.cli.common import load_config
-from d2_syncbn.recipe.lazy_config import LazyTrainer
 
 
 def detections(folder):
@@ -88,7 +86,10 @@ def test_every_problem_of_a_config_gets_its_line(shapes, tmp_path):
 @pytest.mark.parametrize(
     "words, cause",
     [
-        (("--config-file", "pascal_voc_R_50_C4_24k.yaml", "--num-gpus", 999), "GPU|or fewer"),
+        (
+            ("--config-file", "pascal_voc_R_50_C4_24k.yaml", "--num-gpus", 999),
+            "GPU|--num-ranks 999",
+        ),
         (("--config-file", "nowhere.yaml"), "pascal_voc_R_50_C4_24k.yaml"),
         (("--config-file", "bccd_R_18_FPN.yaml", "SOLVER.LR", 1), "SOLVER.LR"),
         (("--config-file", "bccd_R_18_FPN.yaml", "SEED", 1, "--resume"), "flags first"),
@@ -125,7 +126,7 @@ def test_the_lazy_recipe_is_the_yaml_recipe(shapes):
     lazy = load_config("pascal_voc_R_50_C4_24k.py", ["train.device=cpu"])
     yaml = load_config("pascal_voc_R_50_C4_24k.yaml", ["MODEL.DEVICE", "cpu"])
     lazy.model.roi_heads.batch_size_per_image = yaml.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = 4
-    first, second = LazyTrainer.build_model(lazy), SyncBNTrainer.build_model(yaml)
+    first, second = SyncBNTrainer.build_model(lazy), SyncBNTrainer.build_model(yaml)
     first.load_state_dict(second.state_dict())
     batch, outputs = next(build_train_loader(tiny_config(shapes, "")))[:1], []
     for model in (first, second):
@@ -212,7 +213,7 @@ def test_a_lazy_config_on_virtual_ranks_and_its_recalibration(lazy, tmp_path):
         ("train.max_iter=0", "train.max_iter is 0"),
         ("dataloader.train.total_batch_size=3", "dataloader.train.total_batch_size is 3"),
         ("model.roi_heads.num_classes=5", "Set it to 3"),
-        ("model.backbone.stages.depth=51", "model.backbone.stages.depth (51)"),
+        ("model.backbone.stages.depth=51", "model (KeyError: 51)"),
     ],
 )
 def test_a_lazy_config_gets_the_same_checks(lazy, tmp_path, word, cause):

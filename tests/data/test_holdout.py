@@ -1,16 +1,14 @@
 """Keeping test images out of training."""
 
 import shutil
-from functools import partial
 
 import pytest
+from detectors import data_problems as problems
 from detectors import tiny_config
 from PIL import Image
 
 from d2_syncbn import build_evaluator, build_test_loader
-from d2_syncbn.core.errors import InputError, problems_of
-from d2_syncbn.data.catalog import prepare_dataset
-from d2_syncbn.data.checks import dataset_checks
+from d2_syncbn.core.errors import InputError
 from d2_syncbn.data.train_loader import training_dicts
 
 XML = (
@@ -29,13 +27,9 @@ def flat_folder(root, numbers):
 
 def config(root, train, test, share=0.0):
     names = ("DATASETS.TRAIN", [train], "DATASETS.TEST", [test])
-    return tiny_config(root, root / "run", *names, "DATASETS.HOLDOUT", share)
-
-
-def problems(cfg):
-    names, prepare = cfg.DATASETS, partial(prepare_dataset, cfg)
-    checks = dataset_checks(names.TRAIN, names.TEST, prepare=prepare, class_count=None)
-    return "\n".join(problems_of(checks))
+    return tiny_config(
+        root, root / "run", *names, "DATASETS.HOLDOUT", share, "MODEL.ROI_HEADS.NUM_CLASSES", 1
+    )
 
 
 def parts(root, share):

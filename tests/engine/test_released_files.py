@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import torch
-from detectors import ROOT, QuietTrainer, saved
+from detectors import ROOT, QuietTrainer, load_config, saved
 from detectron2.config import LazyConfig
 from detectron2.engine import HookBase
 from detectron2.utils.registry import locate
@@ -13,9 +13,7 @@ from ranks import error_of
 from reference import identical
 from torch.testing import assert_close
 
-from d2_syncbn.cli.common import load_config
-from d2_syncbn.recipe.base import as_text
-from d2_syncbn.recipe.lazy_config import LazyTrainer
+from d2_syncbn.recipe import recipe_of
 
 RELEASED = ROOT / "tests/released"
 
@@ -81,14 +79,14 @@ def test_a_released_checkpoint_with_a_numpy_number_loads_as_weights(shapes, tmp_
 
 
 def test_a_dumped_yaml_config_keeps_every_value():
-    dumped = as_text(LazyConfig.load(str(RELEASED / "config.yaml")))
-    loaded = as_text(load_config(str(RELEASED / "config.yaml"), []))
+    dumped = recipe_of(LazyConfig.load(str(RELEASED / "config.yaml"))).as_text()
+    loaded = recipe_of(load_config(str(RELEASED / "config.yaml"))).as_text()
     assert len(dumped) > 150 and {key: loaded[key] for key in dumped} == dumped
 
 
 def test_a_dumped_lazy_config_builds():
     cfg = LazyConfig.load(str(RELEASED / "lazy.yaml"))
-    assert LazyTrainer.build_model(cfg).roi_heads.res5.norm.weighting == "ranks"
+    assert QuietTrainer.build_model(cfg).roi_heads.res5.norm.weighting == "ranks"
     for node in (*cfg.dataloader.values(), cfg.train.precise_bn, cfg.train.sync_group):
         assert callable(locate(node._target_))
 

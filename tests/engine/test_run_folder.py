@@ -10,14 +10,13 @@ from pathlib import Path
 
 import pytest
 from commands import train_command
-from detectors import QuietTrainer, losses, saved, tiny_config, train
+from detectors import QuietTrainer, load_config, losses, saved, tiny_config, train
 from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN
 from detectron2.solver.lr_scheduler import WarmupCosineLR
 from ranks import error_of
 from reference import identical
 from torch.testing import assert_close
 
-from d2_syncbn.cli.common import load_config
 from d2_syncbn.engine.saving.checkpoint import newest_intact_checkpoint
 
 NO_TEST = ("DATASETS.TEST", ())

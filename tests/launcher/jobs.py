@@ -16,7 +16,6 @@ from d2_syncbn.core.errors import InputError
 from d2_syncbn.data.workers import ShieldedLoader
 from d2_syncbn.launcher.failure import Preempted, RankError, StopRequest
 from d2_syncbn.launcher.launch import start
-from d2_syncbn.launcher.meeting import claim_gpu
 from d2_syncbn.launcher.rank import Task
 
 
@@ -83,10 +82,13 @@ def outlast_the_others(seconds):
         ctypes.PyDLL(None).sleep(int(seconds))
 
 
-def share_a_gpu():
-    store = dist.distributed_c10d._get_default_store()
-    claim_gpu(store, dist.get_rank(), ["GPU-a", "GPU-b", "GPU-a"][dist.get_rank()])
-    block()
+def tell_place():
+    from detectron2.utils import comm
+
+    meet()
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else comm.get_local_rank()
+    place = dist.get_rank(), dist.get_world_size(), comm.get_local_rank(), gpu, dist.get_backend()
+    print("rank {} of {} has the local rank {} and GPU {}, over {}\n".format(*place), end="")
 
 
 def wait_for_a_stop():
@@ -98,12 +100,18 @@ def wait_for_a_stop():
 
 
 def main(argv):
-    """``RANKS MACHINES MACHINE URL JOB ARGUMENT...``. JOB_TIMEOUT is the timeout in seconds."""
+    """``RANKS MACHINES MACHINE URL JOB ARGUMENT...``.
+
+    JOB_TIMEOUT is the timeout in seconds, and JOB_GPUS the number of GPUs that the ranks share.
+    """
     ranks, machines, machine, url, job, *arguments = argv
     timeout = timedelta(seconds=int(os.environ.get("JOB_TIMEOUT", 1800)))
     task = Task(globals()[job], tuple(arguments), os.environ.get("JOB_DEVICE", "cpu"), timeout)
     try:
-        start(task, int(ranks), int(machines), int(machine), url, "fork")
+        gpus, ranks = (
+            (int(gpus), int(ranks)) if (gpus := os.environ.get("JOB_GPUS")) else (int(ranks), None)
+        )
+        start(task, gpus, int(machines), int(machine), url, "fork", ranks)
     except (InputError, RankError) as error:
         return str(error)
     except Preempted as stop:

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from d2_syncbn.core.errors import InputError
 from d2_syncbn.modeling.build import build_model
-from d2_syncbn.modeling.deterministic import make_deterministic, use_deterministic_kernels
+from d2_syncbn.modeling.deterministic import deterministic_kernels, make_deterministic
 
 
 def detector(*options, device="cpu"):
@@ -70,12 +70,14 @@ def test_a_copy_of_a_converted_detector_trains_as_the_stock_one(options):
 
 def _two_steps(rank, options, device):
     torch.backends.cudnn.benchmark = True
-    use_deterministic_kernels()
-    assert torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
-    assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
-    model = detector(*options, device=device)
-    make_deterministic(model)
-    return step(model)[:2], step(model)[:2]
+    with deterministic_kernels():
+        assert torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
+        assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
+        model = detector(*options, device=device)
+        make_deterministic(model)
+        steps = step(model)[:2], step(model)[:2]
+    assert torch.backends.cudnn.benchmark and not torch.are_deterministic_algorithms_enabled()
+    return steps
 
 
 @HEADS

@@ -1,8 +1,7 @@
 import sys
 
+from detectors import load_config
 from ranks import run_ranks
-
-from d2_syncbn.cli.common import load_config
 
 
 def _load_without_pkg_resources(rank):

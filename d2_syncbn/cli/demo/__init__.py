@@ -12,7 +12,8 @@ from tabulate import tabulate
 from ...core.errors import InputError
 from ...data.voc.reader import find_class_names
 from ...engine.saving.checkpoint import fingerprint
-from ..common import load_config, start_ranks
+from ...recipe.files import load_recipe
+from ..common import start_here
 from ..logs import RunLog
 from .hooks import QuietTrainer, compare_hooks
 
@@ -22,14 +23,14 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--ranks is 1, and ranks can differ only if there are several. Use 2.")
     cfg = demo_config(args)
     print(f"1. PreciseBN after {args.iterations} training steps on {args.ranks} ranks", flush=True)
-    start_ranks(compare_hooks, (cfg,), "cpu", ranks=args.ranks)
+    start_here(compare_hooks, (cfg,), args.ranks)
     compare_rank_counts(cfg, args.ranks)
     print("\nAP figures and fingerprints differ between processors.")
 
 
 def demo_config(args: argparse.Namespace) -> CfgNode:
     root = args.voc_root or _draw_data(Path(args.output_dir) / "data", args)
-    cfg = load_config("demo_R_50_C4_narrow.yaml", [])
+    cfg = load_recipe("demo_R_50_C4_narrow.yaml").cfg
     cfg.OUTPUT_DIR, cfg.DATASETS.VOC.ROOT = args.output_dir, root
     cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (args.train_split,), (args.test_split,)
     cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(find_class_names(root, args.train_split))
@@ -70,7 +71,7 @@ def compare_rank_counts(cfg: CfgNode, ranks: int) -> None:
         for processes, count in runs:
             cfg.SOLVER.VIRTUAL_RANKS = count
             cfg.OUTPUT_DIR = os.path.join(folder, f"{processes}_{count}")
-            start_ranks(_train, (cfg,), "cpu", ranks=processes)
+            start_here(_train, (cfg,), processes)
         for processes, count in reversed(runs):
             path = os.path.join(folder, f"{processes}_{count}", "model_final.pth")
             rows[count].append(fingerprint(torch.load(path, weights_only=True)["model"]))

@@ -188,7 +188,8 @@ class Whereabouts(NamedTuple):
         place += f", in the hook {current.hook}" if current.hook else ""
         if isinstance(error, InputError):
             return cls(rank, place, PeerInputError(f"On rank {rank}: {error}"))
-        return cls(rank, place, error and PeerError(f"Rank {rank} failed with {describe(error)}"))
+        echo = PeerError(f"Rank {rank} failed with {describe(error)}") if error else None
+        return cls(rank, place, echo)
 
 
 def error_for(ranks: Sequence[Whereabouts]) -> Exception:

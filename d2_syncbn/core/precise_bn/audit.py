@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ..batch_norm.kinds import running_stats
+from ..batch_norm.kinds import is_sharded, running_stats, unwrap
 from ..batch_norm.moments import distance
 from ..comm.collectives import (
     all_gather_objects,
@@ -14,7 +14,17 @@ from ..comm.collectives import (
     first_disagreement,
     get_world_size,
 )
-from ..errors import InputError
+from ..errors import InputError, some
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Its values in order. They are copied, since NumPy would pin the tensor's own memory."""
+    dense = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return dense.view(-1).view(torch.uint8).numpy().data
+
+
+def digest_of(tensor: torch.Tensor) -> bytes:
+    return hashlib.blake2b(bytes_of(tensor), digest_size=16).digest()
 
 
 @dataclass(frozen=True)
@@ -26,9 +36,12 @@ class BNAudit:
     # For each layer that differs, the largest gap between two ranks: of a mean in units of sigma,
     # and of a variance relative to the smaller one.
     spread: dict[str, tuple[float, float]]
+    # The trainable parameters that differ, as they do when gradients are not averaged.
+    differing_parameters: tuple[str, ...] = ()
 
     @property
     def identical(self) -> bool:
+        """Whether all running statistics are."""
         return not self.spread
 
     @property
@@ -45,6 +58,8 @@ class BNAudit:
             f"BN audit: {len(self.spread)} of {self.num_layers} layers differ between "
             f"{self.world_size} ranks."
         )
+        if names := self.differing_parameters:
+            head += f" {len(names)} trainable parameters differ: {some(names, 3)}."
         if self.identical:
             return head
         width = max(len(name) for name in ("layer", *self.spread))
@@ -52,8 +67,16 @@ class BNAudit:
         return "\n".join([head, f"{'layer':{width}}  mean (sigma)  var (relative)", *rows])
 
 
+def differing_parameters(model: nn.Module) -> tuple[str, ...]:
+    """The trainable parameters whose bits differ between ranks. Every rank must call this."""
+    whole = {} if get_world_size() == 1 or is_sharded(model) else unwrap(model).named_parameters()
+    mine = {name: digest_of(p) for name, p in dict(whole).items() if p.requires_grad}
+    ranks = all_gather_objects(mine)
+    return tuple(name for name in mine if any(other.get(name) != mine[name] for other in ranks))
+
+
 def audit_bn(model: nn.Module) -> BNAudit:
-    """Compare all running statistics between ranks, bit for bit. Every rank must call this."""
+    """Compare running statistics and parameters between ranks, bit for bit. All must call this."""
     stats = {
         name: torch.stack([mean.detach().cpu().double(), var.detach().cpu().double()])
         for name, (mean, var) in running_stats(model).items()
@@ -63,9 +86,7 @@ def audit_bn(model: nn.Module) -> BNAudit:
         raise InputError(
             f"Ranks 0 and {other} have different BN layers. Pass the same model on every rank."
         )
-    digests = all_gather_objects(
-        {name: hashlib.blake2b(pair.numpy().tobytes()).digest() for name, pair in stats.items()}
-    )
+    digests = all_gather_objects({name: digest_of(pair) for name, pair in stats.items()})
     differing = [name for name in stats if any(d[name] != digests[0][name] for d in digests)]
     spread = {}
     if differing:
@@ -74,4 +95,4 @@ def audit_bn(model: nn.Module) -> BNAudit:
         widths = [stats[name].shape[1] for name in differing]
         for name, (high, low) in zip(differing, all_reduce_host(extremes, "MAX").split(widths, 2)):
             spread[name] = distance(high[0], high[1], -low[0], -low[1])
-    return BNAudit(len(stats), get_world_size(), spread)
+    return BNAudit(len(stats), get_world_size(), spread, differing_parameters(model))

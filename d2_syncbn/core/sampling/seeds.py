@@ -25,6 +25,11 @@ def shared_seed(seed: int | None) -> int:
     return broadcast_object(secrets.randbits(31))
 
 
+def precise_bn_seed(seed: int | None) -> int:
+    """The seed of PreciseBN's own data stream."""
+    return derive_seed(shared_seed(seed), "precise_bn") % 2**31
+
+
 def seed_rng(seed: int, *, device: bool = False) -> None:
     """Seed Python, NumPy and torch's CPU generator, and with ``device`` this rank's GPU."""
     random.seed(seed)

@@ -148,7 +148,7 @@ class GradientSum:
 
     def _view(self, number: int, rows: Tensor, row: int = 0) -> Tensor:
         """A parameter's part of a bucket's row, laid out as autograd would lay out its gradient."""
-        like = self._parameters[number]
+        like: Tensor = self._parameters[number]
         if not like.is_contiguous():
             like = torch.empty_like(like, device="meta")
         offset = row * rows.shape[1] + self._bucket_of[number].offsets[number]

@@ -126,7 +126,7 @@ class VirtualRanks:
         if (buckets := [id(parameter) for parameter in parameters]) != self._buckets:
             self._buckets = buckets
             scheduler.link.forget()
-        gradients, running = GradientSum(parameters, scheduler.layout), []
+        gradients, running = GradientSum(parameters, scheduler.layout), list[Run]()
         used_by: dict[int, tuple[Tensor, int | None]] = {id(p): (p, None) for p in parameters}
 
         def divert(number: int, parameter: nn.Parameter) -> None:
@@ -145,7 +145,7 @@ class VirtualRanks:
             with _autocast(run):
                 result = loss_fn(self.model, batches[run.slot])
             loss = result[0] if isinstance(result, tuple) else result
-            total = sum(loss.values()) if isinstance(loss, Mapping) else loss
+            total: Any = sum(loss.values()) if isinstance(loss, Mapping) else loss
             _check_leaves(total, used_by, run.slot)
             total.backward()
             gradients.add_unused(self.hosted[run.slot])

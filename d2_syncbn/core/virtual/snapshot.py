@@ -4,6 +4,7 @@ It is all that the model's modules hold, however deeply, apart from what `is_sha
 frozen parameters, attributes, hooks, and the variables that those hooks close over.
 """
 
+import io
 import logging
 import operator
 import pickle
@@ -87,10 +88,22 @@ def are_equal(a: Any, b: Any) -> bool:
     return torch.equal(a, b) or (a.is_floating_point() and torch.allclose(a, b, 0, 0, True))
 
 
+def _generator(device: torch.device, state: np.ndarray) -> torch.Generator:
+    return torch.Generator(device).set_state(torch.from_numpy(state))
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Generator):  # its own pickle holds an address, which varies
+            return _generator, (value.device, value.get_state().numpy())
+        return NotImplemented
+
+
 def pickled(value: object) -> bytes | None:
+    """Bytes that change when ``value`` does, or None if it cannot be pickled."""
     with suppress(Exception):
-        is_torch = isinstance(value, torch.Generator)  # whose pickle holds an address
-        return pickle.dumps(value.get_state().numpy() if is_torch else value)  # type: ignore[attr-defined]
+        _Pickler(buffer := io.BytesIO()).dump(value)
+        return buffer.getvalue()
     return None
 
 

@@ -7,6 +7,7 @@ and what is then written into it is written into the other ranks' states too.
 
 import copy
 import operator
+import pickle
 import warnings
 from collections import deque
 from typing import Any
@@ -231,3 +232,16 @@ def _replace(root: Root, path: tuple[Any, ...], value: Any) -> None:
         setattr(parent, step, value)
     elif parent is not None:
         parent[step] = value
+
+
+def undo(snapshot: Snapshot) -> None:
+    """Give the model back the state that it had at ``snapshot``."""
+    for key, (owner, name) in snapshot.slots.items():
+        if name != "__dict__":
+            setattr(owner, name, snapshot.root[key])
+    for part in snapshot.changes():
+        if part.old is not None and not isinstance(part.old, bytes):
+            overwrite(part.value, part.old)
+    for part in snapshot.parts:  # each is replaced, so a later change would not show in `part`
+        if isinstance(part.old, bytes) and pickled(follow(snapshot.root, part.path)) != part.old:
+            _replace(snapshot.root, part.path, pickle.loads(part.old))

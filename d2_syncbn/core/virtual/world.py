@@ -22,7 +22,7 @@ from torch.distributed import ProcessGroup, ReduceOp
 from ..comm.context import USE_REAL_RANKS, Request, VirtualRank, current
 from ..errors import InputError
 
-_OPERATIONS = {
+_OPERATIONS: dict[str, Any] = {
     "SUM": torch.add,
     "AVG": torch.add,
     "PRODUCT": torch.mul,
@@ -179,7 +179,7 @@ _Refusals: Any = type(
 
 class _World(_Collectives, _Refusals, ProcessGroup):  # type: ignore[misc]
     def __init__(self, count: int) -> None:
-        ProcessGroup.__init__(self, 0, count)
+        ProcessGroup.__init__(self, 0, count)  # type: ignore[arg-type, call-arg]
         self.count = count
 
 
@@ -224,10 +224,9 @@ class StandIn:
 
     def __init__(self, count: int) -> None:
         self._world, self.real = _world_of_size(count), dist.group.WORLD
-        self._tables = dist.distributed_c10d._world
-        self._counters = [
-            g._get_sequence_number_for_group for g in self._tables.pg_map if _counts(g)
-        ]
+        self._tables: Any = dist.distributed_c10d._world
+        groups: list[Any] = list(filter(_counts, self._tables.pg_map))
+        self._counters = [group._get_sequence_number_for_group for group in groups]
         self._collectives = 0
 
     @contextmanager

@@ -56,8 +56,10 @@ def read_categories(
         try:
             key = identifier(entry, "id")
             name = class_name("" if entry.get("name") is None else str(entry["name"]))
-            if key in found or not name:
-                raise InputError("it has no name, or the id of another. Give it its own of both.")
+            if not name:
+                raise InputError('it has no "name". Give it one.')
+            if key in found:
+                raise InputError(f"{brief(found[key]['name'])!r} has the same id. Renumber one.")
         except InputError as error:
             findings.error(f"category {number}: {error}")
             continue

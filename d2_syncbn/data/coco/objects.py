@@ -1,12 +1,13 @@
 """Turning one annotation, as a labelling tool wrote it, into a complete COCO annotation."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from pycocotools import mask as rle
 
 from ...core.errors import InputError
-from ..geometry import Box, Note, clip_box, order_corners, rotate_box, rotate_point
+from ..geometry import Box, Note, clip_box, enclosing_box, order_corners, rotate_box, rotate_point
 from ..text import brief
 from .fields import flag, numbers
 
@@ -25,43 +26,60 @@ def written_box(entry: dict[str, Any]) -> list[float] | None:
 
 def complete(
     entry: dict[str, Any], size: Size, turn: int | None, keypoint_count: int, note: Note
-) -> dict[str, Any] | None:
-    """The annotation's geometry, area and iscrowd, or None if nothing of it is in the image.
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The annotation for scoring, and for training unless nothing of it is in the image.
+
+    For scoring it keeps what was written, so that the AP is that of pycocotools on the file.
 
     Args:
         size: the image's width and height after its EXIF rotation.
         turn: the EXIF orientation that the annotation still needs.
     """
-    result: dict[str, Any] = {"iscrowd": flag(entry, "iscrowd") or flag(entry, "ignore")}
+    result: dict[str, Any] = {"iscrowd": flag(entry, "iscrowd")}
     if mask := _mask(entry.get("segmentation"), size, turn, note):
         result["segmentation"] = mask
     if keypoint_count:
         points = _keypoints(entry.get("keypoints"), keypoint_count, size, turn)
         result |= {"keypoints": points, "num_keypoints": sum(v > 0 for v in points[2::3])}
-    written = written_box(entry)
-    if written is None:
+    if (written := written_box(entry)) is None:
         box = _bounds(result)
     else:
         x, y, width, height = written
-        box = order_corners((x, y, x + width, y + height), note)
+        drawn = order_corners((x, y, x + width, y + height), note)
+        box = enclosing_box(drawn, 0 if mask else _rotation(entry), note)
+        written = written if box == drawn and turn is None else None
         box = box if turn is None else rotate_box(box, turn, size)
+    result["bbox"] = written or _with_size(box)
+    result["area"] = _area(entry, result, size)
+    if keypoint_count and entry.get("num_keypoints") is not None:
+        result["num_keypoints"] = numbers([entry["num_keypoints"]], "num_keypoints")[0]
     if box[0] == box[2] or box[1] == box[3]:
-        note("boxes without width or height, dropped")
-        return None
+        note("boxes without width or height, dropped from training")
+        return result, None
     if (inside := clip_box(box, size, note)) is None:
-        return None
-    result["bbox"] = [inside[0], inside[1], inside[2] - inside[0], inside[3] - inside[1]]
-    if written and turn is None and inside == box and min(written) >= 0:
-        result["bbox"] = written  # to the bit
-    return result | {"area": _area(entry, result, size)}
+        return result, None
+    training = result | {"iscrowd": result["iscrowd"] or flag(entry, "ignore")}
+    if inside != box or min(result["bbox"]) < 0:
+        training["bbox"] = _with_size(inside)
+    return result, training
+
+
+def _with_size(box: Box) -> list[float]:
+    return [box[0], box[1], box[2] - box[0], box[3] - box[1]]
+
+
+def _rotation(entry: dict[str, Any]) -> float:
+    with suppress(InputError, LookupError, TypeError):  # a user's own attribute may have that name
+        return numbers([entry["attributes"]["rotation"]], "rotation")[0]
+    return 0.0
 
 
 def _area(entry: dict[str, Any], result: dict[str, Any], size: Size) -> float:
-    if entry.get("area") not in (None, "") and (area := numbers([entry["area"]], "area")[0]) > 0:
-        return area
+    if entry.get("area") not in (None, ""):
+        return numbers([entry["area"]], "area")[0]
     mask = result.get("segmentation")
     if mask is None:
-        return result["bbox"][2] * result["bbox"][3]
+        return abs(result["bbox"][2] * result["bbox"][3])
     if isinstance(mask, list):
         mask = rle.merge(rle.frPyObjects(mask, size[1], size[0]))
     return float(rle.area(mask))
@@ -104,19 +122,46 @@ def _mask(written: Any, size: Size, turn: int | None, note: Note) -> Any:
     ]
 
 
-def _run_lengths(written: dict[str, Any], size: Size, turn: int | None) -> dict[str, Any]:
-    height, width = size[::-1] if turn is None else size
-    counts = written.get("counts")
-    if isinstance(counts, list):
-        counts = [int(count) for count in numbers(counts, "counts")]
-    fits = isinstance(counts, str) or (
-        isinstance(counts, list) and sum(counts) == height * width and min(counts) >= 0
-    )
-    if not fits or numbers(written.get("size"), "size") != [height, width]:
+def _runs(text: str) -> list[int]:
+    """The runs of a compressed mask. A run of -1 stands for text that is not one.
+
+    A number is groups of 5 bits, lowest first, each in a character from "0" on. The sixth bit says
+    that a group follows. From the fourth on, a number is the difference to the last run but one.
+    """
+    runs: list[int] = []
+    value = shift = 0
+    for group in (ord(character) - ord("0") for character in text):
+        if not 0 <= group < 64 or shift > 30:
+            return [-1]
+        value, shift = value | (group & 31) << shift, shift + 5
+        if group < 32:
+            runs.append(value - (group >> 4 << shift) + (runs[-2] if len(runs) > 2 else 0))
+            value = shift = 0
+    return [-1] if shift else runs
+
+
+def check_run_lengths(mask: dict[str, Any], height: int, width: int) -> str | list[int]:
+    """The mask's counts. pycocotools reads memory out of bounds for any that this refuses."""
+    counts = mask.get("counts")
+    counts = counts.decode("latin-1") if isinstance(counts, bytes) else counts
+    runs = _runs(counts) if isinstance(counts, str) else list(map(int, numbers(counts, "counts")))
+    fits = sum(runs) == height * width and min(runs, default=-1) >= 0
+    size = mask.get("size")
+    if not fits or numbers(list(size) if isinstance(size, tuple) else size, "size") != [
+        height,
+        width,
+    ]:
         raise InputError(
             f'the run-length mask does not fit the image: its "size" must be [{height}, {width}], '
-            'and its "counts" must add up to that. Export the file again.'
+            "and its \"counts\" must be complete, without b'...' around them, and add up to that. "
+            "Export the file again."
         )
+    return counts if isinstance(counts, str) else runs
+
+
+def _run_lengths(written: dict[str, Any], size: Size, turn: int | None) -> dict[str, Any]:
+    height, width = size[::-1] if turn is None else size
+    counts = check_run_lengths(written, height, width)
     mask = {"size": [height, width], "counts": counts}
     if isinstance(counts, list):
         mask = rle.frPyObjects(mask, height, width)

@@ -5,10 +5,9 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.errors import InputError, some
 from ..findings import Findings, with_progress
@@ -24,18 +23,20 @@ MAX_JSON_BYTES = 2 << 30
 Entry = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class COCOFile:
-    text: str  # the completed file, with annotation ids from 1 and full image paths
+class COCOFile(NamedTuple):
+    """The two completed files have annotation ids from 1, and full image paths."""
+
+    training: dict[str, Any]
+    truth: dict[str, Any]
     metadata: dict[str, Any]
     findings: Findings
 
 
 @contextmanager
-def temporary_json(text: str, name: str) -> Iterator[str]:
-    """The path of a file with this text, since detectron2 reads COCO data only from files."""
+def temporary_json(data: object, name: str) -> Iterator[str]:
+    """The path of a file with this data, since detectron2 reads COCO data only from files."""
     with tempfile.TemporaryDirectory(prefix="d2_syncbn-") as folder:
-        Path(folder, name).write_text(text, "ascii")
+        Path(folder, name).write_text(json.dumps(data), "ascii")
         yield str(Path(folder, name))
 
 
@@ -57,7 +58,7 @@ def read_coco(path: Path, image_root: str) -> COCOFile:
     reader.check_box_format()
     findings.raise_errors()
     metadata = {"image_root": str(finder.root), **reader.metadata()}
-    return COCOFile(json.dumps(reader.dataset()), metadata, findings)
+    return COCOFile(*reader.datasets(), metadata, findings)
 
 
 def _load(path: Path) -> list[list[Entry]]:
@@ -118,7 +119,8 @@ class _Reader:
         self._categories, self._findings = categories, findings
         self._keypoints = self._keypoint_names(annotations)
         self._images: list[Entry] = []
-        self._annotations: list[Entry] = []
+        self._training: list[Entry] = []
+        self._truth: list[Entry] = []
         self._files: set[str] = set()
         self._boxes = self._overflowing = self._valid_as_corners = 0
 
@@ -152,12 +154,16 @@ class _Reader:
                 raise InputError(
                     f'no category has the id {brief(entry["category_id"])}. Add it to "categories".'
                 )
-            if fields := complete(entry, header.shown, turn, len(self._keypoints), note):
-                if fields["iscrowd"]:
+            truth, training = complete(entry, header.shown, turn, len(self._keypoints), note)
+            # COCO's metric takes a match with id 0 for no match.
+            ids = {"id": len(self._truth) + 1, "category_id": category["id"], "image_id": image_id}
+            self._truth.append(ids | truth)
+            if training is not None:
+                self._training.append(ids | training)
+                if truth["iscrowd"]:
                     note("crowd regions, which are neither learned nor scored")
-                # COCO's metric takes a match with id 0 for no match.
-                ids = {"id": len(self._annotations) + 1, "category_id": category["id"]}
-                self._annotations.append({**ids, "image_id": image_id, **fields})
+                elif training["iscrowd"]:
+                    note('objects with "ignore", which are not learned, but which COCO scores')
         shown = dict(zip(("width", "height"), header.shown))
         self._images.append({"id": image_id, "file_name": header.file_name, **shown})
 
@@ -175,13 +181,13 @@ class _Reader:
                 'as [x0, y0, x1, y1]. Write "bbox" as [x, y, width, height].'
             )
 
-    def dataset(self) -> dict[str, Any]:
+    def datasets(self) -> tuple[dict[str, Any], dict[str, Any]]:
         if any(isinstance(image["id"], str) for image in self._images):  # ids have to be sortable
-            for entries, key in ((self._images, "id"), (self._annotations, "image_id")):
+            for entries, key in ((self._images, "id"), (self._training + self._truth, "image_id")):
                 for entry in entries:
                     entry[key] = str(entry[key])
-        lists = {"images": self._images, "annotations": self._annotations}
-        return {"info": {}, "categories": list(self._categories.values()), **lists}
+        rest = {"info": {}, "categories": list(self._categories.values()), "images": self._images}
+        return {**rest, "annotations": self._training}, {**rest, "annotations": self._truth}
 
     def metadata(self) -> dict[str, Any]:
         categories = self._categories.values()

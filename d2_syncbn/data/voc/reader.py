@@ -12,11 +12,19 @@ from detectron2.structures import BoxMode
 
 from ...core.errors import InputError, some
 from ..findings import Findings, with_progress
-from ..geometry import Box, Note, clip_box, order_corners, pending_rotation, rotate_box
+from ..geometry import (
+    Box,
+    Note,
+    clip_box,
+    enclosing_box,
+    order_corners,
+    pending_rotation,
+    rotate_box,
+)
 from ..images import read_header
 from ..text import brief, class_name, fold
 from .folder import VOCFolder
-from .xml import VOCAnnotation, read_annotation
+from .xml import VOCAnnotation, VOCObject, read_annotation
 
 
 class AnnotationCache:
@@ -98,6 +106,8 @@ def read_voc(
 ) -> tuple[list[dict[str, Any]], Findings]:
     """A split's data set dicts, whose annotations also have "difficult", and what was fixed.
 
+    A dict's "unclipped" holds its annotations for scoring.
+
     Raises one `InputError` that lists the bad files, each with its cause.
     """
     folder = VOCFolder(dirname, split)
@@ -144,15 +154,18 @@ class _Reader:
         if xml is None:
             note_image("images with no XML file, taken to have no boxes")
         note = partial(self._findings.note, where=(xml or image).name)
-        objects = [
+        unclipped = [
             {
                 "category_id": label,
-                "bbox": list(box),
-                "bbox_mode": BoxMode.XYXY_ABS,
+                "bbox": _box(obj, header.shown, turn, note),
                 "difficult": obj.difficult,
             }
             for obj, label in zip(annotation.objects, labels)
-            if (box := _fit_box(obj.box, header.shown, turn, note))
+        ]
+        objects = [
+            {**obj, "bbox": list(box), "bbox_mode": BoxMode.XYXY_ABS}
+            for obj in unclipped
+            if (box := clip_box(obj["bbox"], header.shown, note))  # type: ignore[arg-type]
         ]
         return {
             "file_name": header.file_name,
@@ -160,6 +173,7 @@ class _Reader:
             "height": header.shown[1],
             "width": header.shown[0],
             "annotations": objects,
+            "unclipped": unclipped,
         }
 
     def _annotation(self, xml: Path | None) -> tuple[VOCAnnotation, list[int]]:
@@ -184,11 +198,9 @@ class _Reader:
         return (named or images)[0]
 
 
-def _fit_box(
-    written: Sequence[float], size: tuple[int, int], turn: int | None, note: Note
-) -> Box | None:
-    x0, y0, x1, y1 = order_corners(written, note)
+def _box(obj: VOCObject, size: tuple[int, int], turn: int | None, note: Note) -> Box:
+    x0, y0, x1, y1 = enclosing_box(order_corners(obj.box, note), obj.rotation, note)
     if x0 == x1 or y0 == y1:
         note("degenerate boxes, kept one pixel wide or high")
     box = (x0 - 1, y0 - 1, x1, y1)  # from inclusive 1-based pixels, as detectron2 converts them
-    return clip_box(box if turn is None else rotate_box(box, turn, size), size, note)
+    return box if turn is None else rotate_box(box, turn, size)

@@ -27,6 +27,7 @@ class VOCObject:
     name: str
     box: tuple[float, ...]  # xmin, ymin, xmax, ymax as written: 1-based and inclusive
     difficult: bool
+    rotation: float  # in degrees
 
 
 @dataclass(frozen=True)
@@ -121,4 +122,15 @@ def _object(element: Element, number: int) -> VOCObject:
     if difficult not in (*_FLAGS, *_UNSET):
         raise InputError(f"<difficult> of {where} is {brief(difficult)!r}. Write 0 or 1.")
     box = tuple(_number(boxes[0], tag, where) for tag in ("xmin", "ymin", "xmax", "ymax"))
-    return VOCObject(class_name(name), box, _FLAGS.get(difficult, False))
+    attributes = [a for group in _children(element, "attributes") for a in group]
+    turns = [
+        _number(a, "value", where)
+        for a in attributes
+        if _text(a, "name") == "rotation" and _is_number(a)
+    ]
+    return VOCObject(class_name(name), box, _FLAGS.get(difficult, False), sum(turns[:1]))
+
+
+def _is_number(attribute: Element) -> bool:
+    """A user's own attribute may be called rotation too, with a value such as "left"."""
+    return bool(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", _text(attribute, "value")))

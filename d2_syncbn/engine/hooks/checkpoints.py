@@ -1,34 +1,41 @@
-"""The hooks that decide which checkpoints are kept. The trainer writes them after all hooks."""
+"""The hooks that keep a run's checkpoints and its metrics."""
 
 import math
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 from detectron2.engine import HookBase, hooks
+from detectron2.utils.events import EventWriter
 
 from ...compat import get_logger
-from ...core.comm.collectives import failing_together, get_rank
+from ...core.comm.collectives import on_rank_0
 from ...core.errors import InputError, some
-from ..saving.checkpoint import SafeCheckpointer, SaveRequest
 from .schedule import evaluation_is_due, is_due
 
 logger = get_logger(__name__)
 
-_BEST = "model_best"
+BEST = "model_best"
+
+
+def is_loss(metric: str) -> bool:
+    """Whether lower is better. After a "-" comes a class's name."""
+    return "loss" in metric.rpartition("/")[2].partition("-")[0]
 
 
 class SaveCheckpoints(hooks.PeriodicCheckpointer):
-    """Asks for detectron2's periodic and final checkpoints."""
+    """Writes detectron2's periodic and final checkpoints. It runs on every rank."""
 
     def after_step(self) -> None:
-        now, requests = self.trainer.iter, self.checkpointer.requests
-        if is_due(now, self.period, max_iter=0):
-            requests.append(SaveRequest(f"{self.file_prefix}_{now:07d}", replaces=self._expired()))
-        if now + 1 == self.trainer.max_iter:
-            requests.append(SaveRequest(f"{self.file_prefix}_final"))
+        trainer, now = self.trainer, self.trainer.iter
+        trainer._saver.note_scored_buffers()
+        if is_due(now, self.period):
+            trainer._saver.save(f"{self.file_prefix}_{now:07d}", self, replaces=self._expired())
+        if now + 1 == trainer.max_iter:
+            trainer._saver.save(f"{self.file_prefix}_final", self)
 
     def _expired(self) -> list[str]:
         """Found in the folder, so that files from before a resume are deleted too."""
@@ -42,53 +49,96 @@ class SaveCheckpoints(hooks.PeriodicCheckpointer):
 
 
 class KeepBest(HookBase):
-    """Asks for model_best.pth after each evaluation that raises ``metric``.
+    """Saves model_best.pth after each evaluation that improves the metric, and counts the others.
 
     Unlike detectron2's ``BestCheckpointer``, it remembers its best across a resume.
     """
 
-    def __init__(self, checkpointer: SafeCheckpointer, period: int, metric: str, key: str) -> None:
-        self._checkpointer, self._period = checkpointer, period
-        self._metric, self._key = metric, key
-        self._best: dict[str, Any] = {}
+    def __init__(self, test_data: str) -> None:
+        self._state: dict[str, Any] = {}
+        self._test_data = test_data  # a digest; scores on other data are not comparable
+
+    @property
+    def _metric(self) -> str:
+        return self.trainer.settings.best_metric
+
+    def _is_better(self, value: float) -> bool:
+        if is_loss(self._metric):
+            return value < self._state.get("value", math.inf)
+        return value > self._state.get("value", -math.inf)
 
     def before_train(self) -> None:
         """A run's last evaluation follows its last checkpoint, so only model_best.pth knows it."""
-        checkpointer = self._checkpointer
-        if self.trainer.start_iter and checkpointer.save_to_disk and checkpointer.exists(_BEST):
-            with suppress(Exception):  # such as a file that another hook wrote
-                path = checkpointer.path_manager.get_local_path(checkpointer.path_of(_BEST))
-                saved = torch.load(path, "cpu", mmap=True, weights_only=True)["trainer"]
-                if saved["iteration"] < self.trainer.start_iter:
-                    self.load_state_dict(saved["hooks"][type(self).__qualname__])
+        saved = on_rank_0(self._state_in_file) if self.trainer.start_iter else {}
+        if saved and self._is_better(saved["value"]):
+            self._state = saved
+
+    def _state_in_file(self) -> dict[str, Any]:
+        checkpointer = self.trainer.checkpointer
+        with suppress(Exception):  # there is none, or another hook wrote it
+            path = checkpointer.path_manager.get_local_path(checkpointer.path_of(BEST))
+            saved = torch.load(path, "cpu", mmap=True, weights_only=True)["trainer"]
+            state = saved["hooks"][type(self).__qualname__]
+            if state.get("test_data", self._test_data) != self._test_data:
+                kept = checkpointer.path_of(f"{BEST}_{saved['iteration']:07d}")
+                os.replace(path, kept)
+                logger.warning(f"The best so far was on other test data, and is now {kept}.")
+            elif saved["iteration"] < self.trainer.start_iter and state["metric"] == self._metric:
+                return state
+        return {}
 
     def after_step(self) -> None:
-        if evaluation_is_due(self.trainer.iter, self._period, self.trainer.max_iter):
-            self._compare(self.trainer.iter)
+        trainer, patience = self.trainer, self.trainer.settings.patience
+        if not evaluation_is_due(trainer.iter, trainer.settings.eval_period, trainer.max_iter):
+            return
+        self._state |= {"misses": self._state.get("misses", 0) + 1}
+        self._compare(trainer.iter)
+        if 0 < patience <= self._state["misses"]:
+            logger.info(
+                f"Stopping early: {self._metric} has not improved in {self._state['misses']} "
+                f"evaluations. To go on, raise {trainer.recipe.key('patience')} and --resume."
+            )
+            trainer._saver.stop_early("patience")
 
     def after_train(self) -> None:
-        self._compare(self.trainer.max_iter - 1)
+        if self.trainer._scores_at_end:
+            self._compare(self.trainer.max_iter - 1)
 
     def _compare(self, iteration: int) -> None:
-        with failing_together():
-            value = self._latest() if get_rank() == 0 else math.nan
-        if value > self._best.get("value", -math.inf):
-            self._best = {"metric": self._metric, "value": value, "iteration": iteration}
-            self._checkpointer.requests.append(SaveRequest(_BEST, resume_from=False))
-            logger.info(f"{self._metric} is {value:.2f}, the best so far.")
+        if self._is_better(value := on_rank_0(self._latest)):
+            self._state = {"value": value, "iteration": iteration, "misses": 0}
+            self.trainer._saver.save(BEST, self, resume_from=False)
+            logger.info(f"{self._metric} is {value:.4g}, the best so far.")
 
     def _latest(self) -> float:
         latest = self.trainer.storage.latest()
         if self._metric not in latest:
-            known = [name for name in latest if re.search("AP|IoU|PQ", name) and "-" not in name]
+            known = [
+                name for name in latest if re.search("AP|IoU|PQ|^val/", name) and "-" not in name
+            ]
             raise InputError(
-                f"{self._key} is {self._metric!r}, which the evaluation did not give. Use one of "
-                f"{some(known, 12) or 'its metrics'}, and continue with --resume."
+                f"{self.trainer.recipe.key('best_metric')} is {self._metric!r}, which the "
+                f"evaluation did not give. Use one of {some(known, 12) or 'its metrics'}, and "
+                "continue with --resume."
             )
         return float(latest[self._metric][0])
 
     def state_dict(self) -> dict[str, Any]:
-        return self._best
+        state = {**self._state, "metric": self._metric, "test_data": self._test_data}
+        return dict(sorted(state.items()))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._best = dict(state_dict) if state_dict["metric"] == self._metric else {}
+        is_same = state_dict.get("test_data", self._test_data) == self._test_data
+        self._state = dict(state_dict) if is_same and state_dict["metric"] == self._metric else {}
+
+
+class WriteMetrics(hooks.PeriodicWriter):
+    """Opens its writers when training starts, so that a refused run leaves no file behind."""
+
+    def __init__(self, build_writers: Callable[[], list[EventWriter]], period: int) -> None:
+        self._writers: list[EventWriter]
+        super().__init__([], period)
+        self._build_writers = build_writers
+
+    def before_train(self) -> None:
+        self._writers += self._build_writers()

@@ -1,50 +1,40 @@
-"""The PreciseBN hook, and the registry behind TEST.PRECISE_BN.NAME."""
+"""The PreciseBN hook, and the audit that follows each pass."""
 
 import itertools
 import sys
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.engine import DefaultTrainer, HookBase, hooks
 from detectron2.utils.events import EventStorage
-from detectron2.utils.registry import Registry
 from torch import nn
 
 from ...compat import get_logger, registered_hooks
-from ...config import editable_copy, look_up
-from ...core.batch_norm.kinds import live_bn_layers
-from ...core.comm.collectives import failing_together, get_rank, process_count, process_rank
-from ...core.comm.context import hosted_ranks
+from ...config import HOOK_REGISTRY, check_num_iter, editable_copy
+from ...core.comm.collectives import failing_together, get_rank
+from ...core.comm.context import USE_REAL_RANKS
 from ...core.errors import InputError
 from ...core.precise_bn.audit import audit_bn
 from ...core.precise_bn.estimator import PreciseBNReport, length_of, update_bn_stats
-from ...core.sampling.seeds import derive_seed, preserved_rng, shared_seed
-from ...core.virtual.ranks import VirtualRanks, run_on_replicas
-from ...data.train_loader import TrainLoader, build_train_loader
+from ...core.sampling.seeds import precise_bn_seed, preserved_rng
+from ...core.virtual.ranks import VirtualRanks
+from ...data.hosted import RankLoaders, own_shares, unused_ranks
+from ...data.train_loader import TrainLoader, build_for_ranks, build_train_loader
 from ...modeling.bn_forward import choose_forward
-from ..step import VirtualStep, check_loader
+from ...modeling.build import has_layers_to_update
+from ...recipe.yaml_config import YAMLRecipe
 from .schedule import is_due
 
 logger = get_logger(__name__)
-
-HOOK_REGISTRY = Registry("HOOK")
-HOOK_REGISTRY.__doc__ = """
-Hooks for TEST.PRECISE_BN.NAME. An entry is called as ``entry(cfg, model)`` on every rank, and
-returns a ``HookBase``.
-"""
 
 _HOW_TO_PLACE = (
     "Override build_hooks and put it in the stock hook's place: "
     "[ours if isinstance(h, hooks.PreciseBN) else h for h in super().build_hooks()]."
 )
-
-
-def precise_bn_seed(seed: int | None) -> int:
-    return derive_seed(shared_seed(seed), "precise_bn") % 2**31
 
 
 def precise_bn_config(cfg: CfgNode) -> CfgNode:
@@ -54,21 +44,57 @@ def precise_bn_config(cfg: CfgNode) -> CfgNode:
     return cfg
 
 
-def check_num_iter(num_iter: int) -> None:
-    if num_iter < 1 and num_iter != -1:
-        raise InputError(
-            f"TEST.PRECISE_BN.NUM_ITER is {num_iter}. Use 1 or more, or -1 for one exact pass."
-        )
+def recalibrate(
+    model: nn.Module,
+    batches: Callable[[], Iterable[Any]],
+    num_iter: int | None,
+    virtual_ranks: int = 0,
+    each: Callable[..., list[Any]] | None = None,
+) -> PreciseBNReport:
+    """Run `update_bn_stats` on real or virtual ranks, and log it. Every process must call this.
+
+    Args:
+        batches: called by each rank for its own.
+        each: that of the `VirtualRanks` that run the model already, if any do.
+    """
+
+    def update(model: nn.Module) -> PreciseBNReport:
+        progress = "tqdm" if sys.stderr.isatty() else None
+        return update_bn_stats(model, batches(), num_iter, progress, forward=choose_forward(model))
+
+    logger.info("Running PreciseBN.")
+    if virtual_ranks and each is None:
+        each = partial(VirtualRanks(model, virtual_ranks).each, seed=("precise_bn",))
+    # Each rank sets this global switch and puts back what it found, but not in the reverse order.
+    stance = getattr(torch.compiler, "set_stance", lambda _: nullcontext())
+    with EventStorage(), stance("force_eager"):  # detectors log as they run; that is thrown away
+        report = update(model) if each is None else each(update)[0]
+    logger.info(report)
+    return report
 
 
-def has_layers_to_update(model: nn.Module) -> bool:
-    """Whether PreciseBN has work to do on the model. It warns if not."""
-    if not (layers := live_bn_layers(model)):
-        logger.warning(
-            "PreciseBN is enabled, but the model has no BN layer in training mode, so it does "
-            "nothing. Set the NORM keys to 'SyncBN' or 'BN', or turn PreciseBN off."
-        )
-    return bool(layers)
+def log_audit(model: nn.Module, storage: EventStorage | None) -> None:
+    """Every rank must call this."""
+    audit = audit_bn(model)
+    (logger.info if audit.identical and not audit.differing_parameters else logger.warning)(audit)
+    names = ("differing_layers", "differing_parameters", "mean_spread", "var_spread")
+    values = len(audit.spread), len(audit.differing_parameters), *audit.max_spread
+    if storage is not None:
+        scalars = {f"bn_audit/{name}": value for name, value in zip(names, values)}
+        storage.put_scalars(**scalars, smoothing_hint=False)
+
+
+class AuditBN(HookBase):
+    """Logs the audit after each pass of a PreciseBN hook that does not log it itself."""
+
+    _is_precise_bn = True
+
+    def __init__(self, period: int) -> None:
+        self._period = period
+
+    def after_step(self) -> None:
+        if is_due(self.trainer.iter, self._period, self.trainer.max_iter):
+            log_audit(self.trainer.model, self.trainer.storage)
 
 
 class _TrainersLoader:
@@ -86,8 +112,9 @@ class _TrainersLoader:
         """Every rank must call this."""
         build = getattr(getattr(self.hook, "trainer", None), "build_train_loader", None)
         inherited = getattr(build, "__func__", None) is DefaultTrainer.build_train_loader.__func__
+        cfg, build = self._cfg, build_train_loader if build is None or inherited else build
         with preserved_rng():
-            return (build_train_loader if build is None or inherited else build)(self._cfg)
+            return build_for_ranks(cfg.SOLVER.VIRTUAL_RANKS, cfg.SEED, partial(build, cfg))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.build())
@@ -120,6 +147,8 @@ class DistributedPreciseBN(HookBase):
             set of `build_train_loader`'s, without its padding.
     """
 
+    _is_precise_bn = True
+
     @configurable
     def __init__(
         self, period: int, model: nn.Module, data_loader: Iterable[Any], num_iter: int | None
@@ -128,7 +157,8 @@ class DistributedPreciseBN(HookBase):
             raise InputError(f"num_iter is {num_iter}. Pass 1 or more, or None for one exact pass.")
         self._period, self._model, self._num_iter = period, model, num_iter
         self._data_loader = data_loader
-        self._running: Iterator[Any] | None = None
+        self._running: dict[int, Iterator[Any]] = {}  # by rank
+        self._backwards: int | None = None  # of virtual ranks, before the first step
         if isinstance(data_loader, _TrainersLoader):
             data_loader.hook = self
         else:
@@ -137,7 +167,7 @@ class DistributedPreciseBN(HookBase):
     def _prepare_loader(self) -> None:
         if isinstance(self._data_loader, _TrainersLoader):
             self._data_loader = self._data_loader.build()
-        loader = self._data_loader
+        loader = getattr(self._data_loader, "own", self._data_loader)
         has_end = isinstance(loader, TrainLoader) or length_of(loader) is not None
         if self._num_iter is None and not has_end:
             raise InputError(
@@ -152,6 +182,7 @@ class DistributedPreciseBN(HookBase):
 
     def before_train(self) -> None:
         self._check_set_up()
+        self._backwards = VirtualRanks.backwards_so_far
 
     def _check_set_up(self) -> None:
         with failing_together():  # only rank 0 has the stock checkpointer
@@ -168,17 +199,30 @@ class DistributedPreciseBN(HookBase):
                         f"would see the old statistics; register_hooks appends. {_HOW_TO_PLACE}"
                     )
         self._prepare_loader()
-        if (step := self._step()) is not None:
-            check_loader(self._data_loader, step.rank_count, "PreciseBN's loader")
+        if (step := self._step()) is not None and self._virtual_ranks != step.rank_count:
+            raise InputError(
+                "PreciseBN's loader shares its batches between processes, not virtual ranks. Leave "
+                f"out data_loader=, so that the hook builds one for each rank. {USE_REAL_RANKS}"
+            )
+
+    @property
+    def _virtual_ranks(self) -> int:
+        return getattr(self._data_loader, "virtual_ranks", 0)
 
     def after_step(self) -> None:
+        if (
+            self._virtual_ranks
+            and self._backwards == VirtualRanks.backwards_so_far
+            and not self._step()
+        ):
+            raise unused_ranks(self._virtual_ranks)
         if not is_due(self.trainer.iter, self._period, self.trainer.max_iter):
             return
         place = self.state_dict()
         self.update_stats()
         log_audit(self._model, getattr(self.trainer, "storage", None))
         # A run that is later given more iterations must go on as if it had never ended.
-        if place and not is_due(self.trainer.iter, self._period, max_iter=0):
+        if place and not is_due(self.trainer.iter, self._period):
             self.load_state_dict(place)
 
     def update_stats(self) -> PreciseBNReport:
@@ -186,28 +230,32 @@ class DistributedPreciseBN(HookBase):
         if not has_layers_to_update(self._model):
             return PreciseBNReport()
         self._prepare_loader()
+        loader, step = self._data_loader, self._step()
+        batches = partial(self._batches, loader)
+        if self._virtual_ranks and not isinstance(loader, RankLoaders):
+            batches = own_shares(itertools.islice(batches(), self._num_iter))  # type: ignore[assignment]
         try:
-            count = getattr(self._data_loader, "virtual_ranks", 0)
-            return recalibrate(self._model, self._batches(), self._num_iter, count, self._step())
+            each = step and step.on_each_rank
+            return recalibrate(self._model, batches, self._num_iter, self._virtual_ranks, each)
         finally:
             if isinstance(self._data_loader, TrainLoader):
                 self._data_loader.close()  # its workers would idle until the next pass
 
-    def _step(self) -> VirtualStep | None:
-        """The trainer's step, if that runs this hook's model on virtual ranks."""
-        step = getattr(self.trainer, "_trainer", None)
-        return step if isinstance(step, VirtualStep) and step.model is self._model else None
+    def _step(self) -> Any:
+        """The step of our trainer, if that runs this hook's model on virtual ranks."""
+        step: Any = getattr(self.trainer, "_step", None)
+        return step if getattr(step, "ranks", None) and step.model is self._model else None
 
-    def _batches(self) -> Iterable[Any]:
-        loader = self._data_loader
+    def _batches(self, loader: Any) -> Iterable[Any]:
+        loader = loader.own if isinstance(loader, RankLoaders) else loader
         if self._num_iter is None and isinstance(loader, TrainLoader):
             return loader.every_image_once()
         if self._num_iter is None or length_of(loader) is not None:
             return loader
-        if self._running is None:
+        if get_rank() not in self._running:
             with preserved_rng():  # a DataLoader draws its workers' seed here
-                self._running = iter(loader)
-        return self._running
+                self._running[get_rank()] = iter(loader)
+        return self._running[get_rank()]
 
     def state_dict(self) -> dict[str, Any]:
         loader = self._data_loader
@@ -233,10 +281,6 @@ def PreciseBN(
     return hook
 
 
-def hook_entry(cfg: CfgNode) -> Any:
-    return look_up(HOOK_REGISTRY, editable_copy(cfg).TEST.PRECISE_BN.NAME, "TEST.PRECISE_BN.NAME")
-
-
 def build_precise_bn_hook(
     cfg: CfgNode, model: nn.Module, *, data_loader: Iterable[Any] | None = None
 ) -> HookBase | None:
@@ -249,90 +293,5 @@ def build_precise_bn_hook(
     Returns:
         None if TEST.PRECISE_BN.ENABLED is off, or the model has no BN layer in training mode.
     """
-    if not cfg.TEST.PRECISE_BN.ENABLED or not has_layers_to_update(model):
-        return None
     options = {} if data_loader is None else {"data_loader": data_loader}
-    with preserved_rng():
-        return hook_entry(cfg)(cfg, model, **options)
-
-
-def log_audit(model: nn.Module, storage: EventStorage | None) -> None:
-    """Every rank must call this."""
-    audit = audit_bn(model)
-    (logger.info if audit.identical else logger.warning)(audit)
-    names = ("differing_layers", "mean_spread", "var_spread")
-    for name, value in zip(names, (len(audit.spread), *audit.max_spread)):
-        if storage is not None:
-            storage.put_scalar(f"bn_audit/{name}", value, smoothing_hint=False)
-
-
-class AuditBN(HookBase):
-    """Logs the audit after each pass of a PreciseBN hook that does not log it itself."""
-
-    def __init__(self, period: int) -> None:
-        self._period = period
-
-    def after_step(self) -> None:
-        if is_due(self.trainer.iter, self._period, self.trainer.max_iter):
-            log_audit(self.trainer.model, self.trainer.storage)
-
-
-def recalibrate(
-    model: nn.Module,
-    batches: Iterable[Any],
-    num_iter: int | None,
-    virtual_ranks: int = 0,
-    step: VirtualStep | None = None,
-) -> PreciseBNReport:
-    """Run `update_bn_stats`, and log its report. Every process must call this.
-
-    Args:
-        virtual_ranks: that of the loader that ``batches`` come from.
-        step: the step that already has replicas of the model, if there is one.
-    """
-    logger.info("Running PreciseBN.")
-    with EventStorage():  # detectors log to it as they run; this one is thrown away
-        if virtual_ranks:
-            report = _on_virtual_ranks(model, batches, num_iter, virtual_ranks, step)
-        else:
-            report = _update(model, batches, num_iter)
-    logger.info(report)
-    return report
-
-
-def _update(model: nn.Module, batches: Iterable[Any], num_iter: int | None) -> PreciseBNReport:
-    progress = "tqdm" if sys.stderr.isatty() else None
-    return update_bn_stats(model, batches, num_iter, progress, forward=choose_forward(model))
-
-
-def _on_virtual_ranks(
-    model: nn.Module,
-    batches: Iterable[Any],
-    num_iter: int | None,
-    count: int,
-    step: VirtualStep | None,
-) -> PreciseBNReport:
-    hosted = hosted_ranks(count, process_count())[process_rank()]
-    stream = itertools.islice(batches, num_iter)
-    # The first batch starts the loader's workers, which must be children of the main thread.
-    waiting = [deque([share]) for batch in itertools.islice(stream, 1) for share in batch.shares()]
-
-    def own_batches(slot: int) -> Iterator[Any]:
-        while waiting:
-            if not waiting[slot]:
-                if (batch := next(stream, None)) is None:
-                    return
-                for queue, share in zip(waiting, batch.shares()):
-                    queue.append(share)
-            if share := waiting[slot].popleft():
-                yield share
-
-    def update(replica: nn.Module) -> PreciseBNReport:
-        return _update(replica, own_batches(get_rank() - hosted.start), num_iter)
-
-    # Each rank sets this global switch and puts back what it found, but not in the reverse order.
-    stance = getattr(torch.compiler, "set_stance", lambda _: nullcontext())
-    with stance("force_eager"):
-        if step is not None:
-            return step.on_each_rank(update)[0]
-        return run_on_replicas(VirtualRanks(model, count), update, seed=("precise_bn",))[0]
+    return YAMLRecipe(cfg).build_precise_bn_hook(model, **options)

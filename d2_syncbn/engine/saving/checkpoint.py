@@ -1,10 +1,11 @@
 """Checkpoint files that a kill or a full disk cannot damage, and finding the newest intact one."""
 
+import copy
 import hashlib
 import os
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -14,10 +15,13 @@ from detectron2.checkpoint import DetectionCheckpointer
 
 from ...compat import get_logger, numpy_allowed_in_checkpoints
 from ...core.batch_norm.kinds import is_sharded
-from ...core.comm.collectives import all_gather_objects, failing_together, get_rank
+from ...core.comm.collectives import failing_together, get_rank, on_rank_0
 from ...core.errors import InputError, some
+from ...core.precise_bn.audit import bytes_of
 from ..parallel import unshard
-from .state import make_loadable
+from .plan import Progress
+from .rank_state import digest
+from .state import progress_in, wrap
 
 logger = get_logger(__name__)
 
@@ -56,7 +60,7 @@ def fingerprint(state: Mapping[str, Any]) -> str:
     for name, value in sorted(state.items()):
         if isinstance(value, torch.Tensor):
             digest.update(name.encode())
-            digest.update(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            digest.update(bytes_of(value))
     return digest.hexdigest()
 
 
@@ -69,17 +73,14 @@ def damage_of(path: str | Path) -> str | None:
         return str(error)
 
 
-def progress_of(path: Path, *, trusted: bool = True) -> tuple[bool, int] | None:
-    """Whether the file was saved between two iterations, and after which.
-
-    It is None for a file that holds no training state, such as pretrained weights.
+def progress_of(path: Path, *, trusted: bool = True) -> Progress | None:
+    """None for a file that holds no training state, such as pretrained weights.
 
     Args:
         trusted: the file may hold any Python object, as the states of users' hooks can.
     """
     with suppress(Exception), numpy_allowed_in_checkpoints():
-        state = torch.load(path, map_location="cpu", mmap=True, weights_only=not trusted)["trainer"]
-        return not state.get("d2_syncbn", {}).get("mid_step"), state["iteration"]
+        return progress_in(torch.load(path, "cpu", mmap=True, weights_only=not trusted))
     return None
 
 
@@ -88,10 +89,7 @@ def checkpoints_in(folder: Path, prefix: str) -> list[Path]:
 
 
 def newest_intact_checkpoint(folder: Path, prefix: str = "model") -> Path | None:
-    """The file that last_checkpoint names, or failing that the most advanced intact one.
-
-    A file that a hook saved in the middle of an iteration is taken only if there is no other.
-    """
+    """The file that last_checkpoint names, if it is complete, or else the best intact one."""
     pointer = folder / "last_checkpoint"
     name = pointer.read_text("utf-8-sig", "replace").strip("\0\r\n ") if pointer.exists() else ""
     named = [folder / name] if name else []
@@ -102,12 +100,14 @@ def newest_intact_checkpoint(folder: Path, prefix: str = "model") -> Path | None
             damaged.append(path.name)
             continue
         progress = progress_of(path)
-        if path in named and (progress is None or progress[0]):
+        if path in named and (progress is None or progress.phase == "between"):
             return path
         if progress is None and path.stem.rpartition("_")[2].isdigit():
             return path  # loading it says why it cannot be read, where skipping it would lose work
         if progress is not None:
-            intact.append((progress, path.stem == f"{prefix}_final", path.stat().st_mtime, path))
+            intact.append(
+                (progress.preference, path.stem == f"{prefix}_final", path.stat().st_mtime, path)
+            )
     if intact:
         return max(intact)[-1]
     if damaged or pointer.exists():
@@ -118,61 +118,65 @@ def newest_intact_checkpoint(folder: Path, prefix: str = "model") -> Path | None
     return None
 
 
-@dataclass(frozen=True)
-class SaveRequest:
-    """A checkpoint that a hook wants written once all hooks of the iteration have run."""
+@dataclass
+class Written:
+    """A file that was written during an iteration, and is completed at the iteration's end."""
 
     name: str
-    resume_from: bool = True  # whether last_checkpoint should name it
-    replaces: Sequence[str] = ()  # checkpoints to delete once it is on disk
-
-
-@dataclass(frozen=True)
-class SavedFile:
-    name: str
-    fingerprint: str
+    model: dict[str, Any]  # a copy, as it was written
     extras: Mapping[str, Any]
+    resume_from: bool = True  # whether last_checkpoint names it
+    replaces: Sequence[str] = ()  # checkpoints to delete once it is complete
 
 
 class SafeCheckpointer(DetectionCheckpointer):
     """Writes ordinary detectron2 checkpoints, atomically. Under FSDP every rank must call `save`.
 
     A ``save_dir`` that is a URI is left to iopath, with neither atomic writes nor damage checks.
+
+    Attributes:
+        written: the files by name, until the trainer takes them.
+        while_writing: gives the context in which the model has the weights to be saved.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # The trainer empties both lists at the end of each iteration.
-        self.requests: list[SaveRequest] = []
-        self.saved_directly: list[SavedFile] = []
+        self.written: dict[str, Written] = {}
+        self.while_writing: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def save(self, name: str, **kwargs: Any) -> None:
-        if saved := self.write(name, kwargs):
+        if self.write(name, kwargs):
             self.tag_last_checkpoint(f"{name}.pth")
-            self.saved_directly.append(saved)
 
     def write(
-        self, name: str, extras: Mapping[str, Any], *, only_if: str | None = None
-    ) -> SavedFile | None:
+        self, name: str, extras: Mapping[str, Any], model: dict[str, Any] | None = None
+    ) -> Written | None:
         """Write a checkpoint and leave last_checkpoint alone. Ranks that write nothing get None.
 
         Args:
-            only_if: the fingerprint that the model must have.
+            model: an earlier state dict to write as ``model``. What has changed since then goes
+                into the trainer's state.
         """
         if not self.save_dir or not (self.save_to_disk or is_sharded(self.model)):
             return None
-        parts = {"model": self.model, **self.checkpointables}
-        data = unshard({key: part.state_dict() for key, part in parts.items()}) | extras
-        if not self.save_to_disk:
-            return None
-        saved = SavedFile(name, fingerprint(data["model"]), extras)
-        if only_if not in (None, saved.fingerprint):
-            return None
-        make_loadable(data.get("trainer", {}))
-        self._write(f"{name}.pth", lambda file: torch.save(data, file))
-        if only_if is None:
-            logger.info(f"Saved {self.path_of(name)}, with the fingerprint {saved.fingerprint}.")
-        return saved
+        with self.while_writing():
+            parts = {"model": self.model, **self.checkpointables}
+            data = unshard({key: part.state_dict() for key, part in parts.items()}) | dict(extras)
+            if not self.save_to_disk:
+                return None
+            now, state = data["model"], data.get("trainer", {})
+            if model is not None:
+                later = {k: v for k, v in now.items() if digest(v) != digest(model.get(k))}
+                data["model"], state["d2_syncbn"]["later_changes"] = model, later
+            state.update({key: wrap(state[key]) for key in state.keys() & {"hooks", "d2_syncbn"}})
+            self._write(f"{name}.pth", lambda file: torch.save(data, file))
+            if model is not None:
+                return Written(name, model, extras)
+            kept = copy.copy(now)  # with its _metadata
+            kept.update({k: v.to("cpu", copy=True) for k, v in now.items() if torch.is_tensor(v)})
+        logger.info(f"Saved {self.path_of(name)}, with the fingerprint {fingerprint(kept)}.")
+        self.written[name] = Written(name, kept, extras)
+        return self.written[name]
 
     def path_of(self, name: str) -> str:
         return os.path.join(self.save_dir, f"{name}.pth")
@@ -203,11 +207,13 @@ class SafeCheckpointer(DetectionCheckpointer):
         """Rank 0's choice of a checkpoint to resume from. Every rank must call this."""
         if "://" in self.save_dir:
             return self.get_checkpoint_file() if self.has_checkpoint() else None
-        folder, found = Path(self.save_dir), None
-        with failing_together():
-            if get_rank() == 0 and (path := newest_intact_checkpoint(folder, prefix)):
-                found = os.path.relpath(path, folder), path.stat().st_size
-        found = all_gather_objects(found)[0]
+        folder = Path(self.save_dir)
+
+        def choose() -> tuple[str, int] | None:
+            path = newest_intact_checkpoint(folder, prefix)
+            return (os.path.relpath(path, folder), path.stat().st_size) if path else None
+
+        found = on_rank_0(choose)
         if found is None:
             return None
         path = folder / found[0]

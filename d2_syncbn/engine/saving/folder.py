@@ -1,52 +1,37 @@
-"""A run's OUTPUT_DIR: locking it, and setting aside what an earlier run left there."""
+"""A run's OUTPUT_DIR: its lock, its records, and setting aside what an earlier run left there."""
 
 import errno
 import fcntl
+import hashlib
 import itertools
 import json
 import os
+import platform
 import re
 import shutil
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import IO, Any
 
+import torch
 from detectron2.config import LazyConfig
 
 from ...compat import get_logger
-from ...core.comm.collectives import all_gather_objects, failing_together, get_rank
+from ...core.comm.collectives import get_rank, on_rank_0
 from ...core.errors import InputError
-from ...recipe.base import as_text
+from ...recipe import Recipe, recipe_of
+from ...recipe.settings import is_local
 from .checkpoint import progress_of, write_atomically
 
 logger = get_logger(__name__)
 
-_RECORD = "run.json"
-_RECORD_VERSION = 1
-_METRICS = "metrics.json"
+METRICS, STEPS = "metrics.json", "steps.jsonl"
+_RECORD, _RECORD_VERSION = "run.json", 2
+_CONFIGS = ("config.yaml", "config.yaml.pkl")
 _CHECKPOINT_NAME = re.compile(r"model_(\d{7,}|final|best|unfinished)\.pth")
-_RESULTS = (_RECORD, "events.out.tfevents.*", "inference")
-
-
-def is_local(folder: str) -> bool:
-    """An empty OUTPUT_DIR turns saving off, and a URI is left to iopath."""
-    return bool(folder) and "://" not in folder
-
-
-def check_writable(folder: str, key: str) -> None:
-    if not is_local(folder):
-        return
-    path = Path(folder).absolute()
-    existing = next(parent for parent in (path, *path.parents) if os.path.exists(parent))
-    try:
-        tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise InputError(
-            f"{key} is {folder!r}, and nothing can be written in {existing} ({error.strerror}). "
-            "Give a folder that you may write to."
-        ) from None
+_RESULTS = (_RECORD, STEPS, "events.out.tfevents.*", "inference", "inference_TTA")
 
 
 def new_subfolder(folder: Path, prefix: str) -> Path:
@@ -58,39 +43,71 @@ def new_subfolder(folder: Path, prefix: str) -> Path:
     return path
 
 
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """The lines of metrics.json or steps.jsonl, without one that a kill has cut short."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return rows
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """The run's "config" as `Recipe.as_text` gives it, its "software" and its "data", if known."""
+    record, dumped = folder / _RECORD, folder / _CONFIGS[0]
+    try:
+        if record.exists():
+            return json.loads(record.read_bytes())
+        if dumped.exists():  # all that runs of format version 1 have
+            return {"config": recipe_of(LazyConfig.load(str(dumped))).as_text()}
+    except Exception as error:
+        logger.warning(f"The record in {folder} cannot be read, so it is not compared: {error}")
+    return {}
+
+
+def differences(old: dict[str, Any], new: dict[str, Any], part: str) -> list[str]:
+    """A line for each value in one part of two records that differs."""
+    a, b = old.get(part, {}), new.get(part, {})
+    keys = [key for key in b if a.get(key, b[key]) != b[key]]
+    return [f"{k}: {a[k]} -> {b[k]}" for k in keys if not k.lower().endswith("output_dir")]
+
+
+def software(device: str) -> dict[str, Any]:
+    """What the bits depend on besides the config and the data."""
+    found: dict[str, Any] = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for package in ("torchvision", "numpy", "pillow", "triton"):
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    if device.startswith("cuda") and torch.cuda.is_available():
+        gpu = {"GPU": torch.cuda.get_device_name(), "cuDNN": torch.backends.cudnn.version()}
+        return {**found, **gpu, "CUDA": torch.version.cuda}
+    cpu = torch.backends.cpu.get_cpu_capability()
+    return {**found, "CPU": cpu, "threads": torch.get_num_threads()}
+
+
 class RunFolder:
     """The folder of a training run. Every rank must call its methods, and rank 0 does the work."""
 
     def __init__(self, folder: str) -> None:
-        self._path = Path(folder)
-        self._owner = is_local(folder) and get_rank() == 0
+        self._path, self._is_local = Path(folder), is_local(folder)
+        self._uri = "" if self._is_local else folder
         self._lock: IO[bytes] | None = None
 
-    def _files_of_a_run(self, own: Sequence[str]) -> list[Path]:
-        files = [
-            path
-            for path in self._path.glob("*.pth")
-            if _CHECKPOINT_NAME.fullmatch(path.name) or progress_of(path, trusted=False)
-        ]
-        others = (self._path / "last_checkpoint", self._path / _METRICS)
-        files += [path for path in others if path.is_file() and path.stat().st_size]
-        return [path for path in files if path.name not in own]
+    def _once(self, function: Callable[[], Any]) -> Any:
+        return on_rank_0(function) if self._is_local else None
 
     def lock(self) -> None:
         """Refuse to go on if another process trains here. The lock ends with this process."""
-        with failing_together():
-            if self._owner and self._lock is None:
-                self._path.mkdir(parents=True, exist_ok=True)
-                self._lock = self._locked(self._path / ".lock")
+        self._once(self._take_lock)
 
-    def _locked(self, path: Path) -> IO[bytes]:
-        file = path.open("ab")
+    def _take_lock(self) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        self._lock = (self._path / ".lock").open("ab")
         try:
             # Unlike flock's, this kind of lock works over NFS and is not passed to loader workers.
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
-                file.close()
                 raise InputError(
                     f"Another run is training in {self._path}. Wait for it to end, or use another "
                     "OUTPUT_DIR."
@@ -98,12 +115,13 @@ class RunFolder:
             logger.warning(
                 f"{self._path} cannot be locked ({error.strerror}). Start one run in it."
             )
-        return file
 
     def unlock(self) -> None:
         if self._lock is not None:
             self._lock.close()
-            self._lock = None
+
+    def saved_record(self) -> dict[str, Any]:
+        return self._once(lambda: read_record(self._path)) or {}
 
     def set_aside_earlier_run(self, also: Sequence[str], own: Sequence[str]) -> Path | None:
         """Move an earlier run's files into a subfolder, and return it if there was such a run.
@@ -112,17 +130,25 @@ class RunFolder:
             also: patterns of more files that belong to a run.
             own: the names of files that this run has already written.
         """
-        target = None
-        with failing_together():
-            if self._owner and (earlier := self._files_of_a_run(own)):
-                target = self._move(earlier, also)
-        return all_gather_objects(target)[0]
+        return self._once(lambda: self._move(also, own))
 
-    def _move(self, earlier: list[Path], also: Sequence[str]) -> Path:
+    def _move(self, also: Sequence[str], own: Sequence[str]) -> Path | None:
+        files = [
+            path
+            for path in self._path.glob("*.pth")
+            if _CHECKPOINT_NAME.fullmatch(path.name) or progress_of(path, trusted=False)
+        ]
+        others = (self._path / "last_checkpoint", self._path / METRICS)
+        files += [path for path in others if path.is_file() and path.stat().st_size]
+        if not (earlier := [path for path in files if path.name not in own]):
+            return None
+        patterns = {*_RESULTS, *also, *(_CONFIGS if self._has_own_config() else ())}
         target = new_subfolder(self._path, "earlier_run")
-        others = [path for pattern in (*_RESULTS, *also) for path in self._path.glob(pattern)]
-        for path in (*earlier, *others):
-            if path.name == _METRICS:  # not renamed, since a writer of the new run may have it open
+        for path in (
+            *earlier,
+            *(path for pattern in patterns for path in self._path.glob(pattern)),
+        ):
+            if path.name == METRICS:  # not renamed, since a writer of the new run may have it open
                 shutil.copy2(path, target)
                 os.truncate(path, 0)
             else:
@@ -130,22 +156,47 @@ class RunFolder:
         logger.warning(f"{self._path} held an earlier run, which is now in {target}.")
         return target
 
-    def record_config(self, cfg: Any) -> None:
-        """Keep the config for `saved_config`. A user's script may overwrite config.yaml."""
-        with failing_together():
-            if self._owner:
-                text = json.dumps({"version": _RECORD_VERSION, "config": as_text(cfg)}, indent=1)
-                write_atomically(self._path / _RECORD, lambda file: file.write(text.encode()))
+    def _config_digest(self) -> str | None:
+        path = self._path / _CONFIGS[0]
+        return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
 
-    def saved_config(self) -> dict[str, str]:
-        """The config of the run in this folder, as `as_text` gives it. It is empty if unknown."""
-        saved: dict[str, str] = {}
-        record, dumped = self._path / _RECORD, self._path / "config.yaml"
-        try:
-            if self._owner and record.exists():
-                saved = json.loads(record.read_bytes())["config"]
-            elif self._owner and dumped.exists():  # all that runs of format version 1 have
-                saved = as_text(LazyConfig.load(str(dumped)))
-        except Exception as error:
-            logger.warning(f"The saved config cannot be read, so it is not compared: {error}")
-        return all_gather_objects(saved)[0]
+    def _has_own_config(self) -> bool:
+        """Whether a trainer wrote config.yaml, and not a script's ``default_setup`` or a user."""
+        return self._config_digest() == read_record(self._path).get("config.yaml", "")
+
+    def record(self, recipe: Recipe, record: dict[str, Any], *, replace_config: bool) -> None:
+        """Write run.json, and config.yaml unless somebody else has."""
+
+        def write() -> None:
+            own = {}
+            if replace_config or self._config_digest() is None or self._has_own_config():
+                (self._path / _CONFIGS[1]).unlink(missing_ok=True)
+                recipe.save(str(self._path / _CONFIGS[0]))
+                own = {"config.yaml": self._config_digest()}
+            text = json.dumps({"version": _RECORD_VERSION, **own, **record}, indent=1)
+            write_atomically(self._path / _RECORD, lambda file: file.write(text.encode()))
+
+        self._once(write)
+        if self._uri and replace_config:
+            on_rank_0(lambda: recipe.save(f"{self._uri}/{_CONFIGS[0]}"))
+
+    def add_step(self, **row: Any) -> None:
+        if self._is_local and get_rank() == 0:
+            with (self._path / STEPS).open("a") as file:
+                file.write(json.dumps(row) + "\n")
+
+    def drop_rows(self, name: str, is_repeated: Callable[[dict[str, Any]], bool]) -> None:
+        """Take the lines that a resumed run will write again off the end of a file."""
+
+        def drop(path: Path = self._path / name) -> None:
+            lines = path.read_bytes().splitlines(True) if path.is_file() else []
+            size = total = sum(map(len, lines))
+            for line in reversed(lines):
+                with suppress(ValueError, LookupError, TypeError):  # a kill can cut a line short
+                    if line.endswith(b"\n") and not is_repeated(json.loads(line)):
+                        break
+                size -= len(line)
+            if size < total:
+                os.truncate(path, size)
+
+        self._once(drop)

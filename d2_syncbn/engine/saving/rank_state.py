@@ -1,49 +1,124 @@
-"""The state of a model that its state dict does not hold, or holds only for rank 0.
+"""Each rank's own state, as far as a checkpoint's ``model`` and ``hooks`` do not hold it."""
 
-That is the numbers and non-persistent buffers that training changes, such as RetinaNet's loss
-normaliser, and the buffers that differ between ranks, such as the statistics of local BN.
-"""
-
-from collections.abc import Iterator, Sequence
+import hashlib
+import pickle
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from operator import methodcaller
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from ...core.comm.collectives import all_gather_objects, broadcast_object, get_rank, get_world_size
-from ..parallel import device_of
-from ..step import Step
+from ...compat import get_logger
+from ...core.comm.collectives import broadcast_object, get_rank
+from ...core.precise_bn.audit import digest_of
+from ...core.virtual.snapshot import attributes_of, is_shared, overwrite, pickled
+from ..parallel import device_of, is_shard
+
+logger = get_logger(__name__)
+
+_TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
 
 
-def _unsaved(model: nn.Module) -> dict[str, Any]:
-    """Copies of the numbers and the non-persistent buffers, by attribute path."""
-    found: dict[str, Any] = {}
+class _Hasher(pickle.Pickler):
+    """Hashes a value, and notes what in it a checkpoint should not hold."""
+
+    def __init__(self) -> None:
+        self.hash = hashlib.blake2b(digest_size=16)
+        self.has_shared = self.has_activation = False
+        super().__init__(SimpleNamespace(write=self.hash.update))
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, type) or type(value) in (int, float, str, tuple, dict, list):
+            return None
+        if is_shard(value) or type(value).__module__.startswith("torch.distributed"):
+            return "FSDP's"
+        if is_shared(value):
+            self.has_shared |= isinstance(value, nn.Module | nn.Parameter)
+            return getattr(value, "__qualname__", "shared")
+        if isinstance(value, Tensor):
+            self.has_activation |= value.grad_fn is not None and value.dim() > 0
+            return str(value.dtype), list(value.shape), digest_of(value.to_dense())
+        return pickled(value) if isinstance(value, torch.Generator) else None
+
+
+def _hashed(value: Any) -> tuple[object, _Hasher]:
+    hasher = _Hasher()
+    try:
+        hasher.dump(value)
+    except Exception:  # an iterator has changed, for all we know
+        return object() if isinstance(value, Iterator) else None, hasher
+    return hasher.hash.digest(), hasher
+
+
+def digest(value: Any) -> object:
+    """What changes when ``value`` does. Shards count as equal on all ranks."""
+    return repr(value) if type(value) in (type(None), bool, int, float, str) else _hashed(value)[0]
+
+
+def own_state(model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """By dotted path: the rank's own tensors that the state dict has, and all its other state."""
+    listed, others = {}, {}
     for prefix, module in model.named_modules():
-        own = {
-            name: value
-            for name, value in vars(module).items()
-            if (isinstance(value, int | float) and not isinstance(value, bool))
-            or (isinstance(value, Tensor) and value.dim() == 0)
-        }
-        own |= {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
-        found |= {f"{prefix}.{name}".lstrip("."): _copy(value) for name, value in own.items()}
+        dot, buffers = f"{prefix}." if prefix else "", dict(module.named_buffers(recurse=False))
+        parameters = dict(module.named_parameters(recurse=False))
+        for name, value in (attributes_of(module) | buffers | parameters).items():
+            is_tensor = name in buffers or name in parameters
+            if is_tensor and name not in module._non_persistent_buffers_set:
+                if not is_shared(value):
+                    listed[dot + name] = value
+            elif name not in _TORCHS_OWN:
+                others[dot + name] = value
+    return listed, others
+
+
+def digests(state: Mapping[str, Any]) -> dict[str, object]:
+    return {path: digest(value) for path, value in state.items()}
+
+
+def changes(
+    state: Mapping[str, Any], before: Mapping[str, object], warned: set[str]
+) -> dict[str, Any]:
+    """The values whose digests are not those ``before``, without activations.
+
+    Args:
+        warned: the paths that are known not to be savable. It is added to.
+    """
+    found = {}
+    for path in sorted(path for path in state if digest(state[path]) != before.get(path, ...)):
+        hasher = _hashed(value := state[path])[1]
+        if hasher.has_activation:  # the next forward computes it again
+            continue
+        if not hasher.has_shared and pickled(value) is not None:
+            found[path] = tree_map_only(Tensor, lambda t: t.detach().to("cpu", copy=True), value)
+        elif path not in warned:
+            warned.add(path)
+            logger.warning(
+                f"The model's {path} changes in training and cannot be saved, so a resumed run "
+                "starts it afresh. Keep that state in numbers, tensors, arrays or generators."
+            )
     return found
 
 
-def _copy(value: Any) -> Any:
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
-
-
-def _differs(a: Any, b: Any) -> bool:
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return not torch.equal(a, b)
-    return type(a) is not type(b) or a != b
-
-
-def _buffers_of_rank_0(model: nn.Module) -> dict[str, Tensor]:
-    mine = {n: b.cpu().clone() for n, b in model.named_buffers()} if get_rank() == 0 else {}
-    return broadcast_object(mine, 0)
+def load_own_state(model: nn.Module, state: Mapping[str, Any]) -> None:
+    for path, value in state.items():
+        prefix, _, name = path.rpartition(".")
+        try:
+            module = model.get_submodule(prefix)
+        except AttributeError:  # one without weights, or loading those would have failed
+            continue
+        old: Any = getattr(module, name, None)
+        device = old.device if isinstance(old, Tensor) else device_of(model)
+        value = tree_map_only(Tensor, methodcaller("to", device, copy=True), value)
+        if isinstance(old, nn.Parameter):
+            old.data = value
+        elif type(old) is type(value) and type(old) in (list, dict):  # a closure may hold it too
+            overwrite(old, value)
+        else:
+            setattr(module, name, value)
 
 
 @contextmanager
@@ -51,56 +126,11 @@ def with_buffers_of_rank_0(model: nn.Module) -> Iterator[None]:
     """Give the model, for a while, the buffers that get saved. Every rank must call this."""
     buffers = dict(model.named_buffers())
     own = {name: buffer.data for name, buffer in buffers.items()}
+    mine = {name: data.cpu() for name, data in own.items()} if get_rank() == 0 else {}
     try:
-        for name, value in _buffers_of_rank_0(model).items():
-            buffers[name].data = value.to(own[name].device)
+        for name, value in broadcast_object(mine).items():
+            buffers[name].data = value.to(own[name].device, copy=True)
         yield
     finally:
         for name, data in own.items():
             buffers[name].data = data
-
-
-class RankStates:
-    """Build it before training, so that it can tell what has changed."""
-
-    def __init__(self, step: Step) -> None:
-        self._step = step
-        self.count = step.rank_count
-        self._initial = _unsaved(step.module)
-        self._gathered: list[dict[str, Any]] = [{} for _ in range(self.count)]
-
-    def gather(self) -> None:
-        """Bring `state_dict` up to date. Every rank must call this."""
-        self._gathered = self._step.on_each_rank(self._gather)[0]
-
-    def _gather(self, model: nn.Module) -> list[dict[str, Any]]:
-        state = self._changed(model)
-        if get_world_size() > 1:
-            first = _buffers_of_rank_0(model)
-            for name, buffer in model.named_buffers():
-                if name not in first or not torch.equal(buffer.cpu(), first[name]):
-                    state[name] = buffer.to("cpu", copy=True)
-        return all_gather_objects(state)
-
-    def _changed(self, model: nn.Module) -> dict[str, Any]:
-        now = _unsaved(model)
-        return {key: now[key] for key in sorted(now) if _differs(now[key], self._initial.get(key))}
-
-    def state_dict(self) -> list[dict[str, Any]]:
-        """Each rank's state by attribute path, as last gathered. Rank 0's own is always current."""
-        if get_rank() > 0:
-            return self._gathered
-        return [self._changed(self._step.module), *self._gathered[1:]]
-
-    def load_state_dict(self, states: Sequence[dict[str, Any]]) -> None:
-        """Call this after the model's state dict is loaded. Every rank must call it."""
-
-        def load(model: nn.Module) -> None:
-            for path, value in states[get_rank() % len(states)].items():
-                prefix, _, name = path.rpartition(".")
-                value = value.to(device_of(model), copy=True) if torch.is_tensor(value) else value
-                setattr(model.get_submodule(prefix), name, value)
-
-        if states:
-            self._step.on_each_rank(load)
-        self.gather()

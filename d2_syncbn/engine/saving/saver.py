@@ -1,46 +1,44 @@
-"""When a run is saved, stopped and resumed.
+"""When a run is saved and stopped.
 
-Checkpoints are written between iterations, after all hooks, so each holds the state of every hook
-after its step. An iteration that ends in PreciseBN or an evaluation is preceded by a checkpoint. A
-run that is stopped in such a long pass therefore repeats one step, and no hook is ever replayed.
+A checkpoint is written at its hook's place, as in detectron2, and holds the model of that moment.
+When all hooks of the iteration have run, it is written again with the same ``model`` and the
+trainer's complete state. An iteration that ends in PreciseBN or an evaluation is preceded by a
+checkpoint, so a run that is stopped in such a long pass repeats one step.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from detectron2.engine import HookBase, hooks
+from detectron2.engine import HookBase
 
-from ...compat import get_logger, period_of, registered_hooks
-from ...core.comm.collectives import all_reduce_host, broadcast_object, failing_together
-from ...core.errors import InputError, describe
+from ...compat import get_logger, registered_hooks
+from ...core.batch_norm.kinds import unwrap
+from ...core.comm.collectives import broadcast_object, failing_together, meet
+from ...core.errors import InputError, describe, some
+from ...core.precise_bn.audit import differing_parameters
 from ...launcher.failure import Preempted, StopRequest
-from ..hooks.checkpoints import SaveCheckpoints
-from ..hooks.precise_bn import AuditBN, DistributedPreciseBN
-from ..hooks.schedule import evaluation_is_due, is_due
-from .checkpoint import SafeCheckpointer, SaveRequest
-from .state import RunState
+from ..hooks.schedule import long_pass_is_due
+from .checkpoint import SafeCheckpointer, Written
+from .rank_state import digest
+from .state import RunState, hooks_by_key, our_entry
 from .weights import load_saved_model
 
 logger = get_logger(__name__)
 
 _UNFINISHED = "model_unfinished"
+# What the ranks tell each other at the end of an iteration, one bit each.
+_FLAGS = ("signal", "patience", "request", "files", "buffers_moved")
 
 
 class Saver:
-    """Every rank must call each of its methods.
-
-    Attributes:
-        precise_bn: the trainer's PreciseBN hook, which may be of any class.
-    """
+    """Every rank must call each of its methods, apart from `stop_early`."""
 
     def __init__(self, trainer: Any, state: RunState) -> None:
-        self._trainer, self._state = trainer, state
-        self._stop = StopRequest()
-        self._saved_iteration = -1
-        self._resumed_from = ""
-        self.precise_bn: HookBase | None = None
+        self._trainer, self._state, self.signals = trainer, state, StopRequest()
+        self._saved: tuple[int, str] = (-1, "")  # the last complete checkpoint's iteration and name
+        self._early_stop = ""
+        self._scored_buffers: object = None
 
     @property
     def _checkpointer(self) -> SafeCheckpointer:
@@ -62,131 +60,111 @@ class Saver:
                     f"{path} holds no training state. To start from its weights, give it as "
                     "MODEL.WEIGHTS and leave out --resume."
                 )
+            checkpoint["model"].update(our_entry(checkpoint).get("later_changes", {}))
             load_saved_model(self._checkpointer.model, checkpoint, path)
         for key, part in self._checkpointer.checkpointables.items():
             if key in checkpoint:
                 part.load_state_dict(checkpoint[key])
-        self._resumed_from = path
+        self._state.note(is_final=path.endswith("_final.pth"))
+        self._saved = self._state.progress.iteration, path.rpartition("/")[2].removesuffix(".pth")
         logger.info(f"Resuming from {path}.")
 
-    def listening(self) -> AbstractContextManager[None]:
-        """Inside this block, a stop signal waits until stopping loses nothing."""
-        return self._stop.listening()
+    def save(
+        self,
+        name: str,
+        hook: HookBase | None = None,
+        *,
+        resume_from: bool = True,
+        replaces: Sequence[str] = (),
+    ) -> None:
+        """It returns when the file is on disk.
 
-    def before_training(self) -> None:
-        self._state.iteration = self._saved_iteration = self._trainer.start_iter - 1
-        self._state.mid_step = False
-        self._state.load_hooks(last_chance=True)
-
-    def finish_saved_iteration(self, reseed: Callable[[], None]) -> None:
-        """Run the passes that the resumed checkpoint's iteration still lacks.
-
-        That is the pending work of a checkpoint of format version 1, or the last PreciseBN pass and
-        the final checkpoint of a run that has no step left. No other hook takes part.
+        Args:
+            hook: the one that saves, if a resume may go on with the hooks after it.
+            resume_from, replaces: see `Written`.
         """
-        trainer, state = self._trainer, self._state
-        precise_bn = self._precise_bn_hooks()
-        ends_here = trainer.start_iter == trainer.max_iter
-        todo: list[HookBase] = []
-        if ends_here and state.saved_max_iter not in (None, trainer.max_iter):
-            todo += [h for h in precise_bn if not is_due(state.iteration, self._period(h), 0)]
-        if state.pending == "long_pass":
-            todo += precise_bn
-        if todo or (ends_here and not self._resumed_from.endswith("_final.pth")):
-            todo += self._hooks_of(SaveCheckpoints)
-        if state.pending is not None:
-            todo += self._hooks_of(hooks.EvalHook)
-        if not todo:
-            return
-        trainer.iter = trainer.storage.iter = state.iteration
-        self._stop.set_all_saved(True)
-        reseed()
-        for hook in todo:
-            hook.after_step()
-        state.pending = None
-        self.after_iteration()
+        trainer, state, checkpointer = self._trainer, self._state, self._checkpointer
+        if trainer.settings.virtual_ranks and (names := differing_parameters(trainer.model)):
+            raise InputError(
+                f"The processes have different values of {some(names, 3)}, so the result would "
+                "depend on their number. A hook must change the weights alike in all processes."
+            )
+        if hook is not None and state.progress.phase == "hooks":
+            later = registered_hooks(trainer)[registered_hooks(trainer).index(hook) :]
+            keys = [key for key, other in hooks_by_key(trainer).items() if other in later[1:]]
+            state.note(hooks_left=keys)
+        with checkpointer.while_writing():
+            state.gather()
+            with failing_together():
+                if file := checkpointer.write(name, {"iteration": state.progress.iteration}):
+                    file.resume_from, file.replaces = resume_from, replaces
+                    if resume_from:
+                        checkpointer.tag_last_checkpoint(f"{name}.pth")
+        state.note(hooks_left=None, is_final=state.progress.is_final or name.endswith("_final"))
+        if state.progress.phase in ("between", "ended"):
+            checkpointer.written.pop(name, None)
+            self._count_as_saved(file or Written(name, {}, {}, resume_from))
+
+    def _count_as_saved(self, file: Written) -> None:
+        if file.resume_from and self._state.progress.phase == "between":
+            self._saved = self._state.progress.iteration, file.name
+            for name in {*file.replaces, _UNFINISHED} - {file.name}:
+                self._checkpointer.remove(name)
 
     def before_iteration(self) -> None:
-        if self._long_pass_is_due() and self._saved_iteration != self._state.iteration:
-            self.save(SaveRequest(_UNFINISHED))
-        self._state.mid_step = True
+        self._checkpointer.written.clear()  # what was saved outside an iteration is complete
+        if long_pass_is_due(self._trainer):
+            self.save_unfinished()
+        self._state.note(phase="step", buffers_moved=False, is_final=False)
 
-    def after_step(self) -> None:
-        """Call this between the optimizer's step and the hooks."""
-        self._state.iteration = self._trainer.iter
-        self._stop.set_all_saved(self._long_pass_is_due())
+    def save_unfinished(self) -> None:
+        if self._saved[0] != self._state.progress.iteration:
+            self.save(_UNFINISHED)
 
-    def after_iteration(self) -> None:
-        """Write what the hooks asked for, and stop if any rank got a signal."""
-        self._stop.set_all_saved(False)
-        self._state.mid_step = False
-        stopping = self._write_requested()
-        if stopping and self._state.iteration + 1 < self._trainer.max_iter:
-            name = f"model_{self._state.iteration:07d}"
-            self.save(SaveRequest(name))
-            raise Preempted(f"Stopped by a signal, and saved {name}.pth. Continue with --resume.")
+    def note_scored_buffers(self) -> None:
+        """Call this at the checkpointer's place, so that a later change of them can be told."""
+        if long_pass_is_due(self._trainer):
+            self._scored_buffers = digest(list(unwrap(self._trainer.model).buffers()))
 
-    @contextmanager
-    def after_training(self) -> Iterator[None]:
-        """The block in which the hooks get ``after_train``.
+    def stop_early(self, reason: str) -> None:
+        self._early_stop = self._early_stop or reason
 
-        What a hook or a script saves from now on may hold other weights, such as an average, so a
-        resume prefers the final checkpoint to it.
-        """
-        self._state.ranks.gather()  # one rank may then save alone
-        self._stop.set_all_saved(True)
-        self._state.mid_step = True
-        yield
-        self._state.mid_step, self._checkpointer.saved_directly = False, []
-        self._write_requested()
-        self._state.mid_step = True
+    def end_iteration(self) -> None:
+        """Agree on whether to stop, and complete the files that this iteration has written."""
+        trainer, state, checkpointer = self._trainer, self._state, self._checkpointer
+        self.signals.set_all_saved(False)
+        scored, self._scored_buffers = self._scored_buffers, None
+        files, checkpointer.written = checkpointer.written, {}
+        mine = {
+            "signal": self.signals.requested,
+            self._early_stop: True,
+            "files": bool(files),
+            "buffers_moved": scored and scored != digest(list(unwrap(trainer.model).buffers())),
+        }
+        bits = sum(bool(mine.get(name)) << bit for bit, name in enumerate(_FLAGS))
+        ranks = meet("the end of an iteration's hooks", flag=bits)
+        told = {name for bit, name in enumerate(_FLAGS) if any(flag >> bit & 1 for flag in ranks)}
+        state.note(phase="between", hooks_left=None, pending=None)
+        state.note(buffers_moved=state.progress.buffers_moved or "buffers_moved" in told)
+        steps, self._early_stop = state.progress.iteration + 1, ""
+        if steps < state.progress.max_iter and (reasons := told & {"patience", "request"}):  # type: ignore[operator]
+            state.note(stopped=max(reasons))
+        if "files" in told:
+            self._complete(files)
+        if "signal" in told and steps < trainer.max_iter:
+            if self._saved[0] != steps - 1:
+                self.save(f"{trainer.settings.checkpoint_prefix}_{steps - 1:07d}")
+            raise Preempted(
+                f"Stopped by a signal, and saved {self._saved[1]}.pth. Continue with --resume."
+            )
 
-    def _write_requested(self) -> bool:
-        """Carry out rank 0's requests, and tell whether any rank was asked to stop."""
+    def _complete(self, files: dict[str, Written]) -> None:
         checkpointer = self._checkpointer
-        requests, direct = checkpointer.requests, checkpointer.saved_directly
-        checkpointer.requests, checkpointer.saved_directly = [], []
-        flags = torch.tensor([self._stop.requested, bool(requests or direct)], dtype=torch.int32)
-        stopping, has_work = all_reduce_host(flags).tolist()
-        if has_work:
-            extras = {saved.name: saved.extras for saved in direct}
-            files = {s.name: s.fingerprint for s in direct if checkpointer.exists(s.name)}
-            requests, files = broadcast_object((requests, files), 0)
-            # What a hook saved by itself lacks the later hooks' work and the other ranks' state.
-            for name, fingerprint in files.items():
-                self._state.ranks.gather()
+        kept = [(name, f.resume_from) for name, f in files.items() if checkpointer.exists(name)]
+        with checkpointer.while_writing():
+            self._state.gather()
+            for name, resume_from in broadcast_object(kept):
+                file = files.get(name) or Written(name, {}, {}, resume_from)
                 with failing_together():
-                    checkpointer.write(name, extras.get(name, {}), only_if=fingerprint)
-            for request in sorted(requests, key=lambda request: request.resume_from):
-                self.save(request)
-        return bool(stopping)
-
-    def save(self, request: SaveRequest) -> None:
-        """It returns when the file is on disk."""
-        checkpointer = self._checkpointer
-        self._state.ranks.gather()
-        with failing_together():
-            written = checkpointer.write(request.name, {"iteration": self._state.iteration})
-            if written and request.resume_from:
-                checkpointer.tag_last_checkpoint(f"{request.name}.pth")
-                for name in {*request.replaces, _UNFINISHED} - {request.name}:
-                    checkpointer.remove(name)
-        if request.resume_from:
-            self._saved_iteration = self._state.iteration
-
-    def _hooks_of(self, *kinds: type) -> list[HookBase]:
-        return [hook for hook in registered_hooks(self._trainer) if isinstance(hook, kinds)]
-
-    def _precise_bn_hooks(self) -> list[HookBase]:
-        kinds = (DistributedPreciseBN, hooks.PreciseBN, AuditBN)
-        registered = registered_hooks(self._trainer)
-        return [hook for hook in registered if hook is self.precise_bn or isinstance(hook, kinds)]
-
-    def _period(self, hook: HookBase) -> int:
-        return period_of(hook, self._trainer.settings.eval_period)
-
-    def _long_pass_is_due(self) -> bool:
-        now, end = self._trainer.iter, self._trainer.max_iter
-        return any(is_due(now, self._period(h), end) for h in self._precise_bn_hooks()) or any(
-            evaluation_is_due(now, self._period(h), end) for h in self._hooks_of(hooks.EvalHook)
-        )
+                    checkpointer.write(name, file.extras, file.model)
+                self._count_as_saved(file)

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from detectors import FPN_OPTIONS, tiny_config, train
+from detectors import FPN_OPTIONS, data_problems, tiny_config, train
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import load_coco_json, register_coco_instances
 from detectron2.data.detection_utils import read_image
@@ -13,9 +13,7 @@ from PIL import Image
 from pycocotools import mask as rle
 
 from d2_syncbn import build_evaluator
-from d2_syncbn.core.errors import problems_of
-from d2_syncbn.data.catalog import adopt, prepare_dataset
-from d2_syncbn.data.checks import dataset_checks
+from d2_syncbn.data.catalog import adopt
 
 POINTS = ["nose", "left_eye", "right_eye"]
 
@@ -141,10 +139,8 @@ def test_a_clean_file_reads_as_detectron2_reads_it(tmp_path):
 
 def problems(train, test, *overrides):
     cfg = tiny_config("", "", "DATASETS.TRAIN", train, "DATASETS.TEST", test, *overrides)
-    checks = dataset_checks(
-        train, test, prepare=lambda name: prepare_dataset(cfg, name), class_count=("CLASSES", 2)
-    )
-    return "\n".join(problems_of(checks))
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES = 2
+    return data_problems(cfg)
 
 
 def test_a_set_that_detectron2_registered_gets_the_checks_and_the_right_score(tmp_path):

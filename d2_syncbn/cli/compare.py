@@ -1,0 +1,81 @@
+"""d2-syncbn compare."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ..compat import numpy_allowed_in_checkpoints
+from ..core.errors import InputError, some
+from ..engine.saving.checkpoint import progress_of
+from ..engine.saving.folder import STEPS, differences, read_record, read_rows
+from ..engine.saving.rank_state import digest
+
+
+def run(args: argparse.Namespace) -> int:
+    folders = [Path(name) for name in args.runs]
+    faults, agreements = compare_runs(folders)
+    records = [read_record(folder) for folder in folders]
+    for part in ("config", "data", "software"):
+        lines = differences(records[0], records[1], part)
+        if lines:
+            print("\n  ".join([f"The {part} differs:", *lines]))
+    print("\n".join([*agreements, *faults]))
+    print("The runs differ." if faults else "The runs computed the same bits.")
+    return int(bool(faults))
+
+
+def compare_runs(folders: Sequence[Path]) -> tuple[list[str], list[str]]:
+    """Sentences on what differs between two runs' steps and checkpoints, and on what does not."""
+    found = [*_compare_steps(folders), *_compare_checkpoints(folders)]
+    if not found:
+        raise InputError(
+            f"{folders[0]} and {folders[1]} have no {STEPS} and no checkpoint in common. Give the "
+            "OUTPUT_DIRs of two training runs."
+        )
+    return [text for same, text in found if not same], [text for same, text in found if same]
+
+
+def _compare_steps(folders: Sequence[Path]) -> list[tuple[bool, str]]:
+    a, b = ({row["iteration"]: row for row in read_rows(folder / STEPS)} for folder in folders)
+    if not (a and b):
+        return []
+    for step in sorted(a.keys() & b.keys()):
+        if a[step]["hash"] != b[step]["hash"]:  # each covers all steps up to its own
+            losses = a[step]["total_loss"], b[step]["total_loss"]
+            if losses[0] == losses[1]:
+                return [(False, f"They part before iteration {step}, the first that both record.")]
+            return [
+                (
+                    False,
+                    f"They part at iteration {step}, with the total losses {losses}.",
+                )
+            ]
+    if (end := min(max(a), max(b)) + 1) <= max(*a, *b):
+        return [
+            (False, f"They part at iteration {end}, which only {folders[max(b) > max(a)]} has.")
+        ]
+    return [(True, f"The losses of all {end} steps are the same.")]
+
+
+def _compare_checkpoints(folders: Sequence[Path]) -> list[tuple[bool, str]]:
+    common = []
+    for name in {path.name for path in folders[0].glob("*.pth")} - {"model_best.pth"}:
+        a, b = (progress_of(folder / name, trusted=False) for folder in folders)
+        if a and b and a.iteration == b.iteration:
+            common.append((a.iteration, name))
+    if not common:
+        return []
+    name = max(common)[1]
+    with numpy_allowed_in_checkpoints():
+        first, second = (torch.load(f / name, "cpu", weights_only=True)["model"] for f in folders)
+    keys = list(first | second)
+    if differing := [key for key in keys if digest(first.get(key)) != digest(second.get(key))]:
+        return [
+            (
+                False,
+                f"In {name}, {len(differing)} of {len(keys)} tensors differ: {some(differing)}.",
+            )
+        ]
+    return [(True, f"In {name}, all {len(keys)} tensors are the same.")]

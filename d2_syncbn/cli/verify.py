@@ -1,0 +1,68 @@
+"""d2-syncbn verify."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from detectron2.engine import HookBase, hooks
+
+from ..core.comm.context import USE_REAL_RANKS
+from ..core.errors import InputError
+from ..engine.hooks.checkpoints import SaveCheckpoints
+from ..engine.trainer import SyncBNTrainer
+from .common import Job, start_here
+from .compare import compare_runs
+from .logs import RunLog
+
+
+class _Trainer(SyncBNTrainer):
+    """Only takes steps, under the entire run's schedule."""
+
+    def build_hooks(self) -> list[HookBase]:
+        return [
+            h for h in super().build_hooks() if isinstance(h, hooks.LRScheduler | SaveCheckpoints)
+        ]
+
+
+def _train(job: Job, folder: Path) -> None:
+    RunLog(console=False)
+    settings = job.recipe.settings
+    on_gpu = settings.device != "cpu"
+    values = {"seed": max(settings.seed, 0), "deterministic": settings.deterministic or on_gpu}
+    trainer = _Trainer(job.recipe.changed(output_dir=str(folder), val_loss=False, **values).cfg)
+
+    def stop(trainer: SyncBNTrainer) -> None:
+        if trainer.iter + 1 == job.args.steps:
+            trainer.request_stop()
+
+    trainer.register_hooks([hooks.CallbackHook(after_step=stop)])
+    trainer.resume_or_load(resume=False)
+    trainer.train()
+
+
+def run(args: argparse.Namespace) -> int:
+    job = Job(args)
+    count, device = job.recipe.settings.virtual_ranks, job.recipe.settings.device
+    if count <= args.num_gpus:
+        raise InputError(
+            f"{job.recipe.key('virtual_ranks')} is {count}, so no process hosts several ranks. "
+            "Set it to the recipe's number of GPUs, which must be more than --num-gpus."
+        )
+    with tempfile.TemporaryDirectory(prefix="d2_syncbn-") as temporary:
+        folders = [Path(temporary, name) for name in ("processes", "threads")]
+        # A single process is this one, which must not fork once it has computed anything.
+        for folder, processes in zip(folders, (count, args.num_gpus)):
+            print(
+                f"Running {args.steps} steps of {count} ranks in {processes} process(es).",
+                flush=True,
+            )
+            start_here(_train, (job, folder), processes, device, args.num_gpus)
+        faults, agreements = compare_runs(folders)
+    print("\n".join([*agreements, *faults]))
+    print(
+        "Threads and processes differ. Look for state outside the model, such as a global variable "
+        f"or a class attribute, and move it into the model. {USE_REAL_RANKS}"
+        if faults
+        else "Threads and processes computed the same bits."
+    )
+    return int(bool(faults))

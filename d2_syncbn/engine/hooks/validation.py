@@ -1,0 +1,148 @@
+"""TEST.VAL_LOSS: the model's training losses on the test sets."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from detectron2.engine import hooks
+from detectron2.utils.events import EventStorage
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ...compat import get_logger
+from ...core.batch_norm.kinds import unwrap
+from ...core.comm.collectives import broadcast_object, failing_together, get_rank
+from ...core.comm.gather import gather_samples
+from ...core.errors import InputError, describe
+from ...core.sampling.seeds import derive_seed, seed_rng, seeded_rng
+from ...core.virtual.scheduler import Scheduler
+from ...core.virtual.snapshot import Snapshot
+from ...core.virtual.state import undo
+from ...data.spec import image_key, without_part
+from ...data.test_loader import build_test_loader
+from ...recipe import Recipe, recipe_of
+from ..parallel import unshard
+from .schedule import hooks_of, move_before
+
+logger = get_logger(__name__)
+
+
+class ValidationLoss(hooks.EvalHook):
+    """Logs the losses on the test sets at each evaluation, as ``val/total_loss`` and so on.
+
+    A second model, from the trainer's ``build_model``, gets rank 0's weights and runs each image
+    alone, as a world of one rank, with stored BN statistics and without dropout. So training is
+    not affected, and the figures depend on the weights only. Register it on every rank; it finds
+    its own place.
+
+    Args:
+        mapper: gives a record its labels at the test size. The default is the config's.
+    """
+
+    def __init__(self, cfg: Any, *, mapper: Callable[[Any], Any] | None = None) -> None:
+        self._recipe = recipe_of(cfg).for_inference()
+        super().__init__(self._recipe.settings.eval_period, self._evaluate)
+        with failing_together():
+            self._sets, own = self._recipe.labelled_test_sets()
+            self._mapper = mapper or own
+            _check_labels(self._sets, self._recipe)
+
+    def before_train(self) -> None:
+        move_before(self, hooks_of(self.trainer, hooks.PeriodicWriter, hooks.BestCheckpointer))
+
+    def _evaluate(self) -> dict[str, Any]:
+        return self.measure(self.trainer.model, self.trainer.build_model)
+
+    def measure(
+        self, model: nn.Module, build: Callable[[Any], nn.Module] | None = None
+    ) -> dict[str, Any]:
+        """The means over all images, and with several sets over each. Every rank must call this."""
+        state = unshard(unwrap(model).state_dict())
+        state = broadcast_object(
+            {k: _on_cpu(v) for k, v in state.items()} if not get_rank() else {}
+        )
+        records = [(name, n, r) for name, each in self._sets.items() for n, r in enumerate(each)]
+        workers = self._recipe.get(self._recipe.key("workers")) or 0
+        loader = build_test_loader(records, mapper=partial(_map, self._mapper), num_workers=workers)
+        with failing_together(), self._recipe.repeatable_threads(), EventStorage(1):
+            twin = partial(self._recipe.complete_model, build)
+            [own] = Scheduler(1, alone=True).run(lambda _: _losses(_filled(twin(), state), loader))
+        losses = gather_samples(own)
+        results: dict[str, Any] = {"val": _means(losses.values())}
+        for name in self._sets if len(self._sets) > 1 else ():
+            of_set = (value for key, value in losses.items() if key[0] == name)
+            results[without_part(name)] = {"val": _means(of_set)}
+        listed = ", ".join(f"val/{name}: {value:.4f}" for name, value in results["val"].items())
+        logger.info(f"Losses on {len(losses)} test images: {listed}")
+        return results
+
+
+def _on_cpu(value: Any) -> Any:
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _check_labels(sets: dict[str, Any], recipe: Recipe) -> None:
+    for name, records in (sets or {recipe.key("test_sets"): []}).items():
+        if not any(r.get("annotations") or "sem_seg_file_name" in r for r in records):
+            raise InputError(
+                f"{recipe.key('val_loss')} needs test images with labels, and {name!r} has none. "
+                "Name a test set that has them, or turn the key off."
+            )
+
+
+def _map(mapper: Callable[[Any], Any], item: tuple[str, int, dict[str, Any]]) -> Any:
+    name, number, record = item
+    with seeded_rng(seed := derive_seed("validation", image_key(record))):
+        return (name, number), seed, mapper(record)
+
+
+def _filled(model: nn.Module, state: dict[str, Any]) -> nn.Module:
+    """``model`` with these weights, in training mode only where that selects the losses."""
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise InputError(
+            "The validation loss runs a second model from build_model, and the trained one does "
+            f"not fit it. Make all changes to the model in build_model. {describe(error)}"
+        ) from None
+    for name, module in model.train().named_modules():
+        is_dropout = re.search("Drop(out|Path|Block)|StochasticDepth", type(module).__name__)
+        has_stored_state = hasattr(module, "running_mean") or name == "backbone"
+        if is_dropout or has_stored_state or isinstance(module, nn.MultiheadAttention):
+            module.eval()
+    return model
+
+
+class _NoDropout(TorchFunctionMode):
+    """For modules that must be in training mode, and call a dropout function themselves."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {key: 0.0 if key == "dropout_p" else v for key, v in (kwargs or {}).items()}
+        return args[0] if "dropout" in getattr(func, "__name__", "") else func(*args, **kwargs)
+
+
+@torch.no_grad()
+def _losses(model: nn.Module, loader: Iterable[Any]) -> dict[Any, dict[str, float]]:
+    before, results = Snapshot(model), {}
+    for [(key, seed, sample)] in loader:
+        if sample is not None:  # which is how a mapper leaves an image out
+            seed_rng(seed, device=True)
+            with _NoDropout():
+                losses = model([{**sample, "sample_seed": seed}])
+            losses = {"total_loss": losses} if isinstance(losses, Tensor) else losses
+            results[key] = {name: float(loss) for name, loss in losses.items()}
+            undo(before)  # such as RetinaNet's moving normaliser, so that order does not matter
+    return results
+
+
+def _means(images: Iterable[dict[str, float]]) -> dict[str, float]:
+    sums, count = defaultdict[str, float](float), 0
+    for count, losses in enumerate(images, 1):  # noqa: B007
+        for name, value in losses.items():
+            sums[name] += value
+    return {
+        name: total / count for name, total in (sums | {"total_loss": sum(sums.values())}).items()
+    }

@@ -1,0 +1,89 @@
+"""Where a run stands, and what is left to do from there."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..hooks.schedule import is_due
+
+# "between" two iterations, the state is complete. In "step" and "hooks" an iteration is under way,
+# and once training has "ended" a script may have put other weights into the model.
+Phase = Literal["between", "step", "hooks", "ended"]
+Work = Literal["later hooks", "precise_bn", "checkpoint", "evaluation", "final checkpoint"]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a checkpoint says of its run.
+
+    Attributes:
+        iteration: the last one whose step has run.
+        phase: the loop's.
+        hooks_left: in the phase "hooks", the keys of those that have yet to run. It is None if one
+            rank saved alone, so that the others' state is missing.
+        max_iter, patience: as the run was configured.
+        stopped: "patience" or "request" if the run has stopped early.
+        buffers_moved: whether a hook after the checkpointer changed the model's buffers.
+        is_final: whether the final checkpoint of this iteration is on disk.
+        pending: what a checkpoint of format version 1 left undone, "long_pass" or "evaluation".
+    """
+
+    iteration: int = -1
+    phase: Phase = "between"
+    hooks_left: list[str] | None = None
+    max_iter: int | None = None
+    patience: int = 0
+    stopped: str = ""
+    buffers_moved: bool = False
+    is_final: bool = False
+    pending: str | None = None
+
+    @property
+    def preference(self) -> tuple[bool, float]:
+        """Higher for a better file to resume from. Repeating a step beats replaying hooks."""
+        is_replayed = self.hooks_left is not None
+        return self.phase == "between" or is_replayed, self.iteration - 1.5 * is_replayed
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What the config asks for now."""
+
+    max_iter: int
+    eval_period: int = 0
+    precise_bn_period: int | None = None  # None without PreciseBN
+    patience: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Do ``work`` for the saved iteration, train until ``end``, and then perhaps evaluate."""
+
+    work: tuple[Work, ...]
+    end: int
+    scores_at_end: bool = True
+
+
+def plan_resume(saved: Progress, now: Goal) -> Plan:
+    """The work that is left. A run that has just been asked to stop gets its plan here too."""
+    done, work = saved.iteration + 1, list[Work]()
+    if saved.stopped == "patience":
+        stays_stopped = 0 < now.patience <= saved.patience
+    else:
+        stays_stopped = bool(saved.stopped) and now.max_iter <= (saved.max_iter or 0)
+    end = done if stays_stopped else now.max_iter
+    if saved.hooks_left is not None:
+        work.append("later hooks")
+    if saved.pending == "long_pass":
+        work += ["precise_bn", "checkpoint"]
+    if saved.pending is not None:
+        work.append("evaluation")
+    if done == end and not saved.is_final and saved.pending != "long_pass":
+        period = now.precise_bn_period
+        has_run = is_due(saved.iteration, period or 0, saved.max_iter or done)
+        if period is not None and (saved.buffers_moved or not has_run):
+            work.append("precise_bn")
+        work.append("final checkpoint")
+    is_scored = (
+        stays_stopped and is_due(saved.iteration, now.eval_period) and not saved.buffers_moved
+    )
+    return Plan(tuple(work), end, scores_at_end=not is_scored)

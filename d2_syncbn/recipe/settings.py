@@ -1,0 +1,111 @@
+"""The options that both kinds of config have, and their checks."""
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .. import compat
+from ..config import check_choice
+from ..core.batch_norm.paths import KERNELS
+from ..core.comm.collectives import get_world_size
+from ..core.comm.context import hosted_ranks
+from ..core.errors import Check, InputError
+
+_CHOICES = {
+    "parallel": ("DDP", "FSDP"),
+    "amp_dtype": ("auto", "float16", "bfloat16"),
+    "kernels": KERNELS,
+    "float32_precision": ("", "highest", "high", "medium"),
+}
+_MINIMA = {"max_iter": 1, "log_period": 1, "max_checkpoints": 0, "patience": 0}
+
+
+def _option(yaml_key: str | None, lazy_field: str, default: Any) -> Any:
+    return field(default=default, metadata={"yaml": yaml_key, "lazy": f"train.{lazy_field}"})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field names its YAML key, and its lazy field under ``train``."""
+
+    output_dir: str = _option("OUTPUT_DIR", "output_dir", "./output")
+    weights: str = _option("MODEL.WEIGHTS", "init_checkpoint", "")
+    device: str = _option("MODEL.DEVICE", "device", "cuda")
+    seed: int = _option("SEED", "seed", -1)
+    max_iter: int = _option("SOLVER.MAX_ITER", "max_iter", 0)
+    log_period: int = _option(None, "log_period", 20)
+    eval_period: int = _option("TEST.EVAL_PERIOD", "eval_period", 0)
+    best_metric: str = _option("TEST.BEST_METRIC", "best_metric", "")
+    patience: int = _option("TEST.PATIENCE", "patience", 0)
+    val_loss: bool = _option("TEST.VAL_LOSS", "val_loss", False)
+    ema_decay: float = _option("SOLVER.EMA_DECAY", "ema_decay", 0.0)
+    checkpoint_period: int = _option("SOLVER.CHECKPOINT_PERIOD", "checkpointer.period", 5000)
+    checkpoint_prefix: str = _option(None, "checkpointer.file_prefix", "model")
+    max_checkpoints: int = _option("SOLVER.MAX_CHECKPOINTS", "checkpointer.max_to_keep", 0)
+    parallel: str = _option("SOLVER.PARALLEL", "parallel", "DDP")
+    ddp: Mapping[str, Any] | None = _option(None, "ddp", None)
+    amp: bool = _option("SOLVER.AMP.ENABLED", "amp.enabled", False)
+    amp_dtype: str = _option("SOLVER.AMP.DTYPE", "amp.dtype", "auto")
+    sync_bn: bool = _option("MODEL.SYNC_BN.ENABLED", "sync_bn", True)
+    sync_bn_debug: bool = _option("MODEL.SYNC_BN.DEBUG", "sync_bn_debug", False)
+    kernels: str = _option("MODEL.SYNC_BN.KERNELS", "sync_bn_kernels", "auto")
+    rank_invariant: bool = _option("SOLVER.RANK_INVARIANT", "rank_invariant", False)
+    virtual_ranks: int = _option("SOLVER.VIRTUAL_RANKS", "virtual_ranks", 0)
+    recompute: bool = _option("SOLVER.RECOMPUTE", "recompute", False)
+    deterministic: bool = _option("SOLVER.DETERMINISTIC", "deterministic", False)
+    cudnn_benchmark: bool = _option("CUDNN_BENCHMARK", "cudnn_benchmark", False)
+    float32_precision: str = _option("FLOAT32_PRECISION", "float32_precision", "")
+
+    def checks(self, key: Callable[[str], str]) -> list[Check]:
+        """The checks before training. ``key`` gives the config key of a field."""
+        checks: list[Check] = [partial(self._check_together, key)]
+        checks += [partial(check_minimum, getattr(self, n), v, key(n)) for n, v in _MINIMA.items()]
+        checks += [partial(check_choice, getattr(self, n), v, key(n)) for n, v in _CHOICES.items()]
+        return [*checks, compat.fully_shard] if self.parallel == "FSDP" else checks
+
+    def _check_together(self, key: Callable[[str], str]) -> None:
+        if not isinstance(self.ema_decay, int | float) or not 0 <= self.ema_decay < 1:
+            raise InputError(f"{key('ema_decay')} is {self.ema_decay!r}. Use 0 to below 1.")
+        if self.patience and not (self.best_metric and self.eval_period > 0):
+            raise InputError(
+                f"{key('patience')} counts evaluations without a better metric. Set "
+                f"{key('best_metric')} and {key('eval_period')} too."
+            )
+        if self.virtual_ranks:
+            name = key("virtual_ranks")
+            hosted_ranks(self.virtual_ranks, get_world_size(), name)
+            if self.parallel == "FSDP":
+                raise InputError(
+                    f"{name} does not work with FSDP. Set {key('parallel')} to DDP, or leave it "
+                    "out and pass --num-ranks, whose real ranks can share a GPU."
+                )
+            if (self.ddp or {}).get("broadcast_buffers"):
+                raise InputError(f"{name} replaces DDP, and has no broadcast_buffers. Turn it off.")
+
+
+def check_minimum(value: Any, minimum: int, key: str) -> None:
+    if not isinstance(value, int) or value < minimum:
+        raise InputError(f"{key} is {value!r}. Use an integer of {minimum} or more.")
+
+
+def is_local(folder: str) -> bool:
+    """An empty OUTPUT_DIR turns saving off, and a URI is left to iopath."""
+    return bool(folder) and "://" not in folder
+
+
+def check_writable(folder: str, key: str) -> None:
+    if not is_local(folder):
+        return
+    path = Path(folder).absolute()
+    existing = next(parent for parent in (path, *path.parents) if os.path.exists(parent))
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise InputError(
+            f"{key} is {folder!r}, and nothing can be written in {existing} ({error.strerror}). "
+            "Give a folder that you may write to."
+        ) from None

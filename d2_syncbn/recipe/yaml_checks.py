@@ -1,0 +1,139 @@
+"""The checks of the keys that only a YAML config has."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import numpy as np
+from detectron2 import modeling
+from detectron2.config import CfgNode
+from detectron2.data import transforms as T
+from detectron2.data.detection_utils import build_augmentation
+
+from ..config import HOOK_REGISTRY, check_choice, check_num_iter, look_up
+from ..core.comm.collectives import get_world_size
+from ..core.comm.groups import check_group_size
+from ..core.errors import Check, InputError, describe
+from ..core.sampling.seeds import preserved_rng
+from ..data.samplers import SOURCES, check_batch_size
+from ..data.train_loader import sampler_entry
+from ..evaluation.build import evaluator_type
+from ..modeling.build import register_parts
+from ..modeling.invariant.check import check_invariant_config
+from ..modeling.sync_groups import SYNC_GROUP_REGISTRY
+from .settings import check_minimum
+
+HAVE_ROI_HEADS = ("GeneralizedRCNN", "PanopticFPN", "RankInvariantRCNN")
+
+# detectron2 first looks at these keys in a step or an evaluation, so building does not check them.
+_BOX_LOSSES = ("smooth_l1", "giou", "diou", "ciou")
+_CHOICES = {
+    "INPUT.MASK_FORMAT": ("polygon", "bitmask"),
+    "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
+    "INPUT.FORMAT": ("BGR", "RGB", "L", "YUV-BT.601", "RGBA", "CMYK", "YCbCr", "HSV", "I", "F"),
+    "MODEL.RPN.BBOX_REG_LOSS_TYPE": _BOX_LOSSES,
+    "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": _BOX_LOSSES,
+    "MODEL.RETINANET.BBOX_REG_LOSS_TYPE": _BOX_LOSSES,
+}
+_MINIMA = {
+    "DATALOADER.NUM_WORKERS": 0,
+    "INPUT.MIN_SIZE_TEST": 0,
+    "INPUT.MAX_SIZE_TEST": 1,
+    "INPUT.MAX_SIZE_TRAIN": 1,
+    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 1,
+    "MODEL.RPN.BATCH_SIZE_PER_IMAGE": 1,
+    "MODEL.RPN.PRE_NMS_TOPK_TRAIN": 0,
+    "MODEL.RPN.PRE_NMS_TOPK_TEST": 1,
+    "MODEL.RPN.POST_NMS_TOPK_TEST": 1,
+}
+
+
+def yaml_checks(
+    cfg: CfgNode, get: Callable[[str], Any], training: bool, overridden: Collection[str]
+) -> list[Check]:
+    register_parts()
+    model = cfg.MODEL
+    names = [
+        (modeling.META_ARCH_REGISTRY, "META_ARCHITECTURE"),
+        (SYNC_GROUP_REGISTRY, "SYNC_BN.GROUP"),
+    ]
+    if model.META_ARCHITECTURE in HAVE_ROI_HEADS:
+        names.append((modeling.BACKBONE_REGISTRY, "BACKBONE.NAME"))
+        names.append((modeling.ROI_HEADS_REGISTRY, "ROI_HEADS.NAME"))
+    checks: list[Check] = [partial(look_up, r, get(f"MODEL.{k}"), f"MODEL.{k}") for r, k in names]
+    checks += [partial(check_minimum, get(key), low, key) for key, low in _MINIMA.items()]
+    checks.append(partial(_check_norm, model.RESNETS.NORM, "MODEL.RESNETS.NORM"))
+    if training:
+        checks += _training_checks(cfg)
+    if "build_train_loader" not in overridden:
+        checks += [partial(check_choice, get(key), known, key) for key, known in _CHOICES.items()]
+        checks.append(partial(_check_input, cfg, training=training))
+    if "build_evaluator" not in overridden:
+        checks += [partial(evaluator_type, name) for name in cfg.DATASETS.TEST]
+    if cfg.TEST.AUG.ENABLED and "test_with_TTA" not in overridden:
+        checks.append(partial(_check_test_augmentation, cfg))
+    return checks
+
+
+def _training_checks(cfg: CfgNode) -> list[Check]:
+    sync, source = cfg.MODEL.SYNC_BN, cfg.DATALOADER.PADDED_SAMPLER.SOURCE
+    ranks, precise = max(cfg.SOLVER.VIRTUAL_RANKS, 0) or get_world_size(), cfg.TEST.PRECISE_BN
+    checks: list[Check] = [
+        partial(sampler_entry, cfg),
+        partial(check_choice, source, SOURCES, "DATALOADER.PADDED_SAMPLER.SOURCE"),
+        partial(check_batch_size, cfg.SOLVER.IMS_PER_BATCH, ranks),
+    ]
+    if sync.ENABLED and sync.GROUP == "Contiguous":
+        checks.append(partial(check_group_size, sync.GROUP_SIZE, ranks, "MODEL.SYNC_BN.GROUP_SIZE"))
+    if precise.ENABLED:
+        checks.append(partial(look_up, HOOK_REGISTRY, precise.NAME, "TEST.PRECISE_BN.NAME"))
+        checks.append(partial(check_num_iter, precise.NUM_ITER))
+    if cfg.SOLVER.RANK_INVARIANT:
+        checks.append(partial(check_invariant_config, cfg))
+    return checks
+
+
+def _check_test_augmentation(cfg: CfgNode) -> None:
+    model = cfg.MODEL
+    is_rcnn = model.META_ARCHITECTURE in ("GeneralizedRCNN", "RankInvariantRCNN")
+    if not is_rcnn or model.KEYPOINT_ON or model.LOAD_PROPOSALS or cfg.SOLVER.PARALLEL == "FSDP":
+        raise InputError(
+            "TEST.AUG.ENABLED needs a GeneralizedRCNN without keypoints, precomputed proposals or "
+            "FSDP. Turn it off. After a run under FSDP, use it with --eval-only."
+        )
+
+
+def _check_input(cfg: CfgNode, *, training: bool) -> None:
+    """Try the INPUT keys on a blank image, so that no real one gets the blame for them."""
+    try:
+        with preserved_rng():
+            steps = build_augmentation(cfg, is_train=False)
+            steps += build_augmentation(cfg, is_train=True) if training else []
+            if training and cfg.INPUT.CROP.ENABLED:
+                steps.append(T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
+            T.AugmentationList(steps)(T.AugInput(np.zeros((8, 8, 3), np.uint8)))
+    except Exception as error:
+        raise InputError(
+            f"Images cannot be resized or cropped ({describe(error)}). Check INPUT.MIN_SIZE_TRAIN, "
+            "its SAMPLING and INPUT.CROP."
+        ) from None
+    model, mode = cfg.MODEL, cfg.INPUT.FORMAT
+    channels = {"L": 1, "I": 1, "F": 1, "RGBA": 4, "CMYK": 4}.get(mode, 3)
+    if channels > 1 and {len(model.PIXEL_MEAN), len(model.PIXEL_STD)} - {channels, 1}:
+        raise InputError(
+            f"INPUT.FORMAT {mode} has {channels} channels. Give MODEL.PIXEL_MEAN and "
+            "MODEL.PIXEL_STD that many values."
+        )
+    if (
+        model.PROPOSAL_GENERATOR.NAME == "PrecomputedProposals"
+        and not model.LOAD_PROPOSALS
+        and model.META_ARCHITECTURE in HAVE_ROI_HEADS
+    ):
+        raise InputError("MODEL.PROPOSAL_GENERATOR.NAME needs MODEL.LOAD_PROPOSALS. Or use 'RPN'.")
+
+
+def _check_norm(name: str, key: str) -> None:
+    """Only a wrong case is certain to be a mistake, since a user's backbone may know more names."""
+    for known in ("BN", "SyncBN", "FrozenBN", "GN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N"):
+        if name != known and str(name).lower() == known.lower():
+            raise InputError(f"{key} is {name!r}, which is not a kind of norm. Write {known!r}.")
