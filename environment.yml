@@ -11,6 +11,7 @@ dependencies:
   - iopath
   - py-opencv * headless*
   - setuptools <81  # detectron2's model_zoo, which tests use, imports pkg_resources
+  - shapely  # detectron2 crops polygons with it
   - defusedxml
   - safetensors
   - huggingface_hub

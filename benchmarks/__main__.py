@@ -8,7 +8,7 @@ import torch
 
 NAMES = ("sync_bn", "accuracy", "budget", "precise_bn", "train_step", "data", "evaluation")
 NAMES += ("parallel", "virtual", "recompute", "gpu_cost", "bccd", "elastic", "demo_seeds")
-ON_REQUEST = ("soak", "gpu_layer", "gpu_recipe")
+ON_REQUEST = ("soak", "averaging", "gpu_layer")
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.names) - {*NAMES, *ON_REQUEST}:
         parser.error(f"unknown benchmarks: {', '.join(sorted(unknown))}")
-    if {"gpu_layer", "gpu_recipe"} & set(args.names) and not torch.cuda.is_available():
+    if "gpu_layer" in args.names and not torch.cuda.is_available():
         parser.error(
             "that benchmark needs a GPU; gpu_cost and recompute count its work without one"
         )

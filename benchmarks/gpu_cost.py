@@ -5,6 +5,7 @@ or writes a tensor of the activation's size.
 """
 
 import argparse
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import astuple, dataclass
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed._tools.fake_collectives  # lets collectives take meta tensors
+import torch.fx.experimental._config
 from torch import Tensor, nn
 from torch.nn.modules._functions import SyncBatchNorm as TorchFunction
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -25,7 +27,7 @@ from d2_syncbn.core.batch_norm.fused import Fused
 from d2_syncbn.core.precise_bn.recorder import Recorder
 
 from .gpu_layer import PORTABLE, TORCH, on_path, two_fake_ranks
-from .report import show
+from .report import Timing, show
 
 SHAPE = (2, 64, 30, 40)
 # These operators have no meta kernel. Each returns that many per-channel vectors.
@@ -132,6 +134,33 @@ def count(
     return cost
 
 
+def host_times(rounds: int = 41, calls: int = 50) -> dict[str, Timing]:
+    """The host's seconds for a forward and a backward, without what Triton's launcher takes.
+
+    Each operator of the dispatcher that would launch a kernel returns at once here.
+    """
+    x = torch.empty(SHAPE, device="meta", requires_grad=True)
+    grad, theirs = torch.empty_like(x), nn.SyncBatchNorm(SHAPE[1]).to("meta")
+    ours, library = SyncBatchNorm(SHAPE[1]).to("meta"), torch.library.Library("aten", "IMPL")
+    vector = torch.empty(SHAPE[1], device="meta")
+    for name, count in list(_VECTORS.items())[1:]:
+        library.impl(name, lambda *args, n=count: (vector.new_empty(SHAPE[1]),) * n, "Meta")
+    for name in ("batch_norm_elemt", "batch_norm_backward_elemt"):
+        library.impl(name, lambda first, *args: first.new_empty(SHAPE), "Meta")
+    contenders = {"ours": (ours, ours), TORCH: (partial(_torch_layer, theirs), theirs)}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    path = Fused(DryKernels(lambda args: None))
+    shapes = torch.fx.experimental._config.patch(meta_nonzero_assume_all_nonzero=True)
+    with two_fake_ranks(), on_path(path, x.device, x.dtype), shapes:
+        for _ in range(rounds + 1):
+            for name, (forward, layer) in contenders.items():
+                start = time.perf_counter()
+                for _ in range(calls):
+                    torch.autograd.grad(forward(x), [x, *layer.parameters()], grad)
+                times[name].append((time.perf_counter() - start) / calls)
+    return {name: Timing(values[1:]) for name, values in times.items()}
+
+
 def run(args: argparse.Namespace) -> None:
     from detectron2.layers import NaiveSyncBatchNorm
 
@@ -146,3 +175,6 @@ def run(args: argparse.Namespace) -> None:
         for name, on in ours.items()
     ]
     show("One layer in a batch of PreciseBN", ["PreciseBN", *headers[1:]], rows)
+    times = host_times()
+    row = [*(f"{t.median * 1e6:.0f}" for t in times.values()), times["ours"].over(times[TORCH])]
+    show("The host's µs for one forward and backward", [*times, "ratio"], [row])

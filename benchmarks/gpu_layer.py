@@ -7,7 +7,7 @@ called and return at once, so the times hold everything but the communication it
 import argparse
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -47,9 +47,11 @@ def two_fake_ranks() -> Iterator[None]:
 def on_path(path: Portable, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     before = dict(paths.chosen)
     paths.chosen[device, dtype] = path
+    paths._agreed[device, dtype, None] = True  # meta tensors have no flag to read
     try:
         yield
     finally:
+        del paths._agreed[device, dtype, None]
         paths.chosen.clear()
         paths.chosen.update(before)
 
@@ -64,26 +66,28 @@ def device_events(work: Callable[[], object]) -> list[Any]:
 
 
 def _step(model: nn.Module, x: Tensor, grad: Tensor, dtype: torch.dtype) -> None:
-    with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+    with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
         y = model(x)
     torch.autograd.grad(y, [x, *model.parameters()], grad)
 
 
-def _compare(steps: dict[str, Callable[[], None]], dtype: torch.dtype, repeats: int) -> list[str]:
+def _compare(models: dict[str, nn.Module], x: Tensor, grad: Tensor, repeats: int) -> list[str]:
     """Contenders take turns, in bursts of steps that are queued without waiting for the GPU."""
+    if x.is_cpu:  # nn.SyncBatchNorm takes only GPU tensors
+        models = {**models, TORCH: models["unsynced"]}
 
     def burst(name: str) -> float:
-        device = torch.device("cuda", torch.cuda.current_device())
-        with on_path(paths.FALLBACK, device, dtype) if name == PORTABLE else nullcontext():
+        with paths.pinned("torch" if name == PORTABLE else "auto"):
             start = time.perf_counter()
             for _ in range(repeats):
-                steps[name]()
-            torch.cuda.synchronize()
+                _step(models[name], x.requires_grad_(), grad, grad.dtype)
+            if x.is_cuda:
+                torch.cuda.synchronize()
         return (time.perf_counter() - start) / repeats
 
-    rounds = [{name: burst(name) for name in steps} for _ in range(10)][1:]
-    wall = {name: Timing([times[name] for times in rounds]) for name in steps}
-    events = [device_events(partial(burst, name)) for name in steps]
+    rounds = [{name: burst(name) for name in models} for _ in range(10)][1:]
+    wall = {name: Timing([times[name] for times in rounds]) for name in models}
+    events = [device_events(partial(burst, name)) if x.is_cuda else [] for name in models]
     return [
         " / ".join(f"{timing.median * 1e3:.2f}" for timing in wall.values()),
         wall[TORCH].over(wall["ours"]),
@@ -92,32 +96,31 @@ def _compare(steps: dict[str, Callable[[], None]], dtype: torch.dtype, repeats: 
     ]
 
 
-def _layer_row(shape: tuple[int, ...], dtype: torch.dtype, layout: Any) -> list[str]:
-    x, grad = (torch.randn(shape, device="cuda").to(dtype, memory_format=layout) for _ in range(2))
-    layers = {name: kind(shape[1]).cuda() for name, kind in KINDS.items()}
-    steps = {n: partial(_step, m, x.requires_grad_(), grad, dtype) for n, m in layers.items()}
-    return _compare(steps, dtype, repeats=10)
+def _layer_row(shape: tuple[int, ...], device: str, dtype: torch.dtype, layout: Any) -> list[str]:
+    x, grad = (torch.randn(shape, device=device).to(dtype, memory_format=layout) for _ in range(2))
+    return _compare({name: kind(shape[1]).to(device) for name, kind in KINDS.items()}, x, grad, 10)
 
 
-def _resnet_row(dtype: torch.dtype, layout: Any) -> list[str]:
-    from torchvision.models import resnet50
+def _resnet_row(shape: tuple[int, ...], device: str, dtype: torch.dtype, layout: Any) -> list[str]:
+    from torchvision.models import resnet18, resnet50
 
-    x = torch.randn(2, 3, 800, 1200, device="cuda").to(memory_format=layout).requires_grad_()
-    grad = torch.randn(2, 1000, device="cuda", dtype=dtype)
-    models = {n: resnet50(norm_layer=k).to("cuda", memory_format=layout) for n, k in KINDS.items()}
-    return _compare({n: partial(_step, m, x, grad, dtype) for n, m in models.items()}, dtype, 2)
+    build = resnet18 if device == "cpu" else resnet50
+    models = {n: build(norm_layer=k).to(device, memory_format=layout) for n, k in KINDS.items()}
+    x = torch.randn(shape, device=device).to(memory_format=layout)
+    return _compare(models, x, torch.randn(len(x), 1000, device=device, dtype=dtype), 2)
 
 
-def run(args: argparse.Namespace) -> None:
-    subjects = {str(shape): partial(_layer_row, shape) for shape in SHAPES}
-    subjects["ResNet-50"] = partial(_resnet_row)
+def run(args: argparse.Namespace, *, tiny: bool = False) -> None:
+    """With ``tiny`` it runs on the CPU, which checks this code and measures nothing of use."""
+    device, images = ("cpu", (2, 3, 32, 32)) if tiny else ("cuda", (2, 3, 800, 1200))
+    subjects = {str(shape): partial(_layer_row, shape) for shape in ([images] if tiny else SHAPES)}
+    subjects["ResNet"] = partial(_resnet_row, images)
     with two_fake_ranks():
         rows = [
-            [subject, str(dtype).removeprefix("torch."), name, *measure(dtype, layout)]
+            [subject, str(dtype).removeprefix("torch."), name, *measure(device, dtype, layout)]
             for subject, measure in subjects.items()
-            for dtype in (torch.float32, torch.float16)
+            for dtype in (torch.float32, torch.float16)[: 1 if tiny else 2]
             for name, layout in LAYOUTS.items()
         ]
     headers = ["input", "dtype", "layout", "ms", f"speed over {TORCH}", "ms on the GPU", "kernels"]
-    where = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
-    show(f"Forward and backward on {where}: {' / '.join(KINDS)}", headers, rows)
+    show(f"Forward and backward: {' / '.join(KINDS)}", headers, rows)

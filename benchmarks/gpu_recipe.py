@@ -1,65 +1,115 @@
-"""The VOC recipe's 8 ranks on one GPU: the time and the peak memory of a step."""
+"""The VOC recipe on one GPU: a step in three ways, and whether a longer run repeats its bits."""
 
-import argparse
-import gc
+import itertools
+import logging
 import statistics
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import DatasetMapper
 from detectron2.data import transforms as T
+from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
-from d2_syncbn import SyncBNTrainer, build_train_loader
+from d2_syncbn import SyncBNTrainer, build_train_loader, launch
 from d2_syncbn.cli.demo.shapes import draw_dataset
+from d2_syncbn.engine.saving.checkpoint import fingerprint
 
-from .common import changed, load_config, now, on_ranks, show
+from .common import changed, load_config, now, show
 
-RECOMPUTE, AMP = ("SOLVER.RECOMPUTE", True), ("SOLVER.AMP.ENABLED", True)
-VARIANTS = {
-    "float32": (),
-    "float32, `RECOMPUTE`": RECOMPUTE,
-    "AMP": AMP,
-    "AMP, `RECOMPUTE`": AMP + RECOMPUTE,
-    "AMP, `DETERMINISTIC`": (*AMP, "SOLVER.DETERMINISTIC", True),  # last, since its switches stay
-}
+GIB = 2**30
+CAP_GIB = 4.5  # a little over what the tensors of two ranks take, so that workspaces run short
+
+
+@contextmanager
+def _recipe(tiny: bool) -> Iterator[CfgNode]:
+    """With AMP and RECOMPUTE, from scratch, on drawn images. ``tiny`` is the demo's model."""
+    logging.disable(logging.INFO)
+    cfg = load_config("demo_R_50_C4_narrow.yaml" if tiny else "pascal_voc_R_50_C4_24k.yaml")
+    cfg.MODEL.WEIGHTS, cfg.MODEL.ROI_HEADS.NUM_CLASSES = "", 3
+    cfg.SEED, cfg.SOLVER.BASE_LR, cfg.TEST.PRECISE_BN.ENABLED = 0, 1e-3, False
+    cfg.SOLVER.AMP.ENABLED, cfg.SOLVER.RECOMPUTE = not tiny, True
+    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = ("train",), ()
+    with tempfile.TemporaryDirectory() as folder:
+        draw_dataset(Path(folder), {"train": 64})
+        cfg.DATASETS.VOC.ROOT, cfg.OUTPUT_DIR = folder, f"{folder}/run"
+        yield cfg
 
 
 class _Trainer(SyncBNTrainer):
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:
-        mapper = DatasetMapper(cfg, True, augmentations=[T.Resize((800, 1200))])
-        return build_train_loader(cfg, mapper=mapper)
+        """One decoded batch, again and again."""
+        size = (64, 96) if cfg.MODEL.DEVICE == "cpu" else (800, 1200)
+        mapper, cache = DatasetMapper(cfg, True, augmentations=[T.Resize(size)]), []
+
+        def same_image(record: Any) -> Any:
+            cache[:] = cache or [mapper(record)]
+            return cache[0]
+
+        return build_train_loader(changed(cfg, "DATALOADER.NUM_WORKERS", 0), mapper=same_image)
 
 
-def _measure(cfg: CfgNode) -> list[str]:
-    gc.collect()  # the trainer of the set-up before
+def _measure(cfg: CfgNode, way: str, passes: int) -> None:
+    logging.disable(logging.INFO)
     step, times = _Trainer(cfg)._trainer, []
-    batch = next(step.data_loader)
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
     with EventStorage():
         for _ in range(7):
             start = now()
-            step.forward_and_backward(batch)
+            if passes == 1:
+                step.forward_and_backward()
+            else:
+                for batch in itertools.islice(step.data_loader, passes):
+                    step.scaled_total(step.forward(batch)).backward()
             step.update_weights()
+            step.optimizer.zero_grad()
             times.append(now() - start)
-    peaks = (torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
-    return [f"{statistics.median(times[2:]):.2f}", *(f"{peak / 2**30:.1f}" for peak in peaks)]
+    own = [torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()] if _on_gpu() else []
+    sums = map(sum, zip(*comm.all_gather([psutil.Process().memory_full_info().pss, *own])))
+    in_use = [torch.cuda.mem_get_info()[1] - torch.cuda.mem_get_info()[0]] if _on_gpu() else []
+    sizes = [f"{size / GIB:.1f}" for size in (*sums, *in_use)]
+    comm.synchronize()
+    if comm.is_main_process():
+        headers = ["s a step", "host GiB", "GPU GiB allocated", "reserved", "in use on the GPU"]
+        show(way, headers[: 1 + len(sizes)], [[f"{statistics.median(times[2:]):.2f}", *sizes]])
 
 
-def run(args: argparse.Namespace) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        draw_dataset(Path(folder), {"train": 16})
-        cfg = load_config("pascal_voc_R_50_C4_24k.yaml", ["SOLVER.VIRTUAL_RANKS", 8, "SEED", 0])
-        cfg.OUTPUT_DIR, cfg.DATASETS.VOC.ROOT, cfg.DATALOADER.NUM_WORKERS = "", folder, 0
-        cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = ("train",), ()
-        rows = [
-            [name, *on_ranks(1, "cuda", _measure, changed(cfg, *overrides))]
-            for name, overrides in VARIANTS.items()
-        ]
-    headers = ["set-up", "s a step", "GiB allocated", "GiB reserved"]
-    show(f"8 virtual ranks on one {torch.cuda.get_device_name()}", headers, rows)
+def _on_gpu() -> bool:
+    return torch.cuda.is_initialized()
+
+
+def time_step(way: str, tiny: bool) -> None:
+    """``way`` is "virtual", "shared" or "accumulated". Sizes are sums over the processes."""
+    count = 2 if tiny else 8
+    title, ranks, passes, overrides = {
+        "virtual": ("virtual ranks", 1, 1, ("SOLVER.VIRTUAL_RANKS", count)),
+        "shared": ("real ranks that share the device", count, 1, ()),
+        "accumulated": ("accumulated batches", 1, count, ("SOLVER.IMS_PER_BATCH", 2)),
+    }[way]
+    with _recipe(tiny) as cfg:
+        arguments = changed(cfg, *overrides), f"A step as {count} {title}", passes
+        launch(_measure, 1, args=arguments, device=cfg.MODEL.DEVICE, num_ranks=ranks)
+
+
+def repeat(capped: bool, tiny: bool) -> None:
+    """Train two virtual ranks with the recipe's multi-scale loader, under DETERMINISTIC."""
+    if capped and not tiny:
+        total = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(CAP_GIB * GIB / total, 1.0))
+    with _recipe(tiny) as cfg:
+        cfg.SOLVER.update(MAX_ITER=2 if tiny else 200, STEPS=(), IMS_PER_BATCH=4)
+        cfg.SOLVER.update(VIRTUAL_RANKS=2, DETERMINISTIC=True)
+        trainer, start = SyncBNTrainer(cfg), now()
+        trainer.train()
+    ours, seconds = trainer.state_dict()["d2_syncbn"], f"{now() - start:.0f}"
+    host = f"{psutil.Process().memory_info().rss / GIB:.1f}"
+    row = [fingerprint(trainer.model.state_dict()), ours["kernels"], ours["memory_retries"]]
+    headers = ["fingerprint", "kernels", "allocations that failed", "s", "host GiB"]
+    cap = f", with memory capped at {CAP_GIB} GiB" if capped else ""
+    show(f"{trainer.max_iter} steps{cap}", headers, [[*row, seconds, host]])

@@ -1,19 +1,22 @@
 """What SOLVER.RECOMPUTE saves and costs, and the VOC recipe's tensor memory on 1 to 8 GPUs."""
 
 import argparse
+import ctypes
 import itertools
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.solver import build_optimizer
+from detectron2.structures import Boxes
 from detectron2.utils.events import EventStorage
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from d2_syncbn import VirtualRanks
 from d2_syncbn.core.batch_norm.fused import Fused
 from d2_syncbn.engine.parallel import parallelize
 from d2_syncbn.modeling.build import build_model
@@ -27,29 +30,24 @@ from .common import (
     interleaved,
     load_config,
     on_ranks,
+    peak_mib,
     voc_recipe,
 )
 from .gpu_cost import DryKernels
-from .gpu_layer import on_path, two_fake_ranks
+from .gpu_layer import on_path
 from .report import show
 
 RANKS, IMAGES = 8, (2, 3, 800, 1200)
 GIB = 2**30
 
 
-class _Memory(NamedTuple):
-    """Bytes. The last two are one rank's, on top of the first."""
-
-    state: int  # parameters, gradients and momentum
-    kept: int  # between forward and backward
-    peak: int
+_M_MMAP_THRESHOLD = -3
 
 
-class _LiveBytes(TorchDispatchMode):
+class _LiveBytes:
     """The size of the storages that operators have made and that are still alive."""
 
     def __init__(self, existing: list[Tensor]) -> None:
-        super().__init__()
         self.now = self.peak = 0
         self._known = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
 
@@ -57,13 +55,21 @@ class _LiveBytes(TorchDispatchMode):
         self.now += size
         self.peak = max(self.peak, self.now)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def note(self, result: Any) -> None:
         for tensor in tree_leaves(result):
             if isinstance(tensor, Tensor) and (data := tensor.untyped_storage()) not in self._known:
                 self._known.add(data)
                 self._add(data.nbytes())
                 weakref.finalize(data, self._add, -data.nbytes())
+
+
+class _Noting(TorchDispatchMode):
+    def __init__(self, live: _LiveBytes) -> None:
+        super().__init__()
+        self._live = live
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._live.note(result := func(*args, **(kwargs or {})))
         return result
 
 
@@ -82,29 +88,59 @@ def _cast_as_autocast_does(model: nn.Module) -> None:
 def _dense_loss(model: Any, images: Tensor) -> Tensor:
     """Every layer of the detector. Proposals and losses depend on data, and are left out."""
     heads, features = model.roi_heads, model.backbone(images)["res4"]
-    boxes = images.new_empty(len(images) * heads.batch_size_per_image, 5)
+    box = images.new_tensor([0, 0, 64, 64], dtype=torch.float32)
+    boxes = [Boxes(box.repeat(heads.batch_size_per_image, 1))] * len(images)
     outputs = model.proposal_generator.rpn_head([features])
-    x = heads.res5(heads.pooler.level_poolers[0](features, boxes))
+    x = heads._shared_roi_transform([features], boxes)
     outputs += heads.box_predictor(x.mean((2, 3)))
     return sum(output.sum() for output in tree_leaves(outputs))
 
 
-def _memory(*, recompute: bool, amp: bool) -> _Memory:
-    model = build_model(load_config("pascal_voc_R_50_C4_24k.yaml", ["MODEL.DEVICE", "meta"]))
+def _hosted(count: int, device: str, *overrides: Any, recompute: bool) -> VirtualRanks:
+    cfg = load_config("pascal_voc_R_50_C4_24k.yaml", ["MODEL.DEVICE", device, *overrides])
+    model = build_model(cfg)
     if recompute:
         recompute_blocks(model)
+    return VirtualRanks(model, count)
+
+
+def _step(ranks: VirtualRanks, like: Tensor) -> None:
+    ranks.model.zero_grad()
+    ranks.backward(lambda model, _: _dense_loss(model, torch.ones_like(like)), ranks.hosted)
+
+
+def _counted_peak(ranks: VirtualRanks, like: Tensor) -> int:
+    """The bytes that a step adds, with its gradients, as the scheduler interleaves its ranks."""
+    live = _LiveBytes([*ranks.model.parameters(), *ranks.model.buffers()])
+    modes = [_Noting(live) for _ in ranks.hosted]  # a mode belongs to one thread
+    entering, leaving = iter(modes), iter(modes)
+    ranks.each(lambda _: next(entering).__enter__())
+    _step(ranks, like)
+    ranks.each(lambda _: next(leaving).__exit__(None, None, None))
+    return live.peak
+
+
+def _peak_gib(count: int, *, recompute: bool, amp: bool) -> str:
+    ranks = _hosted(count, "meta", recompute=recompute)
     if amp:
-        _cast_as_autocast_does(model)
-    parameters = list(model.parameters())
-    for parameter in parameters:
-        parameter.grad = torch.empty_like(parameter)
-    live = _LiveBytes([*parameters, *(p.grad for p in parameters), *model.buffers()])
+        _cast_as_autocast_does(ranks.model)
     dtype, path = torch.float16 if amp else torch.float32, Fused(DryKernels(lambda args: None))
-    with two_fake_ranks(), on_path(path, torch.device("meta"), dtype), live:
-        loss = _dense_loss(model, torch.empty(IMAGES, dtype=dtype, device="meta"))
-        kept = live.now
-        loss.backward()
-    return _Memory(3 * sum(p.nbytes for p in parameters), kept, live.peak)
+    with on_path(path, torch.device("meta"), dtype):
+        peak = _counted_peak(ranks, torch.empty(IMAGES, dtype=dtype, device="meta"))
+    weights_and_momentum = 2 * sum(p.nbytes for p in ranks.model.parameters())
+    return f"{(peak + weights_and_momentum) / GIB:.1f}"
+
+
+def _against_resident_memory(*, recompute: bool) -> list[str]:
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 16)  # freed tensors leave resident memory
+    options, like = ("MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 32), torch.empty(2, 3, 192, 256)
+    meta, real = (_hosted(4, device, *options, recompute=recompute) for device in ("meta", "cpu"))
+    with on_path(Fused(DryKernels(lambda args: None)), torch.device("meta"), like.dtype):
+        counted = _counted_peak(meta, like.to("meta")) / 2**20
+    _step(real, like)  # which loads the libraries' own buffers
+    real.model.zero_grad()
+    resident = peak_mib(lambda: _step(real, like), "cpu")
+    return [str(recompute), f"{counted:.0f}", f"{resident:.0f}", f"{resident / counted:.2f}"]
 
 
 def _step_times(cfg: CfgNode) -> dict[str, Timing]:
@@ -128,29 +164,17 @@ def _step_times(cfg: CfgNode) -> dict[str, Timing]:
         return interleaved({"off": stepper(False), "on": stepper(True)}, rounds=5)
 
 
-def _hosting(memory: _Memory, ranks: int) -> str:
-    """Virtual ranks advance together from layer to layer, so their peaks can coincide."""
-    return " / ".join(f"{(memory.state + ranks * part) / GIB:.1f}" for part in memory[1:])
-
-
 def run(args: argparse.Namespace) -> None:
-    variants = itertools.product((False, True), repeat=2)
-    memory = {(amp, on): _memory(recompute=on, amp=amp) for amp, on in variants}
+    variants = list(itertools.product((False, True), repeat=2))
     headers = ["GPUs", "float32", "float32, RECOMPUTE", "AMP", "AMP, RECOMPUTE"]
-    rows = [[n, *(_hosting(m, RANKS // n) for m in memory.values())] for n in (1, 2, 4, 8)]
-    title = f"GiB of tensors on each GPU with {RANKS} virtual ranks: after forward / at the peak"
-    show(f"{title} (counted on meta tensors)", headers, rows)
-
-    off, on = memory[False, False], memory[False, True]
-    counted = {
-        "GiB kept for backward": (off.kept, on.kept),
-        "GiB of tensors at the peak": (off.state + off.peak, on.state + on.peak),
-    }
     rows = [
-        [name, f"{a / GIB:.2f}", f"{b / GIB:.2f}", f"{b / a:.2f}"]
-        for name, (a, b) in counted.items()
+        [n, *(_peak_gib(RANKS // n, recompute=on, amp=amp) for amp, on in variants)]
+        for n in (1, 2, 4, 8)
     ]
+    show(f"Peak GiB of tensors on each GPU with {RANKS} virtual ranks, on meta", headers, rows)
     t = on_ranks(args.ranks, args.device, _step_times, voc_recipe(args, (384,), rois=32))
-    seconds = (f"{timing.median:.2f}" for timing in t.values())
-    rows.append(["s a step, on smaller images", *seconds, t["on"].over(t["off"])])
-    show("SOLVER.RECOMPUTE on R50-C4", ["what", "off", "on", "ratio"], rows)
+    row = [*(f"{timing.median:.2f}" for timing in t.values()), t["on"].over(t["off"])]
+    show("Seconds for a step of R50-C4", ["plain", "RECOMPUTE", "ratio"], [row])
+    rows = [_against_resident_memory(recompute=on) for on in (False, True)]
+    headers = ["RECOMPUTE", "counted", "resident", "ratio"]
+    show("Peak MiB that a step of 4 smaller ranks adds on the CPU", headers, rows)

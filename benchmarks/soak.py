@@ -1,4 +1,4 @@
-"""Kill a run at 20 seeded random moments, resume it on another rank count, and compare its end."""
+"""Kill a run at 20 seeded random moments, resume it each time, and compare its end."""
 
 import argparse
 import os
@@ -9,78 +9,110 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten
+from detectron2.engine import HookBase
+from torch.utils._pytree import tree_leaves
 
+from d2_syncbn import SyncBNTrainer
+from d2_syncbn.cli.common import start_here
 from d2_syncbn.cli.demo.shapes import draw_dataset
+from d2_syncbn.engine.saving.folder import METRICS, STEPS, read_rows
+from d2_syncbn.engine.saving.rank_state import digest
 
-from .common import show
+from .common import load_config, show
 
-KILLS, VIRTUAL_RANKS = 20, 4
-
-
-def _start(args: argparse.Namespace, data: Path, output: Path, ranks: int) -> subprocess.Popen[str]:
-    """Return once the run is training, since a kill during its imports would prove little."""
-    options = {
-        "OUTPUT_DIR": output,
-        "MODEL.DEVICE": args.device,
-        "DATASETS.VOC.ROOT": data,
-        "DATASETS.TRAIN": "('train',)",
-        "DATASETS.TEST": "('test',)",
-        "MODEL.ROI_HEADS.NUM_CLASSES": 3,
-        "DATALOADER.NUM_WORKERS": 1,
-        "SOLVER.VIRTUAL_RANKS": VIRTUAL_RANKS,
-        "SOLVER.DETERMINISTIC": args.device == "cuda",
-        "SOLVER.MAX_ITER": 40,
-        "SOLVER.CHECKPOINT_PERIOD": 1,
-        "TEST.EVAL_PERIOD": 6,
-        "TEST.PRECISE_BN.NUM_ITER": 2,
-    }
-    command = [sys.executable, "-u", "-m", "d2_syncbn", "train", "--resume"]
-    command += ["--num-gpus", str(ranks), "--config-file", "demo_R_50_C4_narrow.yaml"]
-    command += [str(word) for option in options.items() for word in option]
-    process = subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
-    )
-    lines = []
-    for line in process.stdout:
-        lines.append(line)
-        if "Starting training from iteration" in line:
-            process.first_iteration = line.split()[-1]
-            return process
-    sys.exit("".join(lines[-30:]))
+KILLS, ITERATIONS = 20, 40
+# The number of virtual ranks, and the numbers of processes that share one device.
+WAYS = {"4 virtual ranks in 1 to 4 processes": (4, range(1, 5)), "2 real ranks": (0, [2])}
 
 
-def _finish(process: subprocess.Popen[str], output: Path) -> tuple[list, object]:
-    text, _ = process.communicate()
-    if process.returncode:
-        sys.exit(text)
-    return tree_flatten(torch.load(output / "model_final.pth", weights_only=True))
+class Shrink(HookBase):
+    """A user's hook. It has state, reads the loss, and changes the model after the checkpointer."""
+
+    total = 0.0
+
+    def after_step(self) -> None:
+        self.total += self.trainer.storage.latest()["total_loss"][0]
+        with torch.no_grad():
+            next(self.trainer.model.parameters()).mul_(1 - 0.01 / (1 + self.total))
+
+    def state_dict(self) -> dict[str, float]:
+        return {"total": self.total}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.total = state["total"]
+
+
+def _train(output: str, device: str, virtual_ranks: int) -> None:
+    cfg = load_config("demo_R_50_C4_narrow.yaml", ["OUTPUT_DIR", output, "MODEL.DEVICE", device])
+    cfg.DATASETS.VOC.ROOT = str(Path(output).with_name("data"))
+    cfg.DATASETS.update(TRAIN=("train",), TEST=("test",))
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES, cfg.DATALOADER.NUM_WORKERS = 3, 1
+    cfg.SOLVER.update(MAX_ITER=ITERATIONS, CHECKPOINT_PERIOD=1, MAX_CHECKPOINTS=2, EMA_DECAY=0.9)
+    cfg.SOLVER.update(VIRTUAL_RANKS=virtual_ranks, DETERMINISTIC=device == "cuda")
+    cfg.TEST.update(EVAL_PERIOD=6, VAL_LOSS=True, BEST_METRIC="val/total_loss")
+    cfg.TEST.PRECISE_BN.NUM_ITER = 2
+    trainer = SyncBNTrainer(cfg)
+    trainer.register_hooks([Shrink()])
+    trainer.resume_or_load()
+    trainer.train()
+
+
+def _start(output: Path, *words: object) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-m", "benchmarks.soak", *map(str, (output, *words))]
+    with output.with_suffix(".log").open("ab") as log:
+        return subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+
+
+def _result(process: subprocess.Popen[bytes], output: Path) -> Any:
+    if process.wait():
+        sys.exit(output.with_suffix(".log").read_text()[-5000:])
+    final, best = (torch.load(output / f"model_{name}.pth") for name in ("final", "best"))
+    scores = [
+        (row["val/total_loss"], row["bbox/AP"])
+        for row in read_rows(output / METRICS)
+        if "bbox/AP" in row
+    ]
+    parts = final["model"], final["trainer"]["_trainer"], final["trainer"]["hooks"], best["model"]
+    return [digest(leaf) for leaf in tree_leaves(parts)], scores, read_rows(output / STEPS)
+
+
+def _soak(folder: Path, device: str, virtual_ranks: int, counts: Any) -> list[str]:
+    rng, moments = random.Random(virtual_ranks), []
+    calm, killed = folder / f"calm{virtual_ranks}", folder / f"killed{virtual_ranks}"
+    expected = _result(_start(calm, device, virtual_ranks, 2), calm)
+    for number in range(KILLS):
+        goal = (number * ITERATIONS + rng.randrange(ITERATIONS)) // KILLS + 1
+        process, start = _start(killed, device, virtual_ranks, rng.choice(counts)), time.time()
+        while process.poll() is None and not (
+            len(read_rows(killed / STEPS)) >= goal and (killed / STEPS).stat().st_mtime > start
+        ):
+            time.sleep(0.01)
+        time.sleep(rng.uniform(0, 0.8))
+        if process.poll() is None:
+            send = rng.choice([os.kill, os.killpg])  # the launcher alone, or all of its processes
+            send(process.pid, rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]))
+            process.wait()
+            moments.append(len(read_rows(killed / STEPS)))
+    actual = _result(_start(killed, device, virtual_ranks, rng.choice(counts)), killed)
+    return [
+        str(len(moments)),
+        " ".join(map(str, moments)),
+        "identical" if actual == expected else "DIFFERS",
+    ]
 
 
 def run(args: argparse.Namespace) -> None:
-    rng, starts = random.Random(0), []
-    counts, ranks = range(1, VIRTUAL_RANKS + 1), 2
     with tempfile.TemporaryDirectory() as folder:
-        data, calm, killed = (Path(folder, name) for name in ("data", "calm", "killed"))
-        draw_dataset(data, {"train": 22, "test": 4})
-        expected, layout = _finish(_start(args, data, calm, ranks), calm)
-        for _ in range(KILLS):
-            ranks = rng.choice([count for count in counts if count != ranks])
-            process = _start(args, data, killed, ranks)
-            starts.append(f"{process.first_iteration} ({ranks})")
-            time.sleep(rng.uniform(0, 4))
-            send = rng.choice([os.kill, os.killpg])  # the launcher alone, or all of its processes
-            send(process.pid, rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]))
-            process.communicate()
-        actual, actual_layout = _finish(
-            _start(args, data, killed, ranks % VIRTUAL_RANKS + 1), killed
-        )
-    same = layout == actual_layout and all(
-        torch.equal(a, b) if torch.is_tensor(a) else a == b for a, b in zip(actual, expected)
-    )
-    headers = ["kills", "first iteration (and ranks) of the killed runs", "final checkpoint"]
-    show("Soak", headers, [[KILLS, " ".join(starts), "identical" if same else "DIFFERS"]])
-    if not same:
+        draw_dataset(Path(folder, "data"), {"train": 22, "test": 4})
+        rows = [[name, *_soak(Path(folder), args.device, *way)] for name, way in WAYS.items()]
+    show("Soak", ["ranks", "kills", "steps done at each", "checkpoints, scores and losses"], rows)
+    if any(row[-1] != "identical" for row in rows):
         sys.exit(1)
+
+
+if __name__ == "__main__":
+    output, device, virtual_ranks, processes = sys.argv[1:]
+    start_here(_train, (output, device, int(virtual_ranks)), int(processes), device, gpus=1)

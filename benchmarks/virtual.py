@@ -2,47 +2,32 @@
 
 import argparse
 import ctypes
-import itertools
 import math
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode
-from detectron2.solver import build_optimizer
 from detectron2.utils import comm
-from detectron2.utils.events import EventStorage
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from d2_syncbn import SyncBatchNorm, VirtualRanks, build_train_loader
-from d2_syncbn.engine.parallel import parallelize
-from d2_syncbn.engine.step import Step, VirtualStep
+from d2_syncbn import SyncBatchNorm, VirtualRanks
 
-from .common import changed, detector, interleaved, on_ranks, peak_mib, show, voc_recipe
+from . import thin
+from .common import interleaved, on_ranks, peak_mib, show
 
 _M_MMAP_THRESHOLD = -3
 
 
-class _Repeated(itertools.cycle):
-    virtual_ranks: int
-
-
-def _times(cfg: CfgNode, each: int, rounds: int) -> list[str]:
-    """Both sides train on the same decoded images, ``each`` batches of two in a process."""
-    count = each * comm.get_world_size()
-    cfg = changed(cfg, "SOLVER.IMS_PER_BATCH", 2 * count, "SOLVER.BASE_LR", 1e-5)
-    batch = next(build_train_loader(changed(cfg, "SOLVER.VIRTUAL_RANKS", count)))
-    real, hosting, batches = detector(cfg), detector(cfg), _Repeated([batch])
-    batches.virtual_ranks = count
-    ddp = Step(
-        parallelize(real, "DDP"), _Repeated(batch.shares()), build_optimizer(cfg, real), None
-    )
-    virtual = VirtualStep(hosting, batches, build_optimizer(cfg, hosting), None, count)
-    contenders = {"ours": virtual.run_step, "DDP": lambda: [ddp.run_step() for _ in range(each)]}
-    with EventStorage():
-        times = interleaved(contenders, rounds)
-    medians = (f"{timing.median:.2f}" for timing in times.values())
-    return [str(count), *medians, times["ours"].over(times["DDP"])]
+def _times(device: str, is_thin: bool, each: int, rounds: int) -> list[str]:
+    steps = thin.steppers(each, 32 if is_thin else 192, device, thin=is_thin)
+    times = interleaved(steps, rounds)
+    return [
+        f"{'thin' if is_thin else 'full'} ResNet-50",
+        str(each),
+        " / ".join(f"{1000 * timing.median:.0f}" for timing in times.values()),
+        times["ours"].over(times["DDP"]),
+        " / ".join(str(thin.collectives_of(step)) for step in steps.values()),
+    ]
 
 
 class _BytesSent(TorchDispatchMode):
@@ -88,10 +73,13 @@ def _traffic_and_copies(device: str, count: int) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg = voc_recipe(args, (192, 224, 256), rois=32)
-    rows = [on_ranks(args.ranks, args.device, _times, cfg, *size) for size in ((1, 15), (4, 7))]
-    headers = ["virtual ranks", "s a step", "DDP, s for the same work", "time over DDP"]
-    show(f"A step of R50-C4 in {args.ranks} processes", headers, rows)
+    sizes = (True, 1, 101), (False, 1, 21), (False, 4, 9)
+    rows = [on_ranks(args.ranks, args.device, _times, args.device, *size) for size in sizes]
+    headers = ["model", "ranks a process", "ms: ours / DDP", "time over DDP", "collectives"]
+    show(f"A step in {args.ranks} processes", headers, rows)
+    torch.set_num_threads(1)
+    hand_over = f"{thin.hand_over_ms(args.device).median:.2f}"
+    show("8 thin ranks in one process", ["ms of host time for a hand-over"], [[hand_over]])
     cases = [(2, 2), (4, 4), (8, 8), (8, 1), (8, 2), (8, 3)]
     most = torch.cuda.device_count() if args.device == "cuda" else 8
     rows = [

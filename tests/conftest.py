@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from importlib.util import find_spec
@@ -23,6 +24,10 @@ def pytest_report_header():
 def device(request):
     """Runs a test on the CPU, and again on a GPU under ``-m gpu``."""
     return request.param
+
+
+def pytest_collection_finish():
+    gc.freeze()  # later collections then skip the imported libraries
 
 
 def pytest_runtest_setup(item):

@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.engine import DefaultTrainer, HookBase
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, ResNet
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from detectron2.modeling.backbone.resnet import BasicStem, BottleneckBlock
+from detectron2.utils.events import JSONWriter
 
 from d2_syncbn import SyncBNTrainer, register_voc
 from d2_syncbn.compat import fully_shard
@@ -156,5 +158,44 @@ def saved(folder, name="model_final.pth"):
 
 
 def metrics(folder):
-    lines = Path(folder, "metrics.json").read_text().splitlines()
-    return {key: value for line in lines for key, value in json.loads(line).items()}
+    return {key: value for row in rows(folder) for key, value in row.items()}
+
+
+class StockTrainer(DefaultTrainer):
+    """detectron2's trainer on our model and data, so that it takes the same steps as ours."""
+
+    build_model = SyncBNTrainer.build_model
+    build_train_loader = SyncBNTrainer.build_train_loader
+    build_test_loader = SyncBNTrainer.build_test_loader
+    build_evaluator = SyncBNTrainer.build_evaluator
+
+    def build_writers(self):
+        return []
+
+
+class MetricsTrainer(SyncBNTrainer):
+    def build_writers(self):
+        return [JSONWriter(f"{self.settings.output_dir}/metrics.json")]
+
+
+def train_with(hooks, cfg, trainer_class=QuietTrainer):
+    """Resume if the folder has a checkpoint, with ``hooks`` after the trainer's own."""
+    trainer = trainer_class(cfg)
+    trainer.register_hooks(hooks)
+    trainer.resume_or_load()
+    trainer.train()
+    return trainer
+
+
+def rows(folder, name="metrics.json"):
+    return [json.loads(line) for line in Path(folder, name).read_text().splitlines()]
+
+
+class FailAt(HookBase):
+    """Ends the run with an error among that iteration's hooks."""
+
+    def __init__(self, iteration):
+        self.iteration = iteration
+
+    def after_step(self):
+        assert self.trainer.iter != self.iteration, "failed on purpose"

@@ -17,9 +17,10 @@ import torch.distributed as dist
 if sys.platform == "linux":
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.fsdp", "pytest", "hypothesis", "d2_syncbn.cli.train"]
-)
+# Older versions of Python do not give the server our sys.path.
+_PATHS = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
+CONTEXT.set_forkserver_preload(["preload"])
 
 
 def _backend(device, rank, world):

@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..core.comm.context import USE_REAL_RANKS, current
 from ..core.errors import InputError
+from ..core.sampling.seeds import preserved_rng
 from ..core.virtual.ranks import VirtualRanks
 
 
@@ -58,7 +59,8 @@ class RankLoaders:
         if current.rank is None:
             raise unused_ranks(self.virtual_ranks)
         if current.rank.number not in self._running:
-            self._running[current.rank.number] = iter(self.own)
+            with preserved_rng():  # a DataLoader draws here, which a real rank's does before a step
+                self._running[current.rank.number] = iter(self.own)
         return next(self._running[current.rank.number])
 
 

@@ -1,71 +1,131 @@
-"""Recomputing ResNet blocks in backward, so that their inner activations need not be kept."""
+"""Recomputing parts of a model in backward, so that their inner activations need not be kept."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
 import torch
-from detectron2.modeling import ResNetBlockBase
-from torch import nn
+from detectron2.layers import CNNBlockBase, FrozenBatchNorm2d
+from detectron2.modeling.roi_heads import Res5ROIHeads
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..core.batch_norm.kinds import BatchNorm
+from ..core.batch_norm.kinds import BatchNorm, has_base
 from ..core.batch_norm.layer import SyncBatchNorm
 from ..core.batch_norm.replay import replay_contexts
 from ..core.errors import InputError
 
 
 def recompute_blocks(model: nn.Module) -> None:
-    """Make each ResNet block of ``model`` keep only its input, and run again in backward.
+    """Make each block of ``model`` keep only its input, and run again in backward.
 
-    That covers the stem and the res5 of C4 heads. Results and state-dict keys stay the same. Our
-    SyncBN layers reuse their pooled statistics, so no collective is added, and no BN layer updates
-    its running statistics twice. Call this before wrapping the model in DDP or FSDP.
+    Blocks are detectron2's residual blocks and stems, transformer blocks, and stacks of
+    convolutions. A C4 head also pools its ROIs again. Results and state-dict keys stay the same.
+    Our SyncBN layers reuse their pooled statistics, so no collective is added, and no BN layer
+    updates its running statistics twice. Call this before wrapping the model in DDP or FSDP.
     """
-    blocks = list(_outermost_blocks(model))
-    if not blocks:
+    if not (blocks := list(_outermost_blocks(model))):
         raise InputError(
-            f"SOLVER.RECOMPUTE needs detectron2's ResNet blocks, and this {type(model).__name__} "
-            "has none. Turn it off, or derive the backbone's blocks from CNNBlockBase."
+            "SOLVER.RECOMPUTE needs residual blocks, transformer blocks or stacks of convolutions, "
+            f"and this {type(model).__name__} has none. Turn it off, or derive its blocks from "
+            "CNNBlockBase."
         )
     for block in blocks:
-        if not isinstance(block, _Recomputed):
+        if not hasattr(block, "_block_class"):
             block.__class__ = _recomputed_class(block.__class__)
 
 
-def _outermost_blocks(module: nn.Module) -> Iterator[Any]:
-    if isinstance(module, ResNetBlockBase):
+def _outermost_blocks(module: Any) -> Iterator[Any]:
+    children = list(module.children())
+    if _is_c4_head(module):
         yield module
-    else:
-        for child in module.children():
-            yield from _outermost_blocks(child)
+        children = [*module.res5.children()][1:] + [
+            child for child in children if child is not module.res5
+        ]
+    elif isinstance(module, CNNBlockBase) or _is_transformer_block(module) or _is_stack(module):
+        yield module
+        return
+    for child in children:
+        yield from _outermost_blocks(child)
 
 
-class _Recomputed(nn.Module):
+def _is_c4_head(module: Any) -> bool:
+    owners = [cls for cls in type(module).__mro__ if "_shared_roi_transform" in vars(cls)]
+    is_stock = owners in ([Res5ROIHeads], [_PoolAgain, Res5ROIHeads])
+    return is_stock and type(module.res5) is nn.Sequential
+
+
+def _is_transformer_block(module: nn.Module) -> bool:
+    kinds = " ".join(type(child).__name__ for child in module.children())
+    is_block = any(cls.__name__.endswith(("Block", "Layer")) for cls in type(module).__mro__)
+    return is_block and "Attention" in kinds and "Norm" in kinds
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """Whether it is a sequence that starts with a convolution, and that can safely run twice."""
+    if not isinstance(module, nn.Sequential) or len(module) < 2:
+        return False
+    for part in module.modules():
+        has_state = part._buffers and not isinstance(part, BatchNorm | FrozenBatchNorm2d)
+        if has_state or has_base(part, "CycleBatchNormList", "CNNBlockBase"):
+            return False
+    return isinstance(module[0], nn.Conv2d | nn.ConvTranspose2d)
+
+
+@torch.compiler.disable  # torch.compile accepts only dispatch modes from a context_fn
+def _recomputed(block: nn.Module, function: Callable[..., Any], *args: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return function(*args)
+    layers = [m for m in block.modules() if isinstance(m, BatchNorm) and m.training]
+    contexts = partial(replay_contexts, [m for m in layers if not isinstance(m, SyncBatchNorm)])
+    return checkpoint(function, *args, use_reentrant=False, context_fn=contexts)
+
+
+class _Mixin(nn.Module):
     """Comes before a block's own class among the bases of its new one."""
 
-    _block_class: type
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return super().forward(*args, **kwargs)
-        return self._checkpoint(partial(super().forward, **kwargs), args)
-
-    @torch.compiler.disable  # torch.compile accepts only dispatch modes from a context_fn
-    def _checkpoint(self, forward: Any, args: tuple[Any, ...]) -> Any:
-        layers = [m for m in self.modules() if isinstance(m, BatchNorm) and m.training]
-        contexts = partial(replay_contexts, [m for m in layers if not isinstance(m, SyncBatchNorm)])
-        return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts)
+    _block_class: Any
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # pickle finds a class by its name, and this one was made at run time.
         return _new_block, (self._block_class,), *super().__reduce_ex__(2)[2:]
 
 
+class _ForwardAgain(_Mixin):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return _recomputed(self, partial(super().forward, **kwargs), *args)
+
+
+class _LayersAgain(_Mixin):
+    """For mask and keypoint heads, whose forward also computes the loss and logs."""
+
+    def layers(self, x: Tensor) -> Tensor:
+        return _recomputed(self, partial(self._block_class.layers, self), x)
+
+
+class _PoolAgain(_Mixin):
+    """For C4 heads. The pooled ROIs are the largest tensor that such a detector would keep."""
+
+    res5: Any
+    pooler: Any
+
+    def _shared_roi_transform(self, features: list[Tensor], boxes: Any) -> Tensor:
+        first, *others = self.res5
+        x = _recomputed(first, lambda *maps: first(self.pooler(list(maps), boxes)), *features)
+        for block in others:
+            x = block(x)
+        return x
+
+
 @cache
 def _recomputed_class(cls: type) -> Any:
+    mixin: type = _ForwardAgain
+    if issubclass(cls, Res5ROIHeads):
+        mixin = _PoolAgain
+    elif issubclass(cls, nn.Sequential) and hasattr(cls, "layers"):
+        mixin = _LayersAgain
     attributes = {"_block_class": cls, "__module__": cls.__module__}
-    return type(f"Recomputed{cls.__name__}", (_Recomputed, cls), attributes)
+    return type(f"Recomputed{cls.__name__}", (mixin, cls), attributes)
 
 
 def _new_block(cls: type) -> nn.Module:

@@ -86,7 +86,7 @@ def test_check_data(shapes, tmp_path):
 
 def test_demo_on_a_given_folder(shapes, tmp_path):
     flags = ("--voc-root", shapes, "--iterations", 1, "--output-dir", tmp_path)
-    output = Command("demo", *flags).finish().output
+    output = Command("demo", *flags, env={"SLURM_NTASKS": "4"}).finish().output
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in output.split("\n")]
     rows = {row[0]: row[1:] for row in rows if row}
     stock, ours = rows["detectron2's"], rows["ours"]

@@ -1,5 +1,6 @@
 """From a folder or a COCO file to predictions and an export, with commands alone."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -52,7 +53,7 @@ dataloader.train.update(total_batch_size=2, num_workers=0)
 dataloader.train.dataset.names = dataloader.test.dataset.names = {data!r}
 dataloader.train.mapper.augmentations[0].short_edge_length = [64]
 dataloader.test.mapper.augmentations[0].short_edge_length = 64
-dataloader.evaluator._target_ = "d2_syncbn.build_evaluator"
+dataloader.evaluator.update(_target_="d2_syncbn.build_evaluator", output_dir={output!r})
 train.update(device="cpu", init_checkpoint="", max_iter=2, seed=0, holdout=0.3)
 train.update(coco_image_root={images!r}, output_dir={output!r})
 train.precise_bn.num_iter = 2
@@ -133,9 +134,15 @@ def test_check_data_on_a_coco_file(shapes, coco):
 
 
 def test_both_kinds_of_config_hold_out_the_same_images(runs):
-    logs = [(runs / kind / "log.txt").read_text() for kind in ("yaml", "lazy")]
-    [size] = {re.search(r"Streaming (\d+) images", log)[1] for log in logs}
-    assert 0 < int(size) < 10
+    yaml, lazy = (
+        {found["image_id"] for found in json.loads(path.read_text())}
+        for kind in ("yaml", "lazy")
+        for path in (runs / kind).rglob("coco_instances_results.json")
+    )
+    names = {n: hashlib.sha256(b"trainval_%04d" % n).digest() for n in range(10)}
+    assert yaml == lazy == {n for n, digest in names.items() if digest[0] < 0.3 * 256} != set()
+    for kind in ("yaml", "lazy"):
+        assert f"Streaming {10 - len(yaml)} images" in (runs / kind / "log.txt").read_text()
     assert "bbox/AP" in metrics(runs / "lazy") and "segm/AP" in metrics(runs / "yaml")
 
 
@@ -182,8 +189,47 @@ def test_predict_on_folders_and_its_refusals(runs, shapes, tmp_path):
     assert "overwrite" in predict(runs / "yaml", "in") and "overwrite" in predict(runs, "in/a")
     assert "no config.yaml" in predict(tmp_path, "out")
     assert (
-        "not an export"
+        "did not write"
         in Command("export", runs / "yaml", "--output", runs / "yaml").finish(1).last_line
+    )
+
+
+def test_commands_replace_only_what_they_wrote(runs, shapes, tmp_path):
+    image = shapes / "JPEGImages/test_0000.jpg"
+    for words, name in (
+        (("predict", runs / "lazy", image), image.name),
+        (("export", runs / "lazy"), "model.pth"),
+    ):
+        output = tmp_path / words[0]
+        for _ in range(2):
+            Command(*words, "--output", output).finish()
+        (output / name).write_text("mine")
+        assert f"has {name}, which" in Command(*words, "--output", output).finish(1).last_line
+        assert (output / name).read_text() == "mine"
+
+
+def test_an_image_over_the_limit_is_refused_by_name(runs, tmp_path):
+    Image.new("1", (9000, 8000)).save(tmp_path / "large.png")
+    command = Command("predict", runs / "yaml", tmp_path / "large.png", "--output", tmp_path / "o")
+    assert re.search("large.png: .* limit of 50 megapixels", command.finish(1).last_line)
+
+
+def test_a_lazy_run_needs_no_data_to_predict_and_export(runs, shapes, coco, tmp_path):
+    run, image = (
+        shutil.copytree(runs / "lazy", tmp_path / "run"),
+        shapes / "JPEGImages/test_0000.jpg",
+    )
+    text = (run / "config.yaml").read_text()
+    assert str(coco) in text
+    (run / "config.yaml").write_text(text.replace(str(coco), str(tmp_path / "gone.json")))
+    Command("predict", run, image, "--output", tmp_path / "drawn").finish()
+    assert "synthetic" in Command("export", run, "--output", tmp_path / "out").finish().output
+    assert json.loads((tmp_path / "out/classes.json").read_text()) == NAMES
+
+
+def test_check_data_takes_a_lazy_config(runs):
+    assert (
+        "(held out): " in Command("check-data", "--config-file", runs / "lazy.py").finish().output
     )
 
 

@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch
 from commands import Command, train_command
 from detectors import ROOT, load_config, metrics, needs_fsdp, saved, tiny_config
 from detectron2.config import instantiate
+from detectron2.engine import CallbackHook
 from detectron2.modeling import ROI_HEADS_REGISTRY
 from detectron2.modeling.roi_heads import Res5ROIHeads
 from detectron2.utils.events import EventStorage
@@ -16,6 +18,7 @@ from ranks import run_ranks
 from reference import identical
 
 from d2_syncbn import SyncBNTrainer, build_train_loader
+from d2_syncbn.recipe.files import load_recipe
 
 
 def detections(folder):
@@ -140,7 +143,8 @@ def test_the_lazy_recipe_is_the_yaml_recipe(shapes):
 
 
 LAZY = """
-from detectron2.config import LazyConfig
+from detectron2.config import LazyCall as L, LazyConfig
+from detectron2.modeling.backbone.resnet import BasicBlock, ResNet
 from d2_syncbn import register_voc
 from detectron2.data import DatasetCatalog
 
@@ -150,11 +154,17 @@ if "train" not in DatasetCatalog:
 recipe = LazyConfig.load({recipe!r})
 model, dataloader, train = recipe.model, recipe.dataloader, recipe.train
 optimizer, lr_multiplier = recipe.optimizer, recipe.lr_multiplier
-model.backbone.stages.depth = 18
-model.backbone.stages.pop("stride_in_1x1")
-model.proposal_generator.head.in_channels = 256
+model.backbone.stem.out_channels = 4
+model.backbone.stages = [
+    L(ResNet.make_stage)(
+        block_class=BasicBlock, num_blocks=1, in_channels=c, out_channels=2 * c,
+        stride=1 + (c > 4), norm="naiveSyncBN",
+    )
+    for c in (4, 8, 16)
+]
+model.proposal_generator.head.in_channels = 32
 model.proposal_generator.post_nms_topk = (50, 10)
-model.roi_heads.res5.update(in_channels=256, bottleneck_channels=8, out_channels=32)
+model.roi_heads.res5.update(in_channels=32, bottleneck_channels=8, out_channels=32)
 model.roi_heads.update(num_classes=3, batch_size_per_image=8)
 dataloader.train.update(total_batch_size=4, num_workers=0)
 dataloader.train.dataset.names, dataloader.test.dataset.names = "train", "test"
@@ -182,7 +192,7 @@ def test_a_lazy_config_trains_resumes_and_evaluates(lazy, tmp_path, mode):
         config = ("--config-file", lazy, "--num-gpus", 2)
         return Command("train", *config, *flags, *options).finish().output
 
-    assert "BN audit: 0 of 26" in run()
+    assert "BN audit: 0 of 21" in run()
     expected = saved(tmp_path)
     assert not (tmp_path / "model_0000000.pth").exists()
     for name in ("model_final.pth", "model_0000002.pth"):
@@ -192,6 +202,33 @@ def test_a_lazy_config_trains_resumes_and_evaluates(lazy, tmp_path, mode):
     assert detections(tmp_path / "eval_1") == detections(tmp_path)
     assert any(detections(tmp_path).values())
     assert metrics(tmp_path / "eval_1")["bbox/AP50"] == metrics(tmp_path)["bbox/AP50"]
+
+
+def _first_batches(rank, path):
+    recipe, batches = load_recipe(str(path)), []
+    for values in ({}, {}, {"train.seed": 4}):
+        own = {"train.seed": 3, "train.output_dir": "", "dataloader.train.seed": None} | values
+        loader = SyncBNTrainer(recipe.with_values(own).cfg).data_loader
+        batches.append([sample["sample_seed"] for sample in next(loader)])
+    return batches
+
+
+def test_a_lazy_loader_without_a_seed_follows_the_runs(lazy):
+    [(first, again, other)] = run_ranks(1, _first_batches, lazy)
+    assert first == again != other
+
+
+def _signalled(argv):
+    cfg = load_config(argv[0], [f"train.output_dir={argv[1]}", "train.checkpointer.period=9"])
+    cfg.train.checkpointer.file_prefix = "mine"
+    trainer = SyncBNTrainer(cfg)
+    trainer.register_hooks([CallbackHook(after_step=lambda _: signal.raise_signal(signal.SIGTERM))])
+    trainer.train()
+
+
+def test_a_checkpoint_on_a_signal_has_the_file_prefix(lazy, tmp_path):
+    Command(lazy, tmp_path, entry=_signalled).finish(75)
+    assert [path.name for path in tmp_path.glob("*.pth")] == ["mine_0000000.pth"]
 
 
 def test_a_lazy_config_on_virtual_ranks_and_its_recalibration(lazy, tmp_path):
@@ -213,7 +250,7 @@ def test_a_lazy_config_on_virtual_ranks_and_its_recalibration(lazy, tmp_path):
         ("train.max_iter=0", "train.max_iter is 0"),
         ("dataloader.train.total_batch_size=3", "dataloader.train.total_batch_size is 3"),
         ("model.roi_heads.num_classes=5", "Set it to 3"),
-        ("model.backbone.stages.depth=51", "model (KeyError: 51)"),
+        ("model.backbone.stem.norm=Batch", "model (KeyError: 'Batch')"),
     ],
 )
 def test_a_lazy_config_gets_the_same_checks(lazy, tmp_path, word, cause):

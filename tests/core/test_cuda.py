@@ -48,7 +48,7 @@ def test_the_profiler_sees_the_launch_budget_and_no_host_sync(dtype, layout):
     layer, (x, grad) = SyncBatchNorm(64).cuda(), _batch((2, 64, 30, 41), dtype, layout)
     with two_fake_ranks():
         _step(layer, x, grad)
-        assert 0 < len(device_events(lambda: _step(layer, x, grad))) <= 10
+        assert len(device_events(lambda: _step(layer, x, grad))) == 7
         torch.cuda.set_sync_debug_mode("error")
         try:
             _step(layer, x, grad)
@@ -56,7 +56,7 @@ def test_the_profiler_sees_the_launch_budget_and_no_host_sync(dtype, layout):
             torch.cuda.set_sync_debug_mode("default")
         with Recorder(layer, sync=True).attached():
             layer(x)
-            assert 0 < len(device_events(lambda: layer(x))) <= 8
+            assert len(device_events(lambda: layer(x))) == 5
 
 
 def test_new_image_sizes_compile_nothing():

@@ -1,10 +1,14 @@
 """Keeping test images out of training."""
 
+import pickle
 import shutil
 
+import numpy as np
 import pytest
+import torch
+from commands import train_command
+from detectors import QuietTrainer, tiny_config
 from detectors import data_problems as problems
-from detectors import tiny_config
 from PIL import Image
 
 from d2_syncbn import build_evaluator, build_test_loader
@@ -52,7 +56,7 @@ def test_the_parts_are_disjoint_and_adding_images_moves_none(tmp_path, log):
 @pytest.mark.parametrize("share, cause", [(20.0, "such as 0.2"), (1e-9, "none of the 4 images")])
 def test_a_useless_share_is_refused(tmp_path, share, cause):
     with pytest.raises(InputError, match=cause):
-        training_dicts(config(flat_folder(tmp_path, range(4)), "all", "all", share))
+        build_test_loader(config(flat_folder(tmp_path, range(4)), "all", "all", share), "all")
 
 
 def test_two_names_for_the_same_images_are_refused(tmp_path):
@@ -68,3 +72,25 @@ def test_shared_images_are_counted(tmp_path, log):
     assert "1 of the 4 images of the test set 'test'" in log.text and "is ignored" in log.text
     assert problems(config(tmp_path, "train", "train")) == ""
     assert "5 of the 5 images" in log.text
+
+
+def test_eval_only_on_a_held_out_part_with_precomputed_proposals(shapes, tmp_path):
+    ids = [f"trainval_{n:04d}" for n in range(10)]
+    boxes, logits = [np.float32([[1, 1, 40, 40]])] * 10, [np.ones(1, np.float32)] * 10
+    path = tmp_path / "proposals.pkl"
+    path.write_bytes(pickle.dumps({"ids": ids, "boxes": boxes, "objectness_logits": logits}))
+    options = (
+        "DATASETS.TEST",
+        ("trainval",),
+        "DATASETS.HOLDOUT",
+        0.4,
+        "MODEL.LOAD_PROPOSALS",
+        True,
+    )
+    options += ("DATASETS.PROPOSAL_FILES_TEST", (str(path),), "MODEL.WEIGHTS", f"{tmp_path}/w.pth")
+    options += ("MODEL.PROPOSAL_GENERATOR.NAME", "PrecomputedProposals")
+    torch.save(
+        QuietTrainer.build_model(tiny_config(shapes, "", *options)).state_dict(), options[-3]
+    )
+    command = train_command(shapes, tmp_path, *options, flags=["--eval-only"], ranks=1).finish()
+    assert "images of trainval (held out)" in command.output

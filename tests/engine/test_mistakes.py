@@ -23,14 +23,14 @@ RESNET = ("MODEL.BACKBONE.NAME", "build_resnet_backbone")
     "words, cause",
     [
         (("MODEL.RESNETS.NORM", "syncbn"), "Write 'SyncBN'"),
-        ((*RESNET, "MODEL.RESNETS.NORM", "Batch"), "MODEL.RESNETS.NORM ('Batch')"),
-        ((*RESNET, "MODEL.RESNETS.DEPTH", 51), "MODEL.RESNETS.DEPTH (51)"),
-        ((*RESNET, "MODEL.RESNETS.RES5_DILATION", 3), "MODEL.RESNETS.RES5_DILATION (3)"),
-        (("MODEL.ROI_BOX_HEAD.POOLER_TYPE", "Align"), "POOLER_TYPE ('Align')"),
-        (("MODEL.DEVICE", "gpu"), "MODEL.DEVICE"),
+        ((*RESNET, "MODEL.RESNETS.NORM", "Batch"), "model (KeyError: 'Batch')"),
+        ((*RESNET, "MODEL.RESNETS.DEPTH", 51), "model (KeyError: 51)"),
+        ((*RESNET, "MODEL.RESNETS.RES5_DILATION", 3), "res5_dilation cannot be 3"),
+        (("MODEL.ROI_BOX_HEAD.POOLER_TYPE", "Align"), "pooler type: Align"),
+        (("MODEL.DEVICE", "gpu"), "device string: gpu"),
         (("SOLVER.MAX_ITER", 0), "SOLVER.MAX_ITER is 0"),
-        (("SOLVER.LR_SCHEDULER_NAME", "Cosine"), "SOLVER.LR_SCHEDULER_NAME ('Cosine')"),
-        (("SOLVER.BASE_LR", -0.5), "SOLVER.BASE_LR (-0.5)"),
+        (("SOLVER.LR_SCHEDULER_NAME", "Cosine"), "LR scheduler: Cosine"),
+        (("SOLVER.BASE_LR", -0.5), "rate: -0.5). Check the config's SOLVER"),
         (("DATALOADER.NUM_WORKERS", -1), "DATALOADER.NUM_WORKERS is -1"),
         (("MODEL.RPN.BBOX_REG_LOSS_TYPE", "l1"), "smooth_l1"),
         (("INPUT.MIN_SIZE_TRAIN", ()), "INPUT.MIN_SIZE_TRAIN"),
@@ -121,7 +121,7 @@ def test_unusable_weights_get_one_line_with_their_path(shapes, tmp_path, files, 
         ("backbone.pth", (), "has no usable value for proposal_generator"),
         ("good.pth", ("DATASETS.TEST", ()), "DATASETS.TEST is empty"),
         ("good.pth", ("DATASETS.VOC.CLASS_NAMES", ("triangle", "square", "disc")), "their order"),
-        ("good.pth", (*RESNET, "MODEL.RESNETS.DEPTH", 51), "DEPTH"),
+        ("good.pth", (*RESNET, "MODEL.RESNETS.DEPTH", 51), "KeyError: 51"),
     ],
 )
 def test_eval_only_refuses_without_a_traceback(shapes, tmp_path, files, name, words, cause):
@@ -152,7 +152,8 @@ def _branching(rank, data, output):
 
 def test_ranks_in_different_layers_are_named_before_the_optimizer_steps(shapes, tmp_path):
     for error, stepped in run_ranks(2, _branching, shapes, tmp_path):
-        assert "'branches.a' where rank 1 called 'branches.b'" in error and not stepped
+        assert "rank 0 is in the forward of 'branches.a'" in error and not stepped
+        assert "rank 1 is in the forward of 'branches.b'" in error
 
 
 def test_a_subclasss_own_loader_and_evaluator_get_the_parts_of_a_held_out_set(shapes, tmp_path):

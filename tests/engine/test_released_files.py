@@ -1,19 +1,23 @@
-"""The files in tests/released were written by the first release, commit 49beb50."""
+"""The files in tests/released were written by commit 49beb50, or as version_2* by b27d4a8."""
 
+import json
 import shutil
 import subprocess
 import sys
 
+import pytest
 import torch
-from detectors import ROOT, QuietTrainer, load_config, saved
+from detectors import ROOT, QuietTrainer, load_config, losses, saved, train_with
 from detectron2.config import LazyConfig
 from detectron2.engine import HookBase
 from detectron2.utils.registry import locate
-from ranks import error_of
+from ranks import error_of, run_ranks
 from reference import identical
 from torch.testing import assert_close
 
+import d2_syncbn
 from d2_syncbn.recipe import recipe_of
+from d2_syncbn.recipe.files import load_recipe
 
 RELEASED = ROOT / "tests/released"
 
@@ -26,6 +30,9 @@ class Counter(HookBase):
 
     def load_state_dict(self, state):
         self.steps = state["steps"]
+
+    def state_dict(self):
+        return {"steps": self.steps}
 
 
 def resumed(shapes, folder, *overrides):
@@ -105,3 +112,30 @@ print(list(kept["sampler"]), kept["report"].batches, [cls.__name__ for cls in ke
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     expected = "[1, 3, 0] [1] ['RankInvariantRCNN', 'Res5ROIHeadsExtraNorm']\n"
     assert result.stdout == expected, result.stderr
+
+
+def _resumed_version_2(rank, name, data, folder):
+    options = ["OUTPUT_DIR", str(folder), "DATASETS.VOC.ROOT", str(data)]
+    trainer = train_with(
+        [counter := Counter()], load_config(str(RELEASED / name / "config.yaml"), options)
+    )
+    return trainer.start_iter, counter.steps, losses(trainer)
+
+
+@pytest.mark.parametrize("name, world", [("version_2_ddp", 2), ("version_2_virtual", 1)])
+def test_a_run_of_version_2_goes_on_as_it_did_then(shapes, tmp_path, name, world):
+    """The second step's loss depends on the optimizer's state and each rank's normaliser."""
+    folder = shutil.copytree(RELEASED / name, tmp_path / "run")
+    expected = json.loads((folder / "losses.json").read_text())[2:]
+    for result in run_ranks(world, _resumed_version_2, name, shapes, folder):
+        assert result == (2, 4, pytest.approx(expected, rel=1e-4))
+
+
+def test_pickles_and_a_lazy_dump_of_version_2_open():
+    kept = torch.load(RELEASED / "version_2_pickled.pth", weights_only=False)
+    assert all(value is getattr(d2_syncbn, name) for name, value in kept["names"].items())
+    assert kept["audit"].identical and "differ" in str(kept["audit"]) and kept["batch"].shares()
+    assert any("Recomputed" in type(module).__name__ for module in kept["model"].modules())
+    recipe = load_recipe(str(RELEASED / "version_2_lazy_holdout.yaml")).for_inference()
+    assert type(recipe.build_model().roi_heads.res5.norm) is d2_syncbn.SyncBatchNorm
+    assert recipe.datasets().names("test")[0].endswith("(held out)")

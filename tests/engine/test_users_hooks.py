@@ -117,7 +117,7 @@ class SaveOtherWeights(HookBase):
             bias.copy_(trained)
 
 
-def test_other_weights_that_a_hook_saved_are_kept_and_not_resumed_from(shapes, tmp_path):
+def test_other_weights_that_a_hook_saved_are_kept_and_a_resume_has_the_runs_own(shapes, tmp_path):
     options = ("SOLVER.MAX_ITER", 4, "SOLVER.CHECKPOINT_PERIOD", 2, "TEST.EVAL_PERIOD", 4)
 
     class Stop(HookBase):
@@ -134,7 +134,8 @@ def test_other_weights_that_a_hook_saved_are_kept_and_not_resumed_from(shapes, t
     )
     trainer = QuietTrainer(tiny_config(shapes, tmp_path, *options))
     trainer.resume_or_load()
-    assert trainer.start_iter == 2
+    assert trainer.start_iter == 3
+    assert trainer.model.roi_heads.box_predictor.cls_score.bias.max() < 1
 
 
 class AverageAtTheEnd(HookBase):

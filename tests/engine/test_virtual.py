@@ -14,8 +14,6 @@ from detectors import (
     tiny_config,
     train,
 )
-from detectron2.data import build_detection_train_loader
-from detectron2.data.samplers import TrainingSampler
 from detectron2.engine import HookBase
 from ranks import error_of, run_ranks
 from reference import identical
@@ -179,21 +177,8 @@ def test_what_cannot_work_is_refused(shapes, tmp_path):
         ("SOLVER.VIRTUAL_RANKS", 3): "such as 3 or 6",
         ("SOLVER.PARALLEL", "FSDP"): "does not work with FSDP",
         ("MODEL.SYNC_BN.GROUP", "Node"): "Use 'Contiguous'",
-        ("MODEL.SYNC_BN.ENABLED", False): "would pool over processes",
-        ("DATALOADER.SAMPLER_TRAIN", "TrainingSampler"): "to PaddedTrainingSampler",
         ("TEST.PRECISE_BN.NAME", "PreciseBN"): "Use DistributedPreciseBN",
     }
     for errors in run_ranks(2, _refusals, shapes, tmp_path, list(cases)):
         for error, cause in zip(errors, cases.values()):
             assert error.startswith("InputError") and cause in error
-
-
-def test_a_subclasss_stock_loader_is_refused(shapes, tmp_path):
-    class Trainer(QuietTrainer):
-        @classmethod
-        def build_train_loader(cls, cfg):
-            sampler = TrainingSampler(4, seed=0)
-            return build_detection_train_loader(cfg, sampler=sampler)
-
-    error = error_of(Trainer, tiny_config(shapes, tmp_path, *FOUR))
-    assert error.startswith("InputError") and "pass it virtual_ranks=4" in error

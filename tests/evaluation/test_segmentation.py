@@ -79,3 +79,25 @@ def test_each_image_counts_once(tmp_path, world):
     expected = {"SQ_th": 3 / 4, "RQ_th": 1 / 2.5, "PQ_st": 7 / 8, "PQ": (0.3 + 7 / 8) / 2}
     assert {key: panoptic[key] / 100 for key in expected} == pytest.approx(expected)
     assert all("missing ids: 2" in error for error in errors)
+
+
+def test_only_the_last_crowd_of_a_class_excuses_a_detection_as_in_panopticapi(tmp_path):
+    """Both detections lie on a crowd. panopticapi gives one match and one false positive."""
+    write_set(tmp_path)
+    Image.fromarray(np.uint8([[[i, 0, 0] for i in (1, 1, 2, 2, 3, 3)]])).save(tmp_path / "0.png")
+    truth = json.loads((tmp_path / "truth.json").read_text())
+    segments = [{"id": i, "category_id": 18, "iscrowd": int(i > 1)} for i in (1, 2, 3)]
+    truth["annotations"][0]["segments_info"] = segments
+    (tmp_path / "truth.json").write_text(json.dumps(truth))
+    DatasetCatalog.register(name := str(tmp_path), lambda: [{"image_id": 0}])
+    MetadataCatalog.get(name).set(
+        evaluator_type="coco_panoptic_seg",
+        panoptic_json=str(tmp_path / "truth.json"),
+        panoptic_root=str(tmp_path),
+        thing_dataset_id_to_contiguous_id={18: 0},
+        stuff_dataset_id_to_contiguous_id={},
+    )
+    evaluator, found = build_evaluator(name), [{"id": i, "category_id": 18} for i in (1, 2, 3)]
+    output = {"panoptic_seg": (torch.tensor([[1, 1, 2, 2, 3, 3]]), found)}
+    evaluator.process([{"image_id": 0}], [output])
+    assert evaluator.evaluate()["panoptic_seg"]["PQ"] == pytest.approx(100 / 1.5)

@@ -111,7 +111,15 @@ def main(argv):
         gpus, ranks = (
             (int(gpus), int(ranks)) if (gpus := os.environ.get("JOB_GPUS")) else (int(ranks), None)
         )
-        start(task, gpus, int(machines), int(machine), url, "fork", ranks)
+        start(
+            task,
+            gpus,
+            int(machines),
+            int(machine),
+            url,
+            "fork" if task.device == "cpu" else "spawn",
+            ranks,
+        )
     except (InputError, RankError) as error:
         return str(error)
     except Preempted as stop:

@@ -8,9 +8,15 @@ import time
 
 import jobs
 import pytest
+import torch
 import torch.distributed as dist
 from commands import Command, free_port
 from detectors import ROOT
+from ranks import error_of
+
+from d2_syncbn.engine.parallel import check_own_gpus
+from d2_syncbn.launcher.launch import launch_problems
+from d2_syncbn.launcher.meeting import local_groups
 
 ALONE = (1, 1, 0, "auto")
 
@@ -130,16 +136,35 @@ def test_sigusr1_to_one_launcher_stops_both_machines():
     assert all(command.finish(75, timeout=30) for command in commands)
 
 
-def test_two_claims_to_one_gpu_are_refused():
-    command = Command(3, 1, 0, "auto", "share_a_gpu", entry=jobs.main).finish(1)
-    assert re.search("Ranks (0 and 2|2 and 0) were both given GPU GPU-a", command.last_line)
+def places(*commands):
+    output = "".join(command.finish().output for command in commands)
+    found = re.findall(r"rank (\d) of \d has the local rank (\d) and GPU (\d), over (\w+)", output)
+    return [(int(local), int(gpu), backend) for _, local, gpu, backend in sorted(found)]
+
+
+def test_ranks_are_dealt_to_their_machines_gpus_evenly_or_not():
+    commands = under_our_launcher("tell_place", ranks=3, env={"JOB_GPUS": "2"})
+    assert places(*commands) == [(gpu, gpu, "gloo") for gpu in (0, 1, 0)] * 2
+
+
+def test_each_local_group_has_one_rank_for_each_gpu():
+    claims = [("a", "GPU-0"), ("a", "GPU-1"), ("a", "GPU-0"), ("b", "GPU-2"), ("b", "GPU-2")]
+    assert local_groups(claims) == [[0, 1], [2], [3], [4]]
+
+
+def test_a_device_number_that_would_put_all_ranks_on_one_gpu_is_refused():
+    assert "where all 2 ranks would go" in launch_problems(torch.device("cuda:1"), 2, 2, 1, 0)[0]
+    check_own_gpus([(0, 0), (1, 1), (0, 0)], [[0, 1, 2]])
+    assert "ranks 0, 1 on GPU 1" in error_of(check_own_gpus, [(1, 0), (1, 1)], [[0, 1]])
 
 
 @pytest.mark.gpu
-def test_two_tasks_on_one_gpu_are_refused():
+def test_ranks_share_one_gpu_under_our_launcher_and_under_srun():
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    for command in under_srun("meet", env={"JOB_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": first}):
-        assert "were both given GPU" in command.finish(1).last_line
+    env = {"JOB_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": first}
+    ours = under_our_launcher("tell_place", ranks=2, env=env | {"JOB_GPUS": "1"})
+    assert places(*ours) == [(0, 0, "gloo")] * 4
+    assert places(*under_srun("tell_place", env=env)) == [(0, 0, "gloo")] * 2
 
 
 TORCHRUN = "RANK=0 LOCAL_RANK=0 WORLD_SIZE="

@@ -1,11 +1,13 @@
 import copy
 import itertools
 import pickle
+from functools import partial
 
 import pytest
 import torch
-from detectors import needs_fsdp, tiny_config
+from detectors import FPN_OPTIONS, MASK_OPTIONS, RETINANET_OPTIONS, needs_fsdp, tiny_config
 from detectron2.modeling.backbone.resnet import BasicBlock, BottleneckBlock
+from detectron2.structures import Boxes
 from detectron2.utils.events import EventStorage
 from ranks import run_ranks
 from reference import identical
@@ -35,7 +37,7 @@ def _train(cfg, recompute, mode, amp):
         recompute_blocks(model)
     wrapped = parallelize(model, mode)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    with EventStorage():
+    with EventStorage() as storage, torch.jit.optimized_execution(False):
         for batch in itertools.islice(build_train_loader(cfg), 2):
             optimizer.zero_grad()
             with Counted() as counted:
@@ -43,11 +45,12 @@ def _train(cfg, recompute, mode, amp):
                     loss = sum(wrapped(batch).values())
                 loss.backward()
             optimizer.step()
-    return unshard(model.state_dict()), counted.convolutions, counted.collectives
+    logged = {name: history.values() for name, history in storage.histories().items()}
+    return [unshard(model.state_dict()), logged], counted.convolutions, counted.collectives
 
 
-def _with_and_without(rank, data, output, norm, mode, amp):
-    options = ["MODEL.RESNETS.NORM", norm, "SEED", 1, "DATALOADER.NUM_WORKERS", 0]
+def _with_and_without(rank, data, output, norm, mode, amp, *more):
+    options = [*more, "MODEL.RESNETS.NORM", norm, "SEED", 1, "DATALOADER.NUM_WORKERS", 0]
     cfg = tiny_config(data, output, *options)
     return [_train(cfg, recompute, mode, amp) for recompute in (False, True)]
 
@@ -66,6 +69,60 @@ def test_training_keeps_its_bits_and_its_collectives(shapes, tmp_path, norm, mod
         assert identical(recomputed[0], plain[0])
         assert recomputed[1] - plain[1] == 1 + 3 * 4 + 10  # the stem, res2 to res4, and res5
         assert recomputed[2] == plain[2]
+
+
+MASK_HEAD = ("MODEL.ROI_MASK_HEAD.NUM_CONV", 2, "MODEL.ROI_MASK_HEAD.NORM", "SyncBN")
+
+
+@pytest.mark.parametrize(
+    "options, more",
+    [((*FPN_OPTIONS, *MASK_OPTIONS, *MASK_HEAD), 2 + 1), (RETINANET_OPTIONS, 2 * 3)],
+    ids=["mask head", "towers"],
+)
+def test_heads_that_are_stacks_of_convolutions(shapes, tmp_path, options, more):
+    arguments = shapes, tmp_path, "SyncBN", "DDP", False, *options
+    for plain, recomputed in run_ranks(2, _with_and_without, *arguments):
+        assert identical(recomputed[0], plain[0]) and recomputed[2] == plain[2]
+        assert recomputed[1] - plain[1] >= 1 + 4 * 4 + more  # the ResNet, and the head
+
+
+def kept_bytes(forward):
+    kept = {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    torch.manual_seed(1)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        return forward(), sum(kept.values())
+
+
+def test_a_c4_head_does_not_keep_its_pooled_rois(shapes):
+    heads = build_model(tiny_config(shapes, "", "MODEL.ROI_HEADS.NAME", "Res5ROIHeads")).roi_heads
+    recompute_blocks(heads)
+    features, boxes = torch.randn(1, 64, 6, 6), Boxes(torch.tensor([[0, 0, 50, 50]] * 10))
+    output, kept = kept_bytes(lambda: heads._shared_roi_transform([features], [boxes]))
+    assert kept == features.nbytes + 2 * output.nbytes  # the inputs of the second and third block
+
+
+def test_transformer_blocks_with_dropout():
+    torch.manual_seed(0)
+    layer, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), torch.randn(2, 5, 8)
+    plain = nn.TransformerEncoder(layer, 2)
+    recompute_blocks(model := copy.deepcopy(plain))
+    (expected, all_kept), (output, kept) = (kept_bytes(partial(m, x)) for m in (plain, model))
+    gradients = [
+        torch.autograd.grad(y.pow(3).sum(), list(m.parameters()))
+        for y, m in ((expected, plain), (output, model))
+    ]
+    assert identical(*gradients) and kept == 2 * x.nbytes < all_kept / 10
+
+
+def test_a_stack_with_state_is_left_alone():
+    stack = nn.Sequential(nn.utils.spectral_norm(nn.Conv2d(2, 2, 1)), nn.ReLU())
+    with pytest.raises(InputError, match="has none"):
+        recompute_blocks(stack)
 
 
 class NoisyBlock(BasicBlock):

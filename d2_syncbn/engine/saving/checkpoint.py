@@ -166,8 +166,9 @@ class SafeCheckpointer(DetectionCheckpointer):
                 return None
             now, state = data["model"], data.get("trainer", {})
             if model is not None:
-                later = {k: v for k, v in now.items() if digest(v) != digest(model.get(k))}
-                data["model"], state["d2_syncbn"]["later_changes"] = model, later
+                data["model"] = model
+                if later := {k: v for k, v in now.items() if digest(v) != digest(model.get(k))}:
+                    state["d2_syncbn"]["later_changes"] = later
             state.update({key: wrap(state[key]) for key in state.keys() & {"hooks", "d2_syncbn"}})
             self._write(f"{name}.pth", lambda file: torch.save(data, file))
             if model is not None:

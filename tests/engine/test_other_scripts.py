@@ -1,0 +1,150 @@
+"""Other people's loaders, models and steps under SOLVER.VIRTUAL_RANKS: right, or refused."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from detectors import (
+    QuietTrainer,
+    StockTrainer,
+    losses,
+    saved,
+    tiny_config,
+    train,
+    train_with,
+)
+from detectron2.data import DatasetMapper, build_detection_train_loader
+from detectron2.data import transforms as T
+from detectron2.engine import hooks
+from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN
+from detectron2.utils import comm
+from detectron2.utils.events import EventStorage
+from ranks import error_of, run_ranks
+from reference import identical
+from torch.testing import assert_close
+
+from d2_syncbn import audit_bn, build_train_loader
+
+TWO = ("SOLVER.VIRTUAL_RANKS", 2, "DATASETS.TEST", ())
+STOCK = ("DATALOADER.SAMPLER_TRAIN", "TrainingSampler", "MODEL.SYNC_BN.ENABLED", False)
+
+
+@META_ARCH_REGISTRY.register()
+class NormalisedRCNN(GeneralizedRCNN):
+    """Divides its losses by the mean number of objects over the ranks, as FCOS does."""
+
+    def forward(self, batch):
+        count = torch.tensor(sum(len(sample["instances"]) for sample in batch) + comm.get_rank())
+        dist.all_reduce(count)
+        scale = comm.get_world_size() / count
+        return {name: loss * scale for name, loss in super().forward(batch).items()}
+
+
+class ProjectTrainer(QuietTrainer):
+    @classmethod
+    def build_model(cls, cfg):
+        model = super().build_model(cfg).double()
+        for name, layer in model.named_modules():  # the box losses want float32
+            if name.endswith(("anchor_deltas", "bbox_pred", "objectness_logits")):
+                layer.register_forward_hook(lambda _, args, output: output.float())
+        return model
+
+    @classmethod
+    def build_train_loader(cls, cfg):
+        mapper = DatasetMapper(cfg, True, augmentations=[T.ResizeShortestEdge(64)])
+        sampler = torch.utils.data.DistributedSampler(range(10), seed=cfg.SEED)
+        return build_detection_train_loader(
+            cfg, mapper=mapper, sampler=sampler, aspect_ratio_grouping=False
+        )
+
+
+def _project(rank, data, output, count):
+    options = ("MODEL.META_ARCHITECTURE", "NormalisedRCNN", "SOLVER.IMS_PER_BATCH", 3)
+    options += ("SOLVER.VIRTUAL_RANKS", count, "DATASETS.TEST", (), "SOLVER.WARMUP_ITERS", 0)
+    return losses(train(tiny_config(data, output, *STOCK, *options), False, ProjectTrainer))
+
+
+def test_a_projects_loader_layers_and_normaliser_compute_what_real_ranks_do(shapes, tmp_path):
+    real = run_ranks(3, _project, shapes, tmp_path / "real", 0)[0]
+    for world in (1, 2):
+        virtual = run_ranks(world, _project, shapes, tmp_path / f"{world}", 3)[0]
+        assert virtual == pytest.approx(real, rel=1e-6)
+    assert identical(saved(tmp_path / "1")["model"], saved(tmp_path / "2")["model"])
+    assert_close(saved(tmp_path / "1")["model"], saved(tmp_path / "real")["model"])
+
+
+def _stock_sampler(rank, data, output):
+    return losses(train(tiny_config(data, output, *TWO, *STOCK)))
+
+
+def test_detectron2s_sampler_and_layer_give_the_same_bits_on_any_processes(shapes, tmp_path):
+    one, two = (run_ranks(n, _stock_sampler, shapes, tmp_path / f"{n}")[0] for n in (1, 2))
+    assert one == two and identical(*(saved(tmp_path / n)["model"] for n in "12"))
+
+
+class OwnStep(QuietTrainer):
+    def run_step(self):
+        loss = sum(self.model(next(self._trainer._data_loader_iter)).values())
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+
+
+class WrappedStep(QuietTrainer):
+    def run_step(self):
+        super().run_step()
+        self.storage.put_scalar("wrapped", 1)
+
+
+def plain_loop(cfg):
+    model = QuietTrainer.build_model(cfg)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with EventStorage():
+        for _, batch in zip(range(2), build_train_loader(cfg)):
+            sum(model(batch).values()).backward()
+            optimizer.step()
+
+
+def _ways_around(rank, data, output):
+    cfg = tiny_config(data, output, *TWO, "MODEL.RESNETS.NORM", "BN")
+    errors = [error_of(train, cfg, False, OwnStep), error_of(plain_loop, cfg)]
+    return errors, losses(train(cfg, False, WrappedStep), "wrapped")
+
+
+def test_a_step_or_a_loop_of_ones_own_is_refused(shapes, tmp_path):
+    for errors, wrapped in run_ranks(2, _ways_around, shapes, tmp_path):
+        for error in errors:
+            assert "takes its steps without the virtual ranks" in error and "--num-ranks" in error
+        assert wrapped == [1, 1]
+
+
+def test_the_stock_trainer_with_our_loader_is_refused(shapes, tmp_path):
+    def run():
+        StockTrainer(tiny_config(shapes, tmp_path, *TWO, "TEST.PRECISE_BN.ENABLED", False)).train()
+
+    assert "without the virtual ranks" in error_of(run)
+
+
+def _parameters_drift(rank, data, output):
+    def drift(trainer):
+        trainer.model.roi_heads.box_predictor.cls_score.bias.data += rank
+
+    cfg = tiny_config(data, output, *TWO, "TEST.PRECISE_BN.ENABLED", False)
+    error = error_of(train_with, [hooks.CallbackHook(after_step=drift)], cfg)
+    return error, audit_bn(
+        torch.nn.Linear(1, 1).apply(lambda m: m.bias.data.fill_(rank))
+    ).differing_parameters
+
+
+def test_parameters_that_differ_between_processes_are_found(shapes, tmp_path):
+    for error, differing in run_ranks(2, _parameters_drift, shapes, tmp_path):
+        assert "different values of roi_heads.box_predictor.cls_score.bias" in error
+        assert differing == ("bias",)
+
+
+def test_detectron2s_loader_with_our_samplers_name_gets_the_way_out(shapes, tmp_path):
+    class Trainer(QuietTrainer):
+        @classmethod
+        def build_train_loader(cls, cfg):
+            return build_detection_train_loader(cfg)
+
+    assert "Return d2_syncbn's build_train_loader" in error_of(Trainer, tiny_config(shapes, ""))
