@@ -21,10 +21,13 @@ from detectron2.utils import comm
 
 from d2_syncbn import build_train_loader, launch
 from d2_syncbn.cli import main as command
+from d2_syncbn.compat import silence_iopath
 from d2_syncbn.recipe.files import load_recipe
 
 from .report import Timing
 from .report import show as show
+
+silence_iopath()
 
 PEERS = Path(__file__).parents[1] / ".bench"
 

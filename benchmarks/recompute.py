@@ -36,6 +36,7 @@ from .common import (
 from .gpu_cost import DryKernels
 from .gpu_layer import on_path
 from .report import show
+from .thin import in_every_rank
 
 RANKS, IMAGES = 8, (2, 3, 800, 1200)
 GIB = 2**30
@@ -88,7 +89,7 @@ def _cast_as_autocast_does(model: nn.Module) -> None:
 def _dense_loss(model: Any, images: Tensor) -> Tensor:
     """Every layer of the detector. Proposals and losses depend on data, and are left out."""
     heads, features = model.roi_heads, model.backbone(images)["res4"]
-    box = images.new_tensor([0, 0, 64, 64], dtype=torch.float32)
+    box = torch.tensor([0.0, 0, 64, 64])  # on the CPU, since the pooler needs their number
     boxes = [Boxes(box.repeat(heads.batch_size_per_image, 1))] * len(images)
     outputs = model.proposal_generator.rpn_head([features])
     x = heads._shared_roi_transform([features], boxes)
@@ -112,11 +113,8 @@ def _step(ranks: VirtualRanks, like: Tensor) -> None:
 def _counted_peak(ranks: VirtualRanks, like: Tensor) -> int:
     """The bytes that a step adds, with its gradients, as the scheduler interleaves its ranks."""
     live = _LiveBytes([*ranks.model.parameters(), *ranks.model.buffers()])
-    modes = [_Noting(live) for _ in ranks.hosted]  # a mode belongs to one thread
-    entering, leaving = iter(modes), iter(modes)
-    ranks.each(lambda _: next(entering).__enter__())
-    _step(ranks, like)
-    ranks.each(lambda _: next(leaving).__exit__(None, None, None))
+    with in_every_rank(ranks, lambda: _Noting(live)):
+        _step(ranks, like)
     return live.peak
 
 

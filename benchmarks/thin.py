@@ -4,7 +4,8 @@ A thin ResNet-50 has the real layers with 4 channels each, so it leaves almost n
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -62,18 +63,22 @@ def steppers(each: int, pixels: int, device: str, *, thin: bool) -> dict[str, Ca
     return {"ours": ours, "DDP": ddp}
 
 
-class Collectives(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += func.namespace == "c10d"
-        return func(*args, **(kwargs or {}))
+@contextmanager
+def in_every_rank(ranks: VirtualRanks, make: Callable[[], TorchDispatchMode]) -> Iterator[None]:
+    """A dispatch mode sees only its own thread, so each hosted rank enters one."""
+    modes = iter(ranks.each(lambda _: make().__enter__()))
+    try:
+        yield
+    finally:
+        ranks.each(lambda _: next(modes).__exit__(None, None, None))
 
 
 def collectives_of(step: Callable[[], Any]) -> int:
-    with Collectives() as counter:
-        step()
-    return counter.count
+    """By the process groups' own counters."""
+    groups = list(dist.distributed_c10d._world.pg_map)
+    before = sum(group._get_sequence_number_for_group() for group in groups)
+    step()
+    return sum(group._get_sequence_number_for_group() for group in groups) - before
 
 
 def hand_over_ms(device: str, rounds: int = 31) -> Timing:

@@ -2,10 +2,10 @@
 
 import argparse
 import ctypes
-import math
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from detectron2.utils import comm
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -33,16 +33,18 @@ def _times(device: str, is_thin: bool, each: int, rounds: int) -> list[str]:
 class _BytesSent(TorchDispatchMode):
     """Adds up what this process sends to the others in all of its collectives."""
 
-    total = 0.0
+    def __init__(self, sizes: list[float]) -> None:
+        super().__init__()
+        self.sizes = sizes
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        others = comm.get_world_size() - 1
+        others = dist.get_world_size() - 1 if dist.is_initialized() else 0
         if func.namespace == "c10d" and "alltoall" in func.__name__:
-            self.total += args[1].nbytes * others / (others + 1)
+            self.sizes.append(args[1].nbytes * others / (others + 1))
         elif func.namespace == "c10d" and "allgather" in func.__name__:
-            self.total += args[1].nbytes * others
+            self.sizes.append(args[1].nbytes * others)
         elif func.namespace == "c10d":
-            self.total += args[0][0].nbytes * 2 * others / (others + 1)
+            self.sizes.append(args[0][0].nbytes * 2 * others / (others + 1))
         return func(*args, **(kwargs or {}))
 
 
@@ -57,18 +59,18 @@ def _traffic_and_copies(device: str, count: int) -> list[str]:
     def backward() -> None:
         ranks.backward(lambda replica, x: replica(x).pow(3).mean(), batches)
 
-    with _BytesSent() as sent:
+    sent: list[float] = []
+    with thin.in_every_rank(ranks, lambda: _BytesSent(sent)):
         backward()
     model.zero_grad()
     copies = peak_mib(backward, device) * 2**20 / size
     ring = 2 * size * (processes - 1) / processes
-    ratio = f"{sent.total / ring:.3f}" if ring else ""
+    ratio = f"{sum(sent) / ring:.3f}" if ring else ""
     return [
         str(count),
         str(processes),
         ratio,
         f"{copies:.2f}",
-        f"{2 + math.log2(count / processes):.2f}",
     ]
 
 
@@ -86,4 +88,4 @@ def run(args: argparse.Namespace) -> None:
         on_ranks(n, args.device, _traffic_and_copies, args.device, v) for v, n in cases if n <= most
     ]
     headers = ["V", "N", "bytes sent over a ring all-reduce", "copies of the gradients"]
-    show("Process 0 in one backward", [*headers, "2 + log2(V/N)"], rows)
+    show("Process 0 in one backward", headers, rows)

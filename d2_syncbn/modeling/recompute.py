@@ -1,6 +1,7 @@
 """Recomputing parts of a model in backward, so that their inner activations need not be kept."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from detectron2.layers import CNNBlockBase, FrozenBatchNorm2d
 from detectron2.modeling.roi_heads import Res5ROIHeads
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from ..core.batch_norm.kinds import BatchNorm, has_base
@@ -110,11 +112,49 @@ class _PoolAgain(_Mixin):
     pooler: Any
 
     def _shared_roi_transform(self, features: list[Tensor], boxes: Any) -> Tensor:
+        if not torch.is_grad_enabled():
+            return self._block_class._shared_roi_transform(self, features, boxes)
         first, *others = self.res5
-        x = _recomputed(first, lambda *maps: first(self.pooler(list(maps), boxes)), *features)
+
+        def start(*maps: Tensor) -> Tensor:
+            with _Remade(partial(self.pooler, list(maps), boxes)) as pooled:
+                return first(pooled.value)
+
+        x = _recomputed(first, start, *features)
         for block in others:
             x = block(x)
         return x
+
+
+class _Remade(TorchFunctionMode):
+    """Convolutions of ``value`` do not keep it for their backward, but call ``make`` again.
+
+    A checkpoint alone would keep it while its block's synced layers wait for the other ranks.
+    """
+
+    def __init__(self, make: Callable[[], Tensor]) -> None:
+        self.value = make()
+        self._version = self.value._version
+        device, shape = self.value.device.type, self.value.shape
+        casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        remake = torch.no_grad()(make)
+        if casts:
+            remake = torch.autocast(device, torch.get_autocast_dtype(device))(remake)
+        self._hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: tensor.dtype if tensor.shape == shape else tensor,
+            lambda kept: kept if isinstance(kept, Tensor) else remake().to(kept),
+        )
+
+    def _is_value(self, x: Tensor) -> bool:
+        """FSDP passes on a view, and a block of the user's may have written to it."""
+        is_view = x.untyped_storage() is self.value.untyped_storage()
+        is_whole = (x.shape, x.stride()) == (self.value.shape, self.value.stride())
+        return is_view and is_whole and x._version == self._version
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_reader = func is torch.conv2d and self._is_value(args[0])
+        with self._hooks if is_reader and args[1].shape != args[0].shape else nullcontext():
+            return func(*args, **(kwargs or {}))
 
 
 @cache

@@ -164,7 +164,7 @@ model.backbone.stages = [
 ]
 model.proposal_generator.head.in_channels = 32
 model.proposal_generator.post_nms_topk = (50, 10)
-model.roi_heads.res5.update(in_channels=32, bottleneck_channels=8, out_channels=32)
+model.roi_heads.res5.update(in_channels=32, bottleneck_channels=8, out_channels=64)
 model.roi_heads.update(num_classes=3, batch_size_per_image=8)
 dataloader.train.update(total_batch_size=4, num_workers=0)
 dataloader.train.dataset.names, dataloader.test.dataset.names = "train", "test"

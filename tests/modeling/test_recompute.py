@@ -1,6 +1,7 @@
 import copy
 import itertools
 import pickle
+import weakref
 from functools import partial
 
 import pytest
@@ -104,6 +105,15 @@ def test_a_c4_head_does_not_keep_its_pooled_rois(shapes):
     features, boxes = torch.randn(1, 64, 6, 6), Boxes(torch.tensor([[0, 0, 50, 50]] * 10))
     output, kept = kept_bytes(lambda: heads._shared_roi_transform([features], [boxes]))
     assert kept == features.nbytes + 2 * output.nbytes  # the inputs of the second and third block
+    pooled, alive = [], []
+    heads.pooler.register_forward_hook(
+        lambda *args: pooled.append(weakref.ref(args[2].untyped_storage()))
+    )
+    heads.res5[0].conv2.weight.register_hook(
+        lambda _: alive.append(any(ref() is not None for ref in pooled))
+    )
+    output.sum().backward()
+    assert len(pooled) == 3 and alive == [False]
 
 
 def test_transformer_blocks_with_dropout():
