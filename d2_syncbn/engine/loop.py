@@ -14,7 +14,7 @@ from ..core.batch_norm.debug import HookCheck, watching_layers
 from ..core.comm.context import USE_REAL_RANKS, current
 from ..core.errors import InputError
 from ..recipe.settings import Settings
-from .hooks.checkpoints import SaveCheckpoints
+from .hooks.checkpoints import KeepBest, SaveCheckpoints
 from .hooks.schedule import hooks_of, is_due, long_pass_is_due, precise_bn_hooks
 from .saving.checkpoint import SafeCheckpointer
 from .saving.folder import METRICS, STEPS, RunFolder
@@ -51,22 +51,25 @@ class Loop(TrainerBase):
     _saver: Saver
     _folder: RunFolder
     _scores_at_end = True
+    _check: HookCheck | None = None  # there is none if a subclass has a loop of its own
 
     def request_stop(self) -> None:
         """Make this iteration the run's last. A hook on any rank may call this.
 
         PreciseBN, the final checkpoint and the evaluation follow, and `train` returns.
         """
+        if self._check is None:
+            raise InputError("request_stop works only while SyncBNTrainer's own train is running.")
         self._saver.stop_early("request")
 
     def _iterate(self) -> None:
         """Train to the end. After an error, no hook but the writers gets ``after_train``."""
         logger.info(f"Starting training from iteration {self.start_iter}")
-        state, self.iter, self._check = self._state, self.start_iter, HookCheck(self.model)
+        state, self.iter = self._state, self.start_iter
         with (
             EventStorage(self.iter) as self.storage,
             self._saver.signals.listening(),
-            closing(self._check),
+            closing(HookCheck(self.model)) as self._check,
         ):
             try:
                 plan = self._plan_start()
@@ -189,16 +192,22 @@ class Loop(TrainerBase):
         check = _refuse_layer if self.settings.virtual_ranks else self._check
         with watching_layers(check):
             for hook in sorted(chosen, key=lambda hook: isinstance(hook, hooks.PeriodicWriter)):
-                self._check.hook = current.hook = type(hook).__name__
+                current.hook = type(hook).__name__
                 try:
                     getattr(hook, method)()
                 except BaseException as error:
                     vars(error).setdefault("d2_syncbn_hook", current.hook)  # for the launcher
                     raise
                 finally:
-                    self._check.hook = current.hook = ""
+                    current.hook = ""
 
     def before_train(self) -> None:
+        needs_our_loop = self.settings.virtual_ranks or hooks_of(self, SaveCheckpoints, KeepBest)
+        if needs_our_loop and self._check is None:
+            raise InputError(
+                f"{type(self).__name__} has a training loop of its own, which would run neither "
+                "virtual ranks nor our checkpoints. Remove its train, and do its work in hooks."
+            )
         self._call(registered_hooks(self), "before_train")
 
     def before_step(self) -> None:

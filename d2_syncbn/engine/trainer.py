@@ -215,6 +215,11 @@ class SyncBNTrainer(Loop, DefaultTrainer):
 
     def _take_over_folder(self) -> None:
         """Set an earlier run aside, unless this one continues it, and record this one."""
+        if not isinstance(self.checkpointer, SafeCheckpointer):
+            raise InputError(
+                f"The trainer's checkpointer was replaced by a {type(self.checkpointer).__name__}, "
+                "which cannot save the run's state. Use that one only to load MODEL.WEIGHTS."
+            )
         self._folder.lock()
         for hook in precise_bn_hooks(self):  # a run that they refuse must not move an earlier one
             if isinstance(hook, DistributedPreciseBN):

@@ -12,9 +12,10 @@ from detectors import (
     train,
     train_with,
 )
+from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.data import DatasetMapper, build_detection_train_loader
 from detectron2.data import transforms as T
-from detectron2.engine import hooks
+from detectron2.engine import TrainerBase, hooks
 from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
@@ -148,3 +149,29 @@ def test_detectron2s_loader_with_our_samplers_name_gets_the_way_out(shapes, tmp_
             return build_detection_train_loader(cfg)
 
     assert "Return d2_syncbn's build_train_loader" in error_of(Trainer, tiny_config(shapes, ""))
+
+
+class OwnLoop(QuietTrainer):
+    def train(self):
+        TrainerBase.train(self, self.start_iter, self.max_iter)
+
+
+class OwnCheckpointer(QuietTrainer):
+    def build_hooks(self):
+        self.checkpointer = DetectionCheckpointer(self.model, self.cfg.OUTPUT_DIR)
+        theirs, kind = hooks.PeriodicCheckpointer(self.checkpointer, 1), hooks.PeriodicCheckpointer
+        return [theirs if isinstance(hook, kind) else hook for hook in super().build_hooks()]
+
+
+class LikeAdelaiDets(OwnLoop, OwnCheckpointer):
+    pass
+
+
+def test_a_subclasss_own_loop_saves_with_its_own_checkpointer_or_is_refused(shapes, tmp_path):
+    cfg = tiny_config(shapes, tmp_path, "DATASETS.TEST", ())
+    assert "training loop of its own" in error_of(OwnLoop(cfg).train)
+    assert "checkpointer was replaced" in error_of(OwnCheckpointer(cfg).train)
+    virtual = LikeAdelaiDets(tiny_config(shapes, tmp_path, *TWO))
+    assert "training loop of its own" in error_of(virtual.train)
+    LikeAdelaiDets(cfg).train()
+    assert saved(tmp_path)["iteration"] == 1

@@ -68,7 +68,7 @@ class _Monitor:
 
 
 @contextmanager
-def watching_layers(function: Callable[[SyncBatchNorm], None]) -> Iterator[None]:
+def watching_layers(function: Callable[[SyncBatchNorm], None] | None) -> Iterator[None]:
     """Inside this block, each `SyncBatchNorm` that trains on a real rank calls ``function``."""
     outer, current.on_layer = current.on_layer, function
     try:
@@ -86,7 +86,8 @@ class HookCheck:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._name_of, self.hook = LayerNames(unwrap(model)), ""
+        self._name_of = LayerNames(unwrap(model))
+        self._current = vars(current)  # this thread's, for the other one to read
         if comm.get_world_size() > 1:
             self._store = dist.PrefixStore("stuck", dist.distributed_c10d._get_default_store())
             self._store.set(str(comm.get_rank()), "")
@@ -104,7 +105,7 @@ class HookCheck:
         noted = ""
         while not self._ended.wait(_POLL.total_seconds()):
             module = sys._current_frames()[watched].f_globals.get("__name__", "")
-            hook = self.hook if module.startswith("torch.distributed") else ""
+            hook = self._current.get("hook", "") if module.startswith("torch.distributed") else ""
             if hook != noted:
                 with suppress(RuntimeError):  # the launcher reports a lost store
                     store.set(key, noted := hook)
