@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 LIMIT_SECONDS = 470
-_TEST = ["-m", "pytest", "-m", "gpu", "-q", "--tb=short"]
+_TEST = ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", "--disable-warnings"]
 _RECIPE = "from benchmarks import gpu_recipe; gpu_recipe."
 # Each part is a process of its own, so that its failure or its memory cannot affect another.
 PARTS = {

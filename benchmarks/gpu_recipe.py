@@ -58,8 +58,9 @@ class _Trainer(SyncBNTrainer):
 
 def _measure(cfg: CfgNode, way: str, passes: int) -> None:
     logging.disable(logging.INFO)
-    step, times = _Trainer(cfg)._trainer, []
-    with EventStorage():
+    trainer, times = _Trainer(cfg), []
+    step = trainer._trainer
+    with EventStorage(), trainer.recipe.applied():
         for _ in range(7):
             start = now()
             if passes == 1:

@@ -82,6 +82,12 @@ def train_command(data, output, *overrides, flags=(), ranks=2, **options):
     return Command("train", *config, *flags, *tiny_options(data, output), *overrides, **options)
 
 
+def torchrun(argv):
+    from torch.distributed.run import main
+
+    main(argv)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

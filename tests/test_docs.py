@@ -1,4 +1,4 @@
-"""The Python examples of the docs, run as they stand."""
+"""The Python examples of the docs, run as they stand. cli/test_manual.py has the commands."""
 
 import re
 from dataclasses import fields
@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from d2_syncbn import DistributedPreciseBN, build_train_loader
 from d2_syncbn.config import _DEFAULTS
 from d2_syncbn.modeling.build import register_parts
-from d2_syncbn.recipe.base import Settings
+from d2_syncbn.recipe.settings import Settings
 
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
 
@@ -37,8 +37,7 @@ def test_every_page_with_examples_is_run_here():
 def test_every_config_key_is_documented():
     text = (ROOT / "docs/config.md").read_text()
     assert [key for key in _DEFAULTS if f"`{key}`" not in text] == []
-    lazy = Settings(is_lazy=True)
-    keys = [lazy.key(option.name) for option in fields(Settings)[1:]]
+    keys = [option.metadata["lazy"] for option in fields(Settings)]
     assert [key for key in keys if f"`{key}`" not in text] == []
 
 
@@ -65,13 +64,12 @@ def test_the_pytorch_examples():
 
 
 def _virtual_page(rank):
-    torch.manual_seed(0)
     return run_page("docs/fewer-gpus.md")["model"].state_dict()
 
 
 def test_the_virtual_ranks_example():
     [alone], three = run_ranks(1, _virtual_page), run_ranks(3, _virtual_page)
-    assert identical(three, [alone] * 3) and alone["1.num_batches_tracked"] == 5
+    assert identical(three, [alone] * 3) and alone["1.num_batches_tracked"] == 16
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

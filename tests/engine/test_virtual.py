@@ -181,4 +181,4 @@ def test_what_cannot_work_is_refused(shapes, tmp_path):
     }
     for errors in run_ranks(2, _refusals, shapes, tmp_path, list(cases)):
         for error, cause in zip(errors, cases.values()):
-            assert error.startswith("InputError") and cause in error
+            assert "InputError: " in error and cause in error

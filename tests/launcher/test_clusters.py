@@ -10,7 +10,7 @@ import jobs
 import pytest
 import torch
 import torch.distributed as dist
-from commands import Command, free_port
+from commands import Command, free_port, torchrun
 from detectors import ROOT
 from ranks import error_of
 
@@ -34,17 +34,11 @@ def under_srun(*job, tasks=2, env=None):
     return [Command(*ALONE, *job, entry=jobs.main, env=env) for env in envs]
 
 
-def _torchrun(argv):
-    from torch.distributed.run import main
-
-    main(argv)
-
-
 def under_torchrun(*job, flags):
     # Forked workers need not import torch again.
     script = ("--nnodes=2", "--local-addr=127.0.0.1", "--start-method=fork", "--run-path")
     return [
-        Command(*flags(n), *script, jobs.__file__, *ALONE, *job, entry=_torchrun) for n in range(2)
+        Command(*flags(n), *script, jobs.__file__, *ALONE, *job, entry=torchrun) for n in range(2)
     ]
 
 

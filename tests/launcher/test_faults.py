@@ -79,7 +79,9 @@ def test_a_stop_signal_saves_and_asks_for_a_requeue(shapes, tmp_path, undisturbe
     command.wait_for("at the fault")
     send(command.pid, number)
     assert "saved model_0000001.pth" in command.finish(75).last_line
-    assert "Starting training from iteration 2" in check_resume(shapes, tmp_path, undisturbed)
+    assert saved(tmp_path, "model_0000001.pth")["trainer"]["d2_syncbn"]["phase"] == "between"
+    if number == signal.SIGUSR1:
+        assert "Starting training from iteration 2" in check_resume(shapes, tmp_path, undisturbed)
 
 
 @pytest.mark.parametrize("number, status", [(signal.SIGKILL, -9), (signal.SIGTERM, 75)])

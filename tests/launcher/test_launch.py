@@ -1,13 +1,10 @@
 import atexit
-import os
-import subprocess
-import sys
 import weakref
 from pathlib import Path
 
 import pytest
 import torch
-from commands import free_port, train_command
+from commands import Command, free_port, torchrun, train_command
 from detectors import ROOT, metrics, saved, tiny_config, tiny_options
 from detectron2.utils import comm
 from ranks import error_of, run_ranks
@@ -20,27 +17,16 @@ from d2_syncbn.launcher.cluster import first_host
 
 def _report(folder):
     place = comm.get_local_rank(), comm.get_local_size(), comm.all_gather(comm.get_rank())
-    Path(folder, str(comm.get_rank())).write_text(repr(place))
-
-
-def test_launch_starts_cpu_ranks(tmp_path):
-    launch(_report, 2, args=(tmp_path,), device="cpu")
-    assert [(tmp_path / str(n)).read_text() for n in range(2)] == [
-        f"({n}, 2, [0, 1])" for n in range(2)
-    ]
-
-
-def _note_the_group_at_exit(folder):
     world, path = weakref.ref(torch.distributed.group.WORLD), Path(folder, str(comm.get_rank()))
-    atexit.register(lambda: path.write_text("freed" if world() is None else "alive"))
+    atexit.register(lambda: path.write_text(f"{place} {'freed' if world() is None else 'alive'}"))
     cycle = [world()]  # as a trainer's model keeps its group
     cycle.append(cycle)
-    comm.all_gather(comm.get_rank())
 
 
-def test_a_rank_frees_its_group_before_python_shuts_down(tmp_path):
-    launch(_note_the_group_at_exit, 2, args=(tmp_path,), device="cpu")
-    assert [(tmp_path / str(n)).read_text() for n in range(2)] == ["freed", "freed"]
+def test_launch_starts_cpu_ranks_which_free_their_group_before_python_shuts_down(tmp_path):
+    launch(_report, 2, args=(tmp_path,), device="cpu")
+    for n in range(2):
+        assert (tmp_path / str(n)).read_text() == f"({n}, 2, [0, 1]) freed"
 
 
 NODE = ("MODEL.SYNC_BN.GROUP", "Node")
@@ -79,27 +65,12 @@ def test_two_machines(shapes, tmp_path, in_pairs):
 
 
 def test_torchrun_on_two_machines(shapes, tmp_path, in_pairs):
-    script = tmp_path / "train.py"
-    script.write_text("import sys, detectors, d2_syncbn.cli as c; sys.exit(c.main(sys.argv[1:]))")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    train = [script, "train", "--config-file", "demo_R_50_C4_narrow.yaml"]
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "tests")))}
-    launchers = []
-    for n in range(2):
-        words = [
-            *torchrun,
-            f"--node-rank={n}",
-            *train,
-            *tiny_options(shapes, tmp_path / str(n)),
-            *NODE,
-        ]
-        launchers.append(subprocess.Popen(list(map(str, words)), env=env))
-    try:
-        assert [launcher.wait(240) for launcher in launchers] == [0, 0]
-    finally:
-        for launcher in launchers:
-            launcher.terminate()
+    flags = ["--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--run-path"]
+    flags += [f"--master-port={free_port()}", "--start-method=fork"]
+    train = [ROOT / "tools/train_net.py", "--config-file", "demo_R_50_C4_narrow.yaml"]
+    words = [[*train, *tiny_options(shapes, tmp_path / str(n)), *NODE] for n in range(2)]
+    for command in [Command(*flags, f"--node-rank={n}", *words[n], entry=torchrun) for n in (0, 1)]:
+        command.finish()
     check_machines(tmp_path, in_pairs)
 
 
