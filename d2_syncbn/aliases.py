@@ -20,7 +20,7 @@ _MOVED = {
     "core.sync_batch_norm": "core.batch_norm.layer",
     "engine.launch": "launcher.launch",
     "engine.precise_bn": "engine.hooks.precise_bn",
-    "modeling.invariant": "modeling.invariant.parts",
+    "modeling.invariant.parts": "modeling.invariant",
 }
 
 

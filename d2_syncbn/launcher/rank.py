@@ -10,7 +10,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -25,10 +26,10 @@ import torch.distributed as dist
 from ..compat import forget_groups, set_local_group
 from ..core.comm.collectives import current_job, quiet_gloo
 from ..core.comm.groups import new_sync_group, ranks_by_machine
+from ..core.errors import InputError
 from .board import POLL_SECONDS, FailureBoard
 from .cluster import Place
 from .failure import STOP_SIGNALS, Evidence, Failure, handling, other_errors
-from .meeting import agree_on_prefix, connect, exchange, local_groups
 
 _PR_SET_PDEATHSIG = 1
 
@@ -209,3 +210,61 @@ def _free_groups() -> None:
     gc.collect()
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def connect(place: Place, timeout: timedelta) -> dist.Store:
+    """A new connection to the job's store. Every rank must call this."""
+    store = next(dist.rendezvous(place.url, place.rank, place.world_size, timeout=timeout))[0]
+    # Older versions of torch prefix the keys with torchrun's restart count; see `agree_on_prefix`.
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    store.set_timeout(timeout)
+    return store
+
+
+def agree_on_prefix(store: dist.Store, place: Place, timeout: timedelta) -> str:
+    """A key prefix that no earlier start of this job has used. Every rank must call this.
+
+    torchrun keeps its store when it restarts the ranks, and its restart count differs between
+    machines. So each rank draws a new ticket number, and rank 0 answers every ticket with its own.
+    """
+    tickets = dist.PrefixStore("d2_syncbn/tickets", store)
+    ticket = tickets.add("drawn", 1)
+    if place.rank != 0:
+        prefix = tickets.get(str(ticket)).decode()
+        store.add(f"{prefix}/arrived", 1)
+        return prefix
+    prefix, answered = f"d2_syncbn/{ticket}", 0
+    deadline = time.monotonic() + timeout.total_seconds()
+    while (arrived := 1 + store.add(f"{prefix}/arrived", 0)) < place.world_size:
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"Only {arrived} of {place.world_size} ranks joined the job at {place.url} in "
+                f"{timeout.total_seconds():g} s. See the logs of the other machines."
+            )
+        drawn = tickets.add("drawn", 0)
+        for number in range(answered + 1, drawn + 1):
+            tickets.set(str(number), prefix)
+        answered = drawn
+        time.sleep(0.02)
+    return prefix
+
+
+def exchange(store: dist.Store, place: Place, value: Any) -> list[Any]:
+    """Every rank's JSON ``value``. Every rank must call this, once."""
+    store.set(f"device/{place.rank}", json.dumps(value))
+    return [json.loads(store.get(f"device/{rank}")) for rank in range(place.world_size)]
+
+
+def local_groups(claims: Sequence[Sequence[str]]) -> list[list[int]]:
+    """detectron2's local groups, from each rank's machine and device.
+
+    Scripts, and detectron2's DDP, take the local rank for the number of their GPU. So where ranks
+    share GPUs, a machine has several groups, each with one rank for each GPU.
+    """
+    groups: dict[tuple[str, int], list[int]] = {}
+    earlier = Counter[tuple[str, str]]()
+    for rank, (machine, device) in enumerate(claims):
+        groups.setdefault((machine, earlier[machine, device]), []).append(rank)
+        earlier[machine, device] += 1
+    return list(groups.values())

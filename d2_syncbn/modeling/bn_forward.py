@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..core.batch_norm.kinds import is_sharded, live_bn_layers, own_type, unwrap
 from ..core.precise_bn.estimator import Forward
-from .invariant.parts import RankInvariantRCNN
+from .invariant import RankInvariantRCNN
 
 # Each of these runs its backbone once, on ``preprocess_image(batch).tensor``. Types are compared
 # exactly, since a subclass may do otherwise.

@@ -10,8 +10,14 @@ from ..config import editable_copy
 from ..core.batch_norm.convert import convert_layers
 from ..core.batch_norm.kinds import is_synced, live_bn_layers
 from ..core.batch_norm.layer import SyncBatchNorm
-from .invariant.check import TWIN_KEYS, TWIN_NAMES, check_invariant_model
-from .invariant.parts import TWINS, RankInvariantRCNN, RankInvariantRPN
+from .invariant import (
+    TWIN_KEYS,
+    TWIN_NAMES,
+    TWINS,
+    RankInvariantRCNN,
+    RankInvariantRPN,
+    check_invariant_model,
+)
 from .roi_heads import Res5ROIHeadsExtraNorm
 from .sync_groups import build_sync_group
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..core.batch_norm.kinds import has_base
 from ..core.errors import InputError
 from ..extensions import extended_defaults, extensions_of
-from .invariant.parts import TWINS
+from .invariant import TWINS
 
 _BUILT_IN = re.compile(r"(coco|keypoints_coco|lvis|cityscapes|voc|ade20k)_[\w.]+")
 _SYNCED = ("SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")

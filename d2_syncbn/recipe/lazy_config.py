@@ -26,7 +26,7 @@ from ..evaluation.build import build_evaluator
 from ..evaluation.run import run_evaluation
 from ..modeling.build import has_layers_to_update, make_invariant, use_our_sync_bn
 from ..modeling.export import stock_lazy_model
-from ..modeling.invariant.parts import TWINS
+from ..modeling.invariant import TWINS
 from .base import Mapper, Recipe
 from .settings import check_minimum
 

@@ -19,7 +19,7 @@ from ..data.samplers import SOURCES, check_batch_size
 from ..data.train_loader import sampler_entry
 from ..evaluation.build import evaluator_type
 from ..modeling.build import register_parts
-from ..modeling.invariant.check import check_invariant_config
+from ..modeling.invariant import check_invariant_config
 from ..modeling.sync_groups import SYNC_GROUP_REGISTRY
 from .settings import check_minimum
 

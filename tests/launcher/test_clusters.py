@@ -16,7 +16,7 @@ from ranks import error_of
 
 from d2_syncbn.engine.parallel import check_own_gpus
 from d2_syncbn.launcher.launch import launch_problems
-from d2_syncbn.launcher.meeting import local_groups
+from d2_syncbn.launcher.rank import local_groups
 
 ALONE = (1, 1, 0, "auto")
 

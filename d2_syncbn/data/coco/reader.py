@@ -1,26 +1,28 @@
 """Checking a COCO file, and completing it so that detectron2's loader and evaluator can use it."""
 
 import json
+import os
 import tempfile
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from ...core.errors import InputError, some
 from ..findings import Findings, with_progress
 from ..geometry import check_in_pixels, pending_rotation
 from ..images import read_header
-from ..text import brief, decode, read_bytes
+from ..text import as_western, brief, decode, fold, read_bytes
 from .fields import flip_pairs, identifier, numbers, read_categories
-from .locate import ImageFinder
 from .objects import complete, written_box
 
 MAX_JSON_BYTES = 2 << 30
 
 Entry = dict[str, Any]
+_SAMPLE = 50
 
 
 class COCOFile(NamedTuple):
@@ -199,3 +201,65 @@ class _Reader:
         if names := self._keypoints:
             result |= {"keypoint_names": names, "keypoint_flip_map": flip_pairs(names)}
         return result
+
+
+class ImageFinder:
+    """Chooses the one folder that holds a file's images, and finds each image in it.
+
+    Args:
+        image_root: the folder that the user gave, or "" to look in the usual places.
+        names: every ``file_name`` of the JSON file.
+    """
+
+    def __init__(self, json_file: Path, image_root: str, names: Sequence[str]) -> None:
+        self._listings: dict[str, dict[str, list[str]]] = {}
+        self._base_names = Counter(_parts(name)[-1] for name in set(names))
+        subset = json_file.stem.rpartition("_")[2]  # instances_val2017.json, instances_default.json
+        if image_root:
+            root = Path(image_root).expanduser()
+            if not root.is_dir():
+                raise InputError(
+                    f"The image folder {root} does not exist. Check DATASETS.COCO.IMAGE_ROOT."
+                )
+            roots = [root, root / subset]
+        else:
+            here, above = json_file.parent, json_file.absolute().parent.parent
+            roots = [here, here / "images" / subset, here / "images", here / subset]
+            roots += [above / "images" / subset, above / "images", above / subset]
+        sample = names[:: len(names) // _SAMPLE + 1]
+        self.root = max(roots, key=lambda root: sum(bool(self._look(root, n)) for n in sample))
+
+    def find(self, name: str) -> Path:
+        if path := self._look(self.root, name):
+            return path
+        raise InputError(
+            f"the image is missing from {self.root}. Add it, or set DATASETS.COCO.IMAGE_ROOT to "
+            f"the folder that holds {brief(name)!r}."
+        )
+
+    def _look(self, root: Path, name: str) -> Path | None:
+        """Try the name as written, then without the folders of the machine that exported it."""
+        if os.path.isfile(root / name):
+            return root / name
+        for parts in (_parts(name), _parts(unquote(name))):
+            # The base name alone would confuse a/1.jpg with b/1.jpg.
+            shortest = 1 if self._base_names[parts[-1]] < 2 else 2
+            for start in range(max(len(parts) - shortest, 0) + 1):
+                if path := self._ignoring_case(root.joinpath(*parts[start:])):
+                    return path
+        return None
+
+    def _ignoring_case(self, path: Path) -> Path | None:
+        folder = str(path.parent)
+        if folder not in self._listings:
+            listing = self._listings[folder] = {}
+            for name in os.listdir(folder) if os.path.isdir(folder) else ():
+                listing.setdefault(fold(name), []).append(name)
+        names = self._listings[folder].get(fold(path.name), [])
+        if path.name in names:
+            return path
+        return path.with_name(names[0]) if len(names) == 1 else None
+
+
+def _parts(name: str) -> list[str]:
+    return as_western(name).strip().replace("\\", "/").split("/")
