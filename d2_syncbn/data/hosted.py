@@ -74,7 +74,7 @@ def unused_ranks(count: int) -> InputError:
 
 
 def expect_virtual_step(owner: object, count: int) -> None:
-    """While ``owner`` lives, refuse the next optimizer step if no virtual ranks came before it."""
+    """While ``owner`` lives, refuse optimizer steps until `VirtualRanks.backward` has run."""
     before = VirtualRanks.backwards_so_far
 
     def check(*args: Any) -> None:

@@ -148,7 +148,7 @@ class Loop(TrainerBase):
         first = done - ("later hooks" in plan.work)
 
         def is_repeated(row: dict[str, Any]) -> bool:
-            # An earlier end's evaluation has the number of the next iteration, and no loss.
+            # Keep the final evaluation of a run that is extended. Its row has no loss.
             is_history = row["iteration"] == done < plan.end and "total_loss" not in row
             return row["iteration"] >= first and not is_history
 
@@ -188,7 +188,7 @@ class Loop(TrainerBase):
         self._end_iteration()
 
     def _call(self, chosen: Iterable[HookBase], method: str) -> None:
-        """Writers go last, since they never write what a later hook logs in the same iteration."""
+        """Call a method of each hook. Writers go last, or they would miss what later hooks log."""
         check = _refuse_layer if self.settings.virtual_ranks else self._check
         with watching_layers(check):
             for hook in sorted(chosen, key=lambda hook: isinstance(hook, hooks.PeriodicWriter)):

@@ -168,7 +168,7 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         return default_writers(self.settings.output_dir, self.max_iter)
 
     def _scored(self, test: Callable[[], Any]) -> Any:
-        """Without PreciseBN, local BN layers differ between ranks. Score those that get saved."""
+        """Run ``test``. Where BN buffers can differ between ranks, all use rank 0's, as saved."""
         as_saved = self._precise_bn is None or self.settings.virtual_ranks
         with (
             keeping_modes(self.model),

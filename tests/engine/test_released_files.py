@@ -1,6 +1,7 @@
 """The files in tests/released were written by commit 49beb50, or as version_2* by b27d4a8."""
 
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -136,6 +137,8 @@ def test_pickles_and_a_lazy_dump_of_version_2_open():
     assert all(value is getattr(d2_syncbn, name) for name, value in kept["names"].items())
     assert kept["audit"].identical and "differ" in str(kept["audit"]) and kept["batch"].shares()
     assert any("Recomputed" in type(module).__name__ for module in kept["model"].modules())
+    twin = pickle.loads(b"cd2_syncbn.modeling.invariant.parts\nRankInvariantRCNN\n.")
+    assert twin.__name__ == "RankInvariantRCNN"
     recipe = load_recipe(str(RELEASED / "version_2_lazy_holdout.yaml")).for_inference()
     assert type(recipe.build_model().roi_heads.res5.norm) is d2_syncbn.SyncBatchNorm
     assert recipe.datasets().names("test")[0].endswith("(held out)")

@@ -36,7 +36,7 @@ def debug_sync_batchnorm(model: nn.Module, *, timeout: float = 60.0) -> None:
     layers = {n: m for n, m in unwrap(model).named_modules() if isinstance(m, SyncBatchNorm)}
     world = tuple(range(comm.get_world_size()))
     members = {name: layer._group.ranks or world for name, layer in layers.items()}
-    groups = {  # of their own, for the timeout
+    groups = {  # new groups, because a timeout belongs to a group
         ranks: dist.new_group(list(ranks), timedelta(seconds=timeout), backend="gloo")
         for ranks in sorted(set().union(*comm.all_gather_objects(set(members.values()))))
     }

@@ -86,7 +86,7 @@ def choose_path(x: Tensor, ranks: Ranks = None) -> Portable:
     elif _pins[-1] == "triton" and x.dtype in _DTYPES:
         raise InputError(
             "MODEL.SYNC_BN.KERNELS is 'triton', but Triton is not installed or its kernels failed "
-            "their check. Mend that, or set the key to 'torch'."
+            "their check. Install the version that torch asks for, or set the key to 'torch'."
         )
     return path
 

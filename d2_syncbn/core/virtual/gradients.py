@@ -164,7 +164,7 @@ class GradientSum:
         bucket.work = dist.all_to_all_single(
             bucket.received, outgoing.contiguous(), *sizes, async_op=True
         )
-        if self.sent:  # that exchange has had the longest to complete
+        if self.sent:  # finish the bucket before this one, which has had time to arrive
             self._add_and_gather(self._buckets[self.sent - 1])
         self.sent += 1
 

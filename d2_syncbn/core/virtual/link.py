@@ -21,7 +21,10 @@ from .gradients import GradientSum
 
 
 class _Event(NamedTuple):
-    """What must be the same in all ranks' requests. Only an event with a shape can be expected."""
+    """The part of a request that must be equal on all ranks.
+
+    Without a shape, its size is unknown in advance, so the processes always ask before it.
+    """
 
     place: str
     shape: tuple[int, ...] | None = None
@@ -68,7 +71,7 @@ class Link:
         self._gradients = None
 
     def forget(self) -> None:
-        """Expect nothing of the next backward."""
+        """Drop the known sequence, so that the next backward asks before each collective."""
         self._usual, self._last = [], None
 
     def _next_expected(self) -> _Event | None:
@@ -149,7 +152,7 @@ class Link:
         table = self._from_all_processes(torch.tensor(mine)).view(-1, 5).T.tolist()
         positions, checksums, late, ready, unused = table
         if len({*zip(positions, checksums)}) > 1 or not checksums[0]:
-            if position > min(positions):  # this process has since worked with another's zeros
+            if position > min(positions):  # this process went on with zeros from one that departed
                 events, failure = [expected[min(positions)]] * len(self._hosted), None
             self._raise(events, failure)
         elif gradients is not None:

@@ -122,7 +122,7 @@ class Run:
             raise self._error
         finally:
             self._is_over, current.rank, dist.group.WORLD = True, None, self.world.real
-            self._ranks, self._error = [], None  # these three refer to this object
+            self._ranks, self._error = [], None  # with `_work`, they form reference cycles
             del self._work
             states.switch_to(0)
             states.after_run()

@@ -80,7 +80,7 @@ def are_equal(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray):
         return a.tobytes() == b.tobytes()
     if not _is_plain(a):
-        return True  # its version still tells of a write
+        return True  # a write to it is still found by its version counter
     if a.device != b.device:
         return False
     if a.numel() >= _LARGE and torch._C._data_address(a) == torch._C._data_address(b):  # type: ignore[attr-defined]
@@ -234,7 +234,7 @@ class Snapshot:
             self._callables.append((value, path))
 
     def _visit_callable(self, function: Any, path: tuple[Any, ...]) -> None:
-        """Follow a hook to the variables that it writes, but not on into the rest of a program."""
+        """Add the variables of a hook or stored function, but not the objects that they lead to."""
         if isinstance(function, partial):
             for name in ("func", "args", "keywords"):
                 self._visit(getattr(function, name), (*path, Attribute(name)), False)

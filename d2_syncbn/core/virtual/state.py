@@ -24,7 +24,11 @@ Root = dict[tuple[int, str], Any]
 
 
 class _OwnInt(int):
-    """Replaces, between runs, an int in which ranks differ. Assigning an equal one then shows."""
+    """Stands in, between steps, for an int that differs between ranks.
+
+    Writes are found by object identity. With a plain int, resetting a counter to the value that the
+    first rank already has would go unnoticed, since Python shares its small ints.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
@@ -43,7 +47,7 @@ def _differ(a: Any, b: Any) -> bool:
 
 
 class RankStates:
-    """Without a model it does nothing, which is all that a process with one rank needs."""
+    """Holds each hosted rank's state, and swaps it into the model. Without one it is idle."""
 
     def __init__(self, model: nn.Module | None, count: int) -> None:
         self._model, self._slot = model, 0
@@ -99,7 +103,7 @@ class RankStates:
             changed = {id(part.value) for part in changes}
             for root in self._roots[1:]:
                 memos.append(memo := self._memo(new))
-                for part in old.parts:  # what has only moved stays each rank's own
+                for part in old.parts:  # an unchanged object under a new name is not copied
                     if id(part.value) not in changed:
                         memo[id(part.value)] = follow(root, part.path)
                         if type(memo[id(part.value)]) is not type(part.value):
@@ -198,7 +202,10 @@ class RankStates:
         return None
 
     def _merged(self, part: Part, twin: Any) -> Any:
-        """The changed elements in ``twin``, or all if the write may have left some as they were."""
+        """Another rank's tensor or array after the write: only the changed elements are replaced.
+
+        A fill, a reshape or a write of equal values replaces all of them.
+        """
         new, old = part.value, part.old
         if are_equal(twin, old):
             return new
@@ -242,6 +249,7 @@ def undo(snapshot: Snapshot) -> None:
     for part in snapshot.changes():
         if part.old is not None and not isinstance(part.old, bytes):
             overwrite(part.value, part.old)
-    for part in snapshot.parts:  # each is replaced, so a later change would not show in `part`
+    # An opaque object is restored by replacing it, so look up the one that the model holds now.
+    for part in snapshot.parts:
         if isinstance(part.old, bytes) and pickled(follow(snapshot.root, part.path)) != part.old:
             _replace(snapshot.root, part.path, pickle.loads(part.old))

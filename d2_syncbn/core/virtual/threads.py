@@ -76,8 +76,8 @@ class Generators:
 
     def __init__(self) -> None:
         self._bits = np.random.MT19937(0)
-        # Copying NumPy's state is slow, and most forwards never draw from it. The first draw after
-        # seeding rewrites this word.
+        # Copying NumPy's state is slow, so it is copied only if the rank has drawn from it. The
+        # first draw after seeding changes the state's first word, which is cheap to read.
         self._first_word = ctypes.c_uint64.from_address(self._bits.ctypes.state_address)
 
     def seed(self, seed: int) -> None:

@@ -97,7 +97,7 @@ def _index(
     for number, image in enumerate(images, 1):
         try:
             if not isinstance(image.get("file_name"), str) or not image["file_name"].strip("\0 "):
-                by_id[identifier(image, "id")] = image  # its annotations are not at fault
+                by_id[identifier(image, "id")] = image  # so its annotations get no error too
                 raise InputError('it has no "file_name". Add it.')
             if by_id.setdefault(identifier(image, "id"), image) is not image:
                 raise InputError(f"another image has its id, {brief(image['id'])}. Renumber one.")

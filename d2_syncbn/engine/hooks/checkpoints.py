@@ -68,7 +68,7 @@ class KeepBest(HookBase):
         return value > self._state.get("value", -math.inf)
 
     def before_train(self) -> None:
-        """A run's last evaluation follows its last checkpoint, so only model_best.pth knows it."""
+        """Read the best score from model_best.pth, which can be newer than the last checkpoint."""
         saved = on_rank_0(self._state_in_file) if self.trainer.start_iter else {}
         if saved and self._is_better(saved["value"]):
             self._state = saved

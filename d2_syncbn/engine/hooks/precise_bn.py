@@ -65,7 +65,7 @@ def recalibrate(
     logger.info("Running PreciseBN.")
     if virtual_ranks and each is None:
         each = partial(VirtualRanks(model, virtual_ranks).each, seed=("precise_bn",))
-    # Each rank sets this global switch and puts back what it found, but not in the reverse order.
+    # Set once around all virtual ranks. They take turns, so each would restore another's value.
     stance = getattr(torch.compiler, "set_stance", lambda _: nullcontext())
     with EventStorage(), stance("force_eager"):  # detectors log as they run; that is thrown away
         report = update(model) if each is None else each(update)[0]

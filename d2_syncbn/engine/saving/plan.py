@@ -39,7 +39,11 @@ class Progress:
 
     @property
     def preference(self) -> tuple[bool, float]:
-        """Higher for a better file to resume from. Repeating a step beats replaying hooks."""
+        """A sort key that is highest for the best file to resume from.
+
+        A file from the middle of an iteration's hooks ranks below the previous iteration's complete
+        one, since repeating a step is more certain to be exact than running only the later hooks.
+        """
         is_replayed = self.hooks_left is not None
         return self.phase == "between" or is_replayed, self.iteration - 1.5 * is_replayed
 

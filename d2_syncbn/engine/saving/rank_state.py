@@ -49,13 +49,13 @@ def _hashed(value: Any) -> tuple[object, _Hasher]:
     hasher = _Hasher()
     try:
         hasher.dump(value)
-    except Exception:  # an iterator has changed, for all we know
+    except Exception:  # an iterator that cannot be pickled always counts as changed
         return object() if isinstance(value, Iterator) else None, hasher
     return hasher.hash.digest(), hasher
 
 
 def digest(value: Any) -> object:
-    """What changes when ``value`` does. Shards count as equal on all ranks."""
+    """A hash of ``value``. FSDP's shards are left out, so they count as equal on all ranks."""
     return repr(value) if type(value) in (type(None), bool, int, float, str) else _hashed(value)[0]
 
 
@@ -108,7 +108,9 @@ def load_own_state(model: nn.Module, state: Mapping[str, Any]) -> None:
         prefix, _, name = path.rpartition(".")
         try:
             module = model.get_submodule(prefix)
-        except AttributeError:  # one without weights, or loading those would have failed
+        except (
+            AttributeError
+        ):  # the module is gone; it had no weights, or loading would have failed
             continue
         old: Any = getattr(module, name, None)
         device = old.device if isinstance(old, Tensor) else device_of(model)

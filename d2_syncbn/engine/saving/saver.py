@@ -77,7 +77,7 @@ class Saver:
         resume_from: bool = True,
         replaces: Sequence[str] = (),
     ) -> None:
-        """It returns when the file is on disk.
+        """Write a checkpoint, and return when it is on disk.
 
         Args:
             hook: the one that saves, if a resume may go on with the hooks after it.
@@ -122,7 +122,7 @@ class Saver:
             self.save(_UNFINISHED)
 
     def note_scored_buffers(self) -> None:
-        """Call this at the checkpointer's place, so that a later change of them can be told."""
+        """Remember the buffers at the checkpointer's place, to notice a later hook's change."""
         if long_pass_is_due(self._trainer):
             self._scored_buffers = digest(list(unwrap(self._trainer.model).buffers()))
 

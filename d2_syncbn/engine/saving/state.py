@@ -71,7 +71,7 @@ def our_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 def progress_in(checkpoint: Mapping[str, Any]) -> Progress:
     ours, state = our_entry(checkpoint), checkpoint["trainer"]
     iteration = state["iteration"]
-    if "phase" not in ours:  # saved in after_train, such a file counts one step too many
+    if "phase" not in ours:  # an old file from after_train counts one step too many
         iteration -= state.get("hooks", {}).get("LRScheduler", {}).get("last_epoch") == iteration
     known = {field.name: ours[field.name] for field in fields(Progress) if field.name in ours}
     return Progress(**known | {"iteration": iteration})
@@ -157,7 +157,7 @@ class RunState:
         }
 
     def _gather_from_rank(self, model: nn.Module) -> list[Any]:
-        """Of each rank, what differs from rank 0's or, outside the state dict, from the start."""
+        """Each rank's changed attributes, and its buffers and loader where not rank 0's."""
         (listed, others), loader = own_state(model), self._loader_state()
         first = comm.broadcast_object(
             None if comm.get_rank() else (digests(listed), digest(loader))
@@ -183,7 +183,7 @@ class RunState:
         return loader.state_dict() if hasattr(loader := self._loader(), "state_dict") else None
 
     def state_dict(self) -> dict[str, Any]:
-        """It runs no collective, so one rank may call it alone. Rank 0's part is always current."""
+        """One rank may call this alone. The others' parts are those of the last `gather`."""
         trainer, model, progress = self._trainer, unwrap(self._trainer.model), asdict(self.progress)
         iteration, _, _ = (progress.pop(key) for key in ("iteration", "is_final", "pending"))
         ours = {
@@ -301,7 +301,7 @@ class RunState:
         self._saved_kernels = ours if steps and "kernels" in ours else None
 
     def check_kernels(self) -> None:
-        """Call this after each step. It says once what on a GPU changes the bits unasked."""
+        """Warn once if other kernels or a lack of GPU memory may change the bits."""
         saved, self._saved_kernels = self._saved_kernels, None
         if saved is not None and saved["kernels"] != kernels_in_use():
             logger.warning(
