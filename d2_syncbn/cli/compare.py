@@ -15,6 +15,8 @@ from ..engine.saving.rank_state import digest
 
 def run(args: argparse.Namespace) -> int:
     folders = [Path(name) for name in args.runs]
+    if missing := [folder for folder in folders if not folder.is_dir()]:
+        raise InputError(f"There is no folder {missing[0]}. Give the OUTPUT_DIR of a training run.")
     faults, agreements = compare_runs(folders)
     records = [read_record(folder) for folder in folders]
     for part in ("config", "data", "software"):
@@ -46,12 +48,7 @@ def _compare_steps(folders: Sequence[Path]) -> list[tuple[bool, str]]:
             losses = a[step]["total_loss"], b[step]["total_loss"]
             if losses[0] == losses[1]:
                 return [(False, f"They part before iteration {step}, the first that both record.")]
-            return [
-                (
-                    False,
-                    f"They part at iteration {step}, with the total losses {losses}.",
-                )
-            ]
+            return [(False, f"They part at iteration {step}, with the total losses {losses}.")]
     if (end := min(max(a), max(b)) + 1) <= max(*a, *b):
         return [
             (False, f"They part at iteration {end}, which only {folders[max(b) > max(a)]} has.")
@@ -72,10 +69,6 @@ def _compare_checkpoints(folders: Sequence[Path]) -> list[tuple[bool, str]]:
         first, second = (torch.load(f / name, "cpu", weights_only=True)["model"] for f in folders)
     keys = list(first | second)
     if differing := [key for key in keys if digest(first.get(key)) != digest(second.get(key))]:
-        return [
-            (
-                False,
-                f"In {name}, {len(differing)} of {len(keys)} tensors differ: {some(differing)}.",
-            )
-        ]
+        count = f"{len(differing)} of {len(keys)}"
+        return [(False, f"In {name}, {count} tensors differ: {some(differing)}.")]
     return [(True, f"In {name}, all {len(keys)} tensors are the same.")]

@@ -65,7 +65,7 @@ def log_summary(trainer: SyncBNTrainer) -> None:
         best = max(
             curve, key=lambda steps: -math.inf if math.isnan(curve[steps]) else sign * curve[steps]
         )
-        lines.append(f"{name}: last {_last(curve):.2f}, best {curve[best]:.2f} after {best}")
+        lines.append(f"{name}: last {_last(curve):.2f}, best {curve[best]:.2f} at step {best}")
     if audit := curves.get("bn_audit/differing_layers"):
         lines.append(f"BN layers that differ between ranks: {_last(audit):.0f}")
     for title, name in (("Best", BEST), ("Last", f"{settings.checkpoint_prefix}_final")):

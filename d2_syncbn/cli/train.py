@@ -12,6 +12,7 @@ from detectron2.utils.events import EventStorage, JSONWriter
 from ..compat import get_logger
 from ..core.comm.collectives import failing_together, get_rank, on_rank_0
 from ..core.errors import Check, InputError
+from ..engine.hooks.checkpoints import is_loss
 from ..engine.hooks.validation import ValidationLoss
 from ..engine.saving.checkpoint import SafeCheckpointer, checkpoints_in
 from ..engine.saving.folder import METRICS, new_subfolder
@@ -42,7 +43,7 @@ class _Trainer(SyncBNTrainer):
         super().__init__(job.recipe.cfg)
 
     def more_checks(self, recipe: Recipe) -> list[Check]:
-        return _weights_checks(recipe, self._args)
+        return [*_weights_checks(recipe, self._args), partial(_check_best_metric, recipe)]
 
     def before_train(self) -> None:
         _start_log(self._log, self.recipe, self._args)
@@ -87,6 +88,16 @@ def _evaluate(job: Job) -> None:
         logger.info(f"The metrics are in {os.path.join(folder, METRICS)}.")
     if get_rank() == 0:
         recipe.verify_results(results)
+
+
+def _check_best_metric(recipe: Recipe) -> None:
+    """The trainer leaves this to the first evaluation, since a user's hook may log the metric."""
+    metric = recipe.settings.best_metric
+    if "/val/" in f"/{metric}" and is_loss(metric) and not recipe.settings.val_loss:
+        raise InputError(
+            f"{recipe.key('best_metric')} is {metric!r}, which is logged only with "
+            f"{recipe.key('val_loss')}. Set that to True."
+        )
 
 
 def check_test_set(recipe: Recipe, flag: str) -> None:

@@ -318,7 +318,7 @@ def build_train_loader(
             f"The sampler makes batches of {sampler.total_batch_size} and the loader of "
             f"{total_batch_size}. Give both the same total_batch_size."
         )
-    logger.info(f"Streaming {len(dataset)} images with seed {sampler.seed}.")
+    logger.info(f"Streaming {len(dataset)} images.")
     return TrainLoader(dataset, mapper, sampler, num_workers, virtual_ranks)
 
 

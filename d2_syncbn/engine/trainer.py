@@ -32,7 +32,7 @@ from .hooks.average import AverageWeights
 from .hooks.checkpoints import KeepBest, SaveCheckpoints, WriteMetrics
 from .hooks.precise_bn import AuditBN, DistributedPreciseBN
 from .hooks.schedule import hooks_of, precise_bn_hooks
-from .hooks.validation import ValidationLoss
+from .hooks.validation import ProgressPrinter, ValidationLoss
 from .loop import Loop
 from .parallel import parallelize, use_device_of
 from .saving.checkpoint import SafeCheckpointer
@@ -165,7 +165,8 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         return [hook for hook in listed if isinstance(hook, HookBase)]
 
     def build_writers(self) -> list[EventWriter]:
-        return default_writers(self.settings.output_dir, self.max_iter)
+        printer, *files = default_writers(self.settings.output_dir, self.max_iter)
+        return [ProgressPrinter(self.max_iter) if self.settings.val_loss else printer, *files]
 
     def _scored(self, test: Callable[[], Any]) -> Any:
         """Run ``test``. Where BN buffers can differ between ranks, all use rank 0's, as saved."""

@@ -31,6 +31,7 @@ def test_compare_names_the_first_step_the_tensors_and_the_keys(shapes, tmp_path)
     assert "They part at iteration 3" in other and "SOLVER.STEPS: [] -> [2]" in other
     assert "tensors differ: backbone.stem.conv1.weight" in other
     assert "OUTPUT_DIRs of two" in Command("compare", tmp_path, tmp_path / "a").finish(1).last_line
+    assert "no folder typo" in Command("compare", tmp_path / "a", "typo").finish(1).last_line
 
 
 @pytest.mark.parametrize("model, status", [("GeneralizedRCNN", 0), ("CountingRCNN", 1)])

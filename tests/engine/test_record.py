@@ -163,6 +163,9 @@ def test_a_scripts_run_works_with_predict_and_export(shapes, tmp_path):
 
 
 def test_a_hook_that_sets_max_iter_gets_a_final_model(shapes, tmp_path):
-    hook = hooks.CallbackHook(after_step=lambda trainer: setattr(trainer, "max_iter", 2))
+    def end_now(trainer):
+        trainer.max_iter = 2 if trainer.iter == 1 else trainer.max_iter
+
+    hook = hooks.CallbackHook(after_step=end_now)
     cfg = tiny_config(shapes, tmp_path, *NO_PASSES, "SOLVER.MAX_ITER", 5)
     assert error_of(train_with, [hook], cfg) == "no error" and saved(tmp_path)["iteration"] == 1

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from detectron2.engine import hooks
-from detectron2.utils.events import EventStorage
+from detectron2.utils.events import CommonMetricPrinter, EventStorage, get_event_storage
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -78,6 +78,18 @@ class ValidationLoss(hooks.EvalHook):
         listed = ", ".join(f"val/{name}: {value:.4f}" for name, value in results["val"].items())
         logger.info(f"Losses on {len(losses)} test images: {listed}")
         return results
+
+
+class ProgressPrinter(CommonMetricPrinter):
+    """Leaves out the validation losses, for which it would print the median of past evaluations."""
+
+    def write(self) -> None:
+        histories = get_event_storage().histories()
+        hidden = {name: histories.pop(name) for name in list(histories) if "/val/" in f"/{name}"}
+        try:
+            super().write()
+        finally:
+            histories.update(hidden)
 
 
 def _on_cpu(value: Any) -> Any:

@@ -270,7 +270,10 @@ class RunState:
             average.load_state_dict(state)
             average.apply(False)
         if last_chance and (lost := [key for key, state in self._unclaimed.items() if state]):
-            logger.warning(f"The saved states of {some(lost)} have no hook to go to.")
+            logger.warning(
+                f"The saved run had the hooks {some(lost)}, and this one does not, so their state "
+                "is dropped. If that is a mistake, resume with the saved run's config and hooks."
+            )
 
     def check_classes_of_config(self, saved_text: str) -> None:
         """Check a saved DATASETS.VOC.CLASS_NAMES, as checkpoints of version 1 have no classes."""

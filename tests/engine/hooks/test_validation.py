@@ -1,5 +1,6 @@
 """TEST.VAL_LOSS."""
 
+import re
 import shutil
 from statistics import fmean
 
@@ -124,3 +125,12 @@ def test_a_test_set_without_labels_is_refused_before_training(shapes, tmp_path):
     data = shutil.copytree(shapes, tmp_path / "data", ignore=shutil.ignore_patterns("test_*.xml"))
     error = error_of(QuietTrainer, tiny_config(data, tmp_path, *ON))
     assert error.startswith("InputError: TEST.VAL_LOSS needs test images with labels")
+
+
+def test_the_command_needs_the_key_for_that_metric_and_prints_only_true_values(shapes, tmp_path):
+    options = ("TEST.BEST_METRIC", "val/total_loss", "TEST.EVAL_PERIOD", 1)
+    refused = train_command(shapes, tmp_path, *options, ranks=1).finish(1)
+    assert "only with TEST.VAL_LOSS" in refused.last_line and not list(tmp_path.iterdir())
+    output = train_command(shapes, tmp_path, *options, *ON, ranks=1).finish().output
+    logged = [f"{row['val/total_loss']:.4f}" for row in rows(tmp_path) if "val/total_loss" in row]
+    assert re.findall(r"val/total_loss: ([\d.]+)", output) == logged and len(logged) == 2
