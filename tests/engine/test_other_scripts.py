@@ -73,13 +73,15 @@ def test_a_projects_loader_layers_and_normaliser_compute_what_real_ranks_do(shap
     assert_close(saved(tmp_path / "1")["model"], saved(tmp_path / "real")["model"])
 
 
-def _stock_sampler(rank, data, output):
-    return losses(train(tiny_config(data, output, *TWO, *STOCK)))
+def _stock_sampler(rank, data, output, *overrides):
+    return losses(train(tiny_config(data, output, *TWO, *STOCK, *overrides)))
 
 
 def test_detectron2s_sampler_and_layer_give_the_same_bits_on_any_processes(shapes, tmp_path):
     one, two = (run_ranks(n, _stock_sampler, shapes, tmp_path / f"{n}")[0] for n in (1, 2))
     assert one == two and identical(*(saved(tmp_path / n)["model"] for n in "12"))
+    real = ("SOLVER.VIRTUAL_RANKS", 0)
+    assert one == pytest.approx(run_ranks(2, _stock_sampler, shapes, "", *real)[0], rel=1e-3)
 
 
 class OwnStep(QuietTrainer):

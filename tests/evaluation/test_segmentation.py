@@ -101,3 +101,7 @@ def test_only_the_last_crowd_of_a_class_excuses_a_detection_as_in_panopticapi(tm
     output = {"panoptic_seg": (torch.tensor([[1, 1, 2, 2, 3, 3]]), found)}
     evaluator.process([{"image_id": 0}], [output])
     assert evaluator.evaluate()["panoptic_seg"]["PQ"] == pytest.approx(100 / 1.5)
+    evaluator.reset()
+    on_the_last = {"panoptic_seg": (torch.tensor([[1, 1, 0, 0, 3, 3]]), found[::2])}
+    evaluator.process([{"image_id": 0}], [on_the_last])
+    assert evaluator.evaluate()["panoptic_seg"]["PQ"] == 100
