@@ -42,6 +42,10 @@ def run(args: argparse.Namespace) -> None:
     for seed in range(3):
         seeded = changed(cfg, "SEED", seed, "OUTPUT_DIR", str(args.output_dir / f"average_{seed}"))
         done.append(on_ranks(args.ranks, args.device, _run, seeded))
+        _show(done)  # a seed takes long, so the table is printed after each
+
+
+def _show(done: list[tuple[int, dict[str, dict]]]) -> None:
     ends, runs = zip(*done)
 
     def cell(kind: str, metric: str) -> str:
