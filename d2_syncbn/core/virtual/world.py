@@ -96,6 +96,7 @@ class _Collectives:
     """The methods of ``ProcessGroup`` that the functions of ``torch.distributed`` call."""
 
     count: int
+    _device_types = (torch.device("cpu"),)  # where the object collectives put their bytes
 
     def rank(self) -> int:
         _rank().was_asked = True
