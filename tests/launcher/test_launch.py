@@ -1,5 +1,6 @@
 import atexit
 import weakref
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -69,7 +70,8 @@ def test_torchrun_on_two_machines(shapes, tmp_path, in_pairs):
     flags += [f"--master-port={free_port()}", "--start-method=fork"]
     train = [ROOT / "tools/train_net.py", "--config-file", "demo_R_50_C4_narrow.yaml"]
     words = [[*train, *tiny_options(shapes, tmp_path / str(n)), *NODE] for n in range(2)]
-    for command in [Command(*flags, f"--node-rank={n}", *words[n], entry=torchrun) for n in (0, 1)]:
+    start = partial(Command, *flags, entry=torchrun, prepare=_one_thread)  # forks ignore OMP_*
+    for command in [start(f"--node-rank={n}", *words[n]) for n in (0, 1)]:
         command.finish()
     check_machines(tmp_path, in_pairs)
 
