@@ -88,6 +88,12 @@ def registered_hooks(trainer: Any) -> list[Any]:
     return trainer._hooks
 
 
+def restart_loader(step: Any) -> None:
+    """Give a ``SimpleTrainer`` a new iterator over its loader."""
+    name = "_data_loader_iter_obj" if "_data_loader_iter_obj" in vars(step) else "_data_loader_iter"
+    setattr(step, name, iter(step.data_loader))
+
+
 def period_of(hook: object, default: int = 0) -> int:
     """The period of a PreciseBN, evaluation or writing hook, which detectron2 keeps private."""
     return getattr(hook, "_period", default)

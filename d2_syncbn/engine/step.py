@@ -117,6 +117,9 @@ class Step(SimpleTrainer):
         amp_dtype: str | None,
     ) -> None:
         super().__init__(model, data_loader, optimizer)
+        # Starting a DataLoader draws a random number. detectron2's main would start it inside the
+        # first step, and so shift that step's sampling.
+        _ = self._data_loader_iter
         self.rank_count, self._name_of = comm.get_world_size(), LayerNames(unwrap(model))
         self._device = device_of(model).type
         if amp_dtype == "auto":

@@ -179,3 +179,40 @@ def test_a_saved_seed_and_position_keep_their_meaning(finished):
     sampler.load_state_dict({"version": 1, "seed": 3, "epoch": 2, "size": 8, "consumed": 2})
     stream = PaddedTrainingSampler(10, total_batch_size=4, seed=3)
     assert [list(sampler), stream.global_batch(7).tolist()] == [[3, 4, 0], [3, 4, 1, 8]]
+
+
+class PlacedLoader:
+    """Reads its place when it is started, as torchdata's StatefulDataLoader does."""
+
+    def __init__(self, batches):
+        self.batches, self.place = batches, 0
+
+    def __iter__(self):
+        return map(self._serve, range(self.place, len(self.batches)))
+
+    def _serve(self, place):
+        self.place = place + 1
+        return self.batches[place]
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+@pytest.mark.parametrize("virtual_ranks", [0, 2])
+def test_a_loader_with_a_state_of_its_own_goes_on_from_its_place(shapes, tmp_path, virtual_ranks):
+    class Trainer(QuietTrainer):
+        @classmethod
+        def build_train_loader(cls, cfg):
+            return PlacedLoader(batches)
+
+    options = (*NO_TEST, "TEST.PRECISE_BN.ENABLED", False, "SOLVER.CHECKPOINT_PERIOD", 1)
+    loader = build_train_loader(tiny_config(shapes, tmp_path, *options))
+    batches = [next(loader), next(loader)]
+    options += ("SOLVER.VIRTUAL_RANKS", virtual_ranks)
+    whole = losses(train(tiny_config(shapes, tmp_path / "a", *options), True, Trainer))
+    keep_only(tmp_path / "a", tmp_path / "b", "model_0000000.pth")
+    assert losses(train(tiny_config(shapes, tmp_path / "b", *options), True, Trainer)) == whole[1:]
+    assert identical(saved(tmp_path / "a"), saved(tmp_path / "b"))

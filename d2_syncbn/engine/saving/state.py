@@ -3,7 +3,7 @@
 import ast
 import copy
 from collections import Counter, OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from detectron2.engine import HookBase
 from torch import Tensor, nn
 
-from ...compat import get_logger, registered_hooks, saved_step_state
+from ...compat import get_logger, registered_hooks, restart_loader, saved_step_state
 from ...core.batch_norm.kinds import unwrap
 from ...core.batch_norm.paths import kernels_in_use
 from ...core.comm import collectives as comm
@@ -258,6 +258,8 @@ class RunState:
             self._loader().load_state_dict(
                 ours.get("data_loaders", {}).get(rank, ours["data_loader"])
             )
+            if not isinstance(self._trainer.data_loader, Iterator):  # it began at the old place
+                restart_loader(self._step)
 
     def load_hooks(self, *, last_chance: bool = False) -> None:
         """Give hooks their saved states. Scripts register some only after the resume."""
