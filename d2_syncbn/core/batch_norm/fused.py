@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -151,6 +152,11 @@ class Fused(Portable):
         tracking = running or (None, None, None, None, False)
         _launch(self._kernels.finish, 1, *args, *tracking, BLOCK=_CHANNEL_BLOCK)
         return stats
+
+    def track(self, running: Running, mean: Tensor, var: Tensor, usable: Tensor) -> None:
+        """A kernel gets the momentum as float32, so a rank that falls back must round it too."""
+        momentum = running.momentum and float(np.float32(running.momentum))
+        running._replace(momentum=momentum).update(mean, var, usable)
 
     @_or_portable
     def normalize(

@@ -79,9 +79,12 @@ class Portable:
             mean, var = mean.where(seen, local.mean), var.where(seen, local.var)
         if running is not None:
             tracked = var * (total / (total - 1).clamp(min=1)) if running.unbiased else var
-            running.update(mean, tracked, (mean + var).isfinite().all() & (total > 0))
+            self.track(running, mean, tracked, (mean + var).isfinite().all() & (total > 0))
         share = weight / (total.clamp(min=1) * max(local.values, 1))
         return Statistics(mean.to(dtype), var.to(dtype), share)
+
+    def track(self, running: Running, mean: Tensor, var: Tensor, usable: Tensor) -> None:
+        running.update(mean, var, usable)
 
     def normalize(
         self, x: Tensor, stats: Statistics, weight: Tensor | None, bias: Tensor | None, eps: float
