@@ -15,6 +15,7 @@ from ..batch_norm.kinds import (
     group_of,
     has_base,
     has_known_forward,
+    is_sharded,
     is_synced,
     live_bn_layers,
     weighting_of,
@@ -56,7 +57,7 @@ class Recorder:
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             stack.enter_context(preserved_rng(device=True))
-            stack.enter_context(_preserved_buffers(self._model))
+            stack.enter_context(_preserved_state(self._model))
             if hasattr(torch.compiler, "set_stance"):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))  # run our hooks
             for module in self._model.modules():
@@ -64,26 +65,11 @@ class Recorder:
             yield
 
     def _attach(self, module: nn.Module, stack: ExitStack) -> None:
-        def restore(attribute: str) -> None:
-            stack.callback(setattr, module, attribute, getattr(module, attribute))
-
         if isinstance(module, DistributedDataParallel):
-            restore("require_forward_param_sync")
             module.require_forward_param_sync = False  # or a forward would broadcast buffers
-        elif has_base(module, "CycleBatchNormList"):
-            restore("_pos")
-        elif has_base(module, "DenseDetector"):
-            # detectron2's dense detectors keep this moving average outside their buffers.
-            if hasattr(module, "loss_normalizer"):
-                restore("loss_normalizer")
-            else:
-                stack.callback(vars(module).pop, "loss_normalizer", None)
         elif isinstance(module, BatchNorm) and module.training:
             driven = has_known_forward(module)
-            if driven:
-                for attribute in ("training", "running_mean", "running_var"):
-                    restore(attribute)
-                module.training = False
+            module.training = not driven
             hook = partial(self._before_forward, driven=driven)
             stack.callback(module.register_forward_pre_hook(hook, with_kwargs=True).remove)
 
@@ -116,17 +102,21 @@ class Recorder:
 
 
 @contextmanager
-def _preserved_buffers(model: nn.Module) -> Iterator[None]:
-    """Put back every buffer, as the same object: spectral norm and observers change theirs too."""
-    saved = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
+def _preserved_state(model: nn.Module) -> Iterator[None]:
+    """Put back the modules' attributes, buffers and frozen parameters, as the same objects."""
+    modules = [m for m in model.modules() if not has_base(m, "FullyShardedDataParallel")]
+    attributes = [(vars(module), dict(vars(module))) for module in modules]
+    buffers = [(m, *named) for m in modules for named in m.named_buffers(recurse=False)]
+    frozen = [] if is_sharded(model) else [p for p in model.parameters() if not p.requires_grad]
+    values = [(tensor, tensor.clone()) for tensor in (*model.buffers(), *frozen)]
     try:
         yield
     finally:
-        for module, name, buffer, old in saved:
+        for current, old in attributes:
+            current.clear()
+            current.update(old)
+        for module, name, buffer in buffers:
             setattr(module, name, buffer)
-            if not torch.equal(buffer, old):
-                buffer.resize_as_(old).copy_(old)
+        for tensor, value in values:
+            if not torch.equal(tensor, value):
+                tensor.resize_as_(value).copy_(value)

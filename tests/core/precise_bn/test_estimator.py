@@ -197,6 +197,27 @@ def test_it_leaves_no_trace(fail):
     assert bool(layer.running_mean.any()) != fail
 
 
+class Momentum(nn.Module):
+    """Its forward moves a frozen copy, counts its calls and fills a cache."""
+
+    def __init__(self):
+        super().__init__()
+        self.query, self.key, self.calls = net(), net().requires_grad_(False), 0
+
+    def forward(self, x):
+        for key in self.key.parameters():
+            key.data = key.data / 2
+        self.calls, self.cached = self.calls + 1, x
+        return self.query(x)
+
+
+def test_frozen_parameters_and_attributes_are_put_back():
+    update_bn_stats(model := Momentum(), batches(0, 2), None)
+    assert identical(list(model.key.parameters()), list(net().parameters()))
+    assert model.calls == 0 and not hasattr(model, "cached")
+    assert model.query[1].running_mean.any()
+
+
 def _errors(rank):
     def mismatched():
         model = net()
