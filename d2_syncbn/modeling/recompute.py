@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from ..core.batch_norm.kinds import BatchNorm, has_base
+from ..core.batch_norm.kinds import has_base
 from ..core.batch_norm.layer import SyncBatchNorm
 from ..core.batch_norm.replay import replay_contexts
 from ..core.errors import InputError
@@ -23,8 +23,8 @@ def recompute_blocks(model: nn.Module) -> None:
 
     Blocks are detectron2's residual blocks and stems, transformer blocks, and stacks of
     convolutions. A C4 head also pools its ROIs again. Results and state-dict keys stay the same.
-    Our SyncBN layers reuse their pooled statistics, so no collective is added, and no BN layer
-    updates its running statistics twice. Call this before wrapping the model in DDP or FSDP.
+    Our SyncBN layers reuse their pooled statistics, so no collective is added, and no buffer
+    is updated twice. Call this before wrapping the model in DDP or FSDP.
     """
     if not (blocks := list(_outermost_blocks(model))):
         raise InputError(
@@ -41,9 +41,7 @@ def _outermost_blocks(module: Any) -> Iterator[Any]:
     children = list(module.children())
     if _is_c4_head(module):
         yield module
-        children = [*module.res5.children()][1:] + [
-            child for child in children if child is not module.res5
-        ]
+        children = [*module.res5][1:] + [child for child in children if child is not module.res5]
     elif isinstance(module, CNNBlockBase) or _is_transformer_block(module) or _is_stack(module):
         yield module
         return
@@ -67,19 +65,16 @@ def _is_stack(module: nn.Module) -> bool:
     """Whether it is a sequence that starts with a convolution, and that can safely run twice."""
     if not isinstance(module, nn.Sequential) or len(module) < 2:
         return False
-    for part in module.modules():
-        has_state = part._buffers and not isinstance(part, BatchNorm | FrozenBatchNorm2d)
-        if has_state or has_base(part, "CycleBatchNormList", "CNNBlockBase"):
-            return False
-    return isinstance(module[0], nn.Conv2d | nn.ConvTranspose2d)
+    is_plain = not any(has_base(m, "CycleBatchNormList", "CNNBlockBase") for m in module.modules())
+    return is_plain and isinstance(module[0], nn.Conv2d | nn.ConvTranspose2d)
 
 
 @torch.compiler.disable  # torch.compile accepts only dispatch modes from a context_fn
 def _recomputed(block: nn.Module, function: Callable[..., Any], *args: Any) -> Any:
     if not torch.is_grad_enabled():
         return function(*args)
-    layers = [m for m in block.modules() if isinstance(m, BatchNorm) and m.training]
-    contexts = partial(replay_contexts, [m for m in layers if not isinstance(m, SyncBatchNorm)])
+    others = [m for m in block.modules() if not isinstance(m, SyncBatchNorm | FrozenBatchNorm2d)]
+    contexts = partial(replay_contexts, [module for module in others if module._buffers])
     return checkpoint(function, *args, use_reentrant=False, context_fn=contexts)
 
 

@@ -129,10 +129,14 @@ def test_transformer_blocks_with_dropout():
     assert identical(*gradients) and kept == 2 * x.nbytes < all_kept / 10
 
 
-def test_a_stack_with_state_is_left_alone():
-    stack = nn.Sequential(nn.utils.spectral_norm(nn.Conv2d(2, 2, 1)), nn.ReLU())
-    with pytest.raises(InputError, match="has none"):
-        recompute_blocks(stack)
+@pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_block_whose_forward_changes_its_buffers_keeps_its_bits(wrap):
+    results = []
+    for prepare in (id, recompute_blocks):
+        wrap((model := blocks())[1].conv1)
+        prepare(model)
+        results.append(two_backwards(model)[0])
+    assert identical(*results)
 
 
 class NoisyBlock(BasicBlock):
