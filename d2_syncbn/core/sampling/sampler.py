@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from ..comm.collectives import get_rank, get_world_size, is_distributed
+from ..comm.context import current
 from ..errors import InputError, check_version
 from .draw import check_sampler, draw_chunks, forward_epoch
 
@@ -29,7 +30,7 @@ class PaddedSampler(DistributedSampler[Any]):
         drop_last: cut the epoch to full global batches instead of padding it.
     """
 
-    _awaits_group = False  # also for samplers that were pickled without it
+    _awaits_group = _is_of_process = False  # also for samplers that were pickled without them
 
     def __init__(
         self,
@@ -52,6 +53,7 @@ class PaddedSampler(DistributedSampler[Any]):
         self._resuming = False
         self._set_place(num_replicas, rank)
         self._awaits_group = num_replicas is None and rank is None and not is_distributed()
+        self._is_of_process = rank is None and current.rank is None
 
     def _set_place(self, num_replicas: int | None, rank: int | None) -> None:
         self.num_replicas = get_world_size() if num_replicas is None else num_replicas
@@ -68,6 +70,11 @@ class PaddedSampler(DistributedSampler[Any]):
 
     def _follow_group(self) -> None:
         """Take this rank's place in a process group that did not exist at construction."""
+        if self._is_of_process and current.rank is not None and current.rank.count > 1:
+            raise InputError(
+                "This PaddedSampler was built outside the virtual ranks, so all of them would get "
+                "the same items. Build one for each rank, inside VirtualRanks.each."
+            )
         if self._awaits_group and is_distributed():
             self._awaits_group = False
             loaded = self.state_dict() if self._resuming else None

@@ -35,8 +35,8 @@ class VirtualRanks:
     methods. The result has the same bits for any number of processes, given the same kind of
     device, software and CPU thread count, and code that keeps to this contract:
 
-    - A rank's own are its batch, the global random generators, and all that the model holds:
-      buffers, frozen parameters, attributes, and the variables of its hooks.
+    - Each rank has its own batch, its own state of the global random generators, and its own copy
+      of the model's buffers, frozen parameters, attributes and hooks' variables.
     - Inside a rank, ``torch.distributed`` is a world of ``count`` ranks. All of them must call the
       same collectives and synced layers in the same order.
     - The ranks share the trainable parameters, which must be in the model, and all that is outside
@@ -55,7 +55,7 @@ class VirtualRanks:
         hosted: the ``range`` of virtual ranks that this process runs.
     """
 
-    backwards_so_far: ClassVar[int] = 0  # in this process; a loader can tell from it who uses it
+    backwards_so_far: ClassVar[int] = 0  # shows a loader whether virtual ranks train on it
 
     def __init__(self, model: nn.Module, count: int) -> None:
         tensors = [*model.parameters(), *model.buffers()]
@@ -82,7 +82,8 @@ class VirtualRanks:
         """Call ``function(model)`` as each hosted rank, and return the results.
 
         Use it to build each rank's loader, to run a pass without gradients, or to change the
-        ranks' own state. ``seed`` is as in `backward`.
+        ranks' own state. The trainable parameters are shared, so change those outside it.
+        ``seed`` is as in `backward`.
         """
 
         def refuse(number: int, parameter: nn.Parameter) -> None:
@@ -151,7 +152,7 @@ class VirtualRanks:
             gradients.add_unused(self.hosted[run.slot])
             return tree_map_only(Tensor, Tensor.detach, result)
 
-        with _on_gradients(parameters, divert), self._explaining_failures(parameters):
+        with _on_gradients(parameters, divert), self._watching_for_writes(parameters):
             results = scheduler.run(work, self._next_seed(seed), gradients)
         for parameter, mean in gradients.finish(any_unused=scheduler.link.any_unused):
             parameter.grad = mean if parameter.grad is None else parameter.grad.add_(mean)
@@ -165,8 +166,8 @@ class VirtualRanks:
         return seed
 
     @contextmanager
-    def _explaining_failures(self, parameters: list[nn.Parameter]) -> Iterator[None]:
-        """Refuse a forward that writes to shared parameters, and say what helps memory."""
+    def _watching_for_writes(self, parameters: list[nn.Parameter]) -> Iterator[None]:
+        """Refuse a forward that writes to shared parameters, and add advice to memory errors."""
         is_due = self._backwards < 2 or self._backwards % _CHECK_PERIOD == 0
         shared = parameters if len(self.hosted) > 1 else []
         versions, sums = [p._version for p in shared], _sums(shared) if is_due else []
@@ -257,7 +258,7 @@ def _check_model(model: nn.Module) -> None:
 
     if tied := [name for name, layer in model.named_modules() if is_tied(layer)]:
         raise InputError(
-            f"{some(tied, 3)} are tied to processes, by a process group or by "
-            "debug_sync_batchnorm. Build the layers without either, or use MODEL.SYNC_BN.GROUP. "
-            f"{USE_REAL_RANKS}"
+            f"{some(tied, 3)} use a process group or debug_sync_batchnorm, which work between "
+            "processes, not virtual ranks. Build the layers without either, or use "
+            f"MODEL.SYNC_BN.GROUP. {USE_REAL_RANKS}"
         )

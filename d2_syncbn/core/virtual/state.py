@@ -22,6 +22,8 @@ from .snapshot import Attribute, Part, Snapshot, are_equal, copy_of, follow, ove
 
 Root = dict[tuple[int, str], Any]
 
+_requires_grad = operator.attrgetter("requires_grad")
+
 
 class _OwnInt(int):
     """Stands in, between steps, for an int that differs between ranks.
@@ -47,7 +49,7 @@ def _differ(a: Any, b: Any) -> bool:
 
 
 class RankStates:
-    """Holds each hosted rank's state, and swaps it into the model. Without one it is idle."""
+    """Holds each hosted rank's state, and swaps it into the model, if there is one."""
 
     def __init__(self, model: nn.Module | None, count: int) -> None:
         self._model, self._slot = model, 0
@@ -55,6 +57,8 @@ class RankStates:
         self._dicts: list[list[tuple[Any, str, Any]]] = [[] for _ in range(count)]
         self._loose: Root = {}  # the slots that a rank's code can rebind, with their owners
         self._marked: list[tuple[dict[Any, Any], Any]] = []
+        self._parameters: list[nn.Parameter] = []  # the shared ones, which a rank may freeze
+        self._trains: list[list[bool]] = [[] for _ in range(count)]
         if model is not None:
             self._snapshot = Snapshot(model)
             self._add_slots(self._snapshot, [self._memo(self._snapshot) for _ in range(count - 1)])
@@ -66,6 +70,10 @@ class RankStates:
                 setattr(owner, name, self._roots[slot][key])
             for arguments in self._dicts[slot]:
                 object.__setattr__(*arguments)
+            self._trains[self._slot] = list(map(_requires_grad, self._parameters))
+            if self._trains[slot] != self._trains[self._slot]:
+                for parameter, trains in zip(self._parameters, self._trains[slot]):
+                    parameter.requires_grad = trains
             self._slot = slot
 
     def after_run(self) -> None:
@@ -83,6 +91,7 @@ class RankStates:
             ]
             for key, number in numbers:
                 if any(twin.get(key) is not number for twin in twins):
+                    # An equal number that is a new object, so that any assignment replaces it.
                     distinct = _OwnInt(number) if type(number) is int else -(-number)  # noqa: B002
                     part.value[key] = part.old[key] = distinct
                     self._marked.append((part.value, key))
@@ -92,6 +101,8 @@ class RankStates:
         if self._model is None:
             return
         old = self._snapshot
+        self._parameters = list(filter(_requires_grad, self._model.parameters()))
+        self._trains = [[True] * len(self._parameters)] * len(self._roots)
         changes, new_slots = old.changes(), old.slots.keys() - self._roots[-1].keys()
         rebound = [
             key

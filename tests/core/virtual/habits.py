@@ -239,6 +239,21 @@ class FrozenForAWhile(Habit):
         self.early.requires_grad_(False)
 
 
+class FrozenForAPartOfTheForward(Habit):
+    """As a GAN's step freezes its discriminator while it computes the generator's loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.critic, self.norm = nn.Linear(4, 4), Normaliser()
+
+    def forward(self, x):
+        y = self.critic(x.detach())
+        self.critic.requires_grad_(False)
+        y = y * self.critic(self.norm(x))
+        self.critic.requires_grad_(True)
+        return y
+
+
 class SpectralNorm(Habit):
     def __init__(self):
         super().__init__()

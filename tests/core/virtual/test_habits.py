@@ -13,7 +13,7 @@ from reference import identical
 from torch import nn
 from torch.testing import assert_close
 
-from d2_syncbn import VirtualRanks
+from d2_syncbn import PaddedSampler, VirtualRanks
 from d2_syncbn.core.sampling.seeds import derive_seed, seed_rng
 
 RANKS, STEPS = 4, 3
@@ -124,3 +124,10 @@ def test_a_frozen_encoder_is_in_memory_once():
         model.between_steps(step)
     addresses = ranks.each(lambda model: torch._C._data_address(model.teacher[0].weight))
     assert len(set(addresses)) == 1
+
+
+def test_a_sampler_must_be_built_inside_the_rank_that_uses_it():
+    ranks, outside = VirtualRanks(nn.Linear(1, 1), 2), PaddedSampler(range(4))
+    assert ranks.each(lambda _: list(PaddedSampler(range(4)))) == [[0, 2], [1, 3]]
+    with pytest.raises(ValueError, match="built outside the virtual ranks"):
+        ranks.each(lambda _: list(outside))

@@ -392,6 +392,6 @@ def _refusals(rank):
 
 
 def test_what_cannot_work_is_refused_on_every_process():
-    causes = ["2 processes", "different counts", "plain model", "tied to processes"]
+    causes = ["2 processes", "different counts", "plain model", "processes, not virtual ranks"]
     for errors in run_ranks(2, _refusals):
         assert all(cause in error for cause, error in zip(causes, errors)), errors
