@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -73,6 +74,11 @@ def _locate(source: str) -> tuple[str, Mapping[str, Any]]:
     is_file_name = source.endswith((".pth", ".pt", ".tar", ".safetensors", ".bin", ".ckpt"))
     if is_file_name or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
         raise InputError(f"{source} is not a file. Give one, or a name like timm/resnet50.a1_in1k.")
+    if re.search(r"resnet(aa|blur)|resnextaa", source):
+        raise InputError(
+            f"{source} is anti-aliased: it pools where detectron2's ResNet strides, although the "
+            "names of its weights fit. Use a plain ResNet or ResNeXt."
+        )
     download = _optional("huggingface_hub").hf_hub_download
     try:
         with open(download(source, "config.json")) as file:
@@ -90,10 +96,9 @@ def _read(path: str) -> Any:
     try:
         if load is not None:
             return load(path)
-        if hasattr(torch.serialization, "safe_globals"):  # training scripts save their arguments
-            with torch.serialization.safe_globals([argparse.Namespace]):
-                return torch.load(path, map_location="cpu", weights_only=True)
-        return torch.load(path, map_location="cpu", weights_only=True)
+        allowing = getattr(torch.serialization, "safe_globals", nullcontext)
+        with allowing([argparse.Namespace]):  # training scripts save their arguments
+            return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} is not a checkpoint of plain tensors, and loading anything else could run "
@@ -162,11 +167,11 @@ def _check_filled(tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) ->
         wanted = build_resnet_backbone(cfg, ShapeSpec(channels=3)).state_dict()
     faults = {
         "missing": [key for key in wanted if key not in tensors],
-        "without a place": [key for key in tensors if key not in wanted],
+        "not in it": [key for key in tensors if key not in wanted],
         "of another shape": [k for k, v in tensors.items() if wanted.get(k, v).shape != v.shape],
     }
     if found := "; ".join(f"{name}: {some(keys)}" for name, keys in faults.items() if keys):
         raise InputError(
             f"The weights do not fill detectron2's ResNet-{settings['MODEL.RESNETS.DEPTH']} "
-            f"({found}). Use a plain ResNet or ResNeXt; deep stems and attention have no place."
+            f"({found}). Use a plain ResNet or ResNeXt, with no deep stem or attention."
         )

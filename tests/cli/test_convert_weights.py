@@ -77,6 +77,11 @@ def test_torchvision_and_timm_weights_fill_an_fpn_detector(tmp_path, capsys, sou
     assert_close(model.backbone.bottom_up(x)["res5"], features(network, x), atol=1e-4, rtol=1e-4)
 
 
+def test_an_antialiased_resnet_is_refused_although_its_names_fit(tmp_path, capsys):
+    assert main(["convert-weights", "timm/resnetaa50.a1h_in1k", str(tmp_path / "out.pth")]) == 1
+    assert "anti-aliased" in capsys.readouterr().err
+
+
 class Code:
     pass
 
@@ -87,7 +92,7 @@ def test_what_cannot_fill_the_backbone_is_refused(resnet50, tmp_path, capsys):
         "missing: res4.1.conv2.weight": {
             k: v for k, v in whole.items() if k != "layer3.1.conv2.weight"
         },
-        "without a place: res2.0.se.weight": whole | {"layer1.0.se.weight": torch.ones(1)},
+        "not in it: res2.0.se.weight": whole | {"layer1.0.se.weight": torch.ones(1)},
         "not a torchvision-style ResNet": {"blocks.0.weight": torch.ones(1)},
         "--prefix: student., teacher.": {"student": whole, "teacher": whole},
         "could run code": {"state_dict": whole, "extra": Code()},
