@@ -28,8 +28,11 @@ def test_compare_names_the_first_step_the_tensors_and_the_keys(shapes, tmp_path)
     assert "all 4 steps" in same.output and "differs" not in same.output
     # The rate drops in step 2, and the loss of step 3 is the first to show it.
     other = Command("compare", tmp_path / "a", tmp_path / "c").finish(1).output
-    assert "They part at iteration 3" in other and "SOLVER.STEPS: [] -> [2]" in other
+    assert "They first differ at iteration 3" in other and "SOLVER.STEPS: [] -> [2]" in other
     assert "tensors differ: backbone.stem.conv1.weight" in other
+    (tmp_path / "b/model_final.pth").write_bytes(b"cut")
+    refusal = Command("compare", tmp_path / "a", tmp_path / "b").finish(1).last_line
+    assert "model_final.pth is missing or unreadable" in refusal
     assert "OUTPUT_DIRs of two" in Command("compare", tmp_path, tmp_path / "a").finish(1).last_line
     assert "no folder typo" in Command("compare", tmp_path / "a", "typo").finish(1).last_line
 
@@ -41,7 +44,7 @@ def test_verify_catches_a_counter_outside_the_model(shapes, tmp_path, model, sta
     options = ("SOLVER.VIRTUAL_RANKS", 2, "MODEL.META_ARCHITECTURE", model, "SOLVER.MAX_ITER", 99)
     words = (*tiny_options(shapes, tmp_path / "run"), *options)
     command = Command("verify", "--steps", 2, *flags, *words).finish(status)
-    assert ("They part at iteration 0" if status else "all 2 steps") in command.output
+    assert ("They first differ at iteration 0" if status else "all 2 steps") in command.output
     assert not (tmp_path / "run").exists()
 
 

@@ -29,7 +29,7 @@ logger = get_logger(__name__)
 def write_atomically(path: str | Path, write: Callable[[IO[bytes]], object]) -> None:
     """After any failure, ``path`` holds either its old content or all of the new."""
     path = Path(path)
-    temporary = path.with_name(f".{path.name}.tmp")  # a fixed name, so that kills leave no pile
+    temporary = path.with_name(f".{path.name}.tmp")  # the next write replaces what a kill left
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with temporary.open("wb") as file:
@@ -88,10 +88,15 @@ def checkpoints_in(folder: Path, prefix: str) -> list[Path]:
     return sorted(p for p in folder.glob("*.pth") if p.name.startswith(("model_", f"{prefix}_")))
 
 
+def last_checkpoint_in(folder: Path) -> str:
+    """The name that the file last_checkpoint holds, or ""."""
+    pointer = folder / "last_checkpoint"
+    return pointer.read_text("utf-8-sig", "replace").strip("\0\r\n ") if pointer.exists() else ""
+
+
 def newest_intact_checkpoint(folder: Path, prefix: str = "model") -> Path | None:
     """The file that last_checkpoint names, if it is complete, or else the best intact one."""
-    pointer = folder / "last_checkpoint"
-    name = pointer.read_text("utf-8-sig", "replace").strip("\0\r\n ") if pointer.exists() else ""
+    pointer, name = folder / "last_checkpoint", last_checkpoint_in(folder)
     named = [folder / name] if name else []
     damaged, intact = [], []
     for path in dict.fromkeys([*named, *checkpoints_in(folder, prefix)]):
@@ -103,7 +108,7 @@ def newest_intact_checkpoint(folder: Path, prefix: str = "model") -> Path | None
         if path in named and (progress is None or progress.phase == "between"):
             return path
         if progress is None and path.stem.rpartition("_")[2].isdigit():
-            return path  # loading it says why it cannot be read, where skipping it would lose work
+            return path  # skipping it would lose work, so let the load fail with its reason
         if progress is not None:
             intact.append(
                 (progress.preference, path.stem == f"{prefix}_final", path.stat().st_mtime, path)
