@@ -22,7 +22,7 @@ from pycocotools import mask as rle
 
 from ..compat import get_logger
 from ..core.errors import InputError
-from ..data.findings import Findings, with_progress
+from ..data.findings import MAX_ERRORS, Findings, with_progress
 from ..data.images import IMAGE_SUFFIXES, ImageHeader, find_files, read_header
 from ..data.text import brief, file_names
 from ..engine.saving.checkpoint import write_atomically
@@ -46,12 +46,10 @@ def run(args: argparse.Namespace) -> None:
     drawings = [f"{stem}.jpg" for stem in file_names([path.stem for path in headers])]
     check_replaceable(output, [*drawings, _RESULTS], _earlier_files(output))
     finished = open_run(args, args.device)
-    mapper, painter = (
-        finished.recipe.test_mapper(),
-        Painter(finished.class_names, finished.stuff_names),
-    )
+    mapper = finished.recipe.test_mapper()
+    painter = Painter(finished.class_names, finished.stuff_names)
     output.mkdir(parents=True, exist_ok=True)
-    entries, findings = [], Findings(f"{output} has the other images' results. The input")
+    entries, failed = [], []
     for (path, header), drawing in zip(with_progress(headers.items(), "Predicting"), drawings):
         size = dict(zip(("width", "height"), header.shown))
         try:
@@ -64,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
             if isinstance(error, RuntimeError) and "memory" not in str(error):
                 raise
             lack = "there is not enough memory for it. Scale it down, or free some."
-            findings.error(f"{path}: {error if isinstance(error, InputError) else lack}")
+            failed.append(f"{path}: {error if isinstance(error, InputError) else lack}")
             continue
         write_atomically(output / drawing, partial(drawn.save, format="JPEG", quality=92))
         note_written(output / drawing)
@@ -72,7 +70,9 @@ def run(args: argparse.Namespace) -> None:
     text = "[\n" + ",\n".join(json.dumps(entry) for entry in entries) + "\n]\n"
     write_atomically(output / _RESULTS, lambda file: file.write(text.encode()))
     note_written(output / _RESULTS)
-    findings.raise_errors()
+    if failed:
+        head = f"{len(failed)} image(s) failed, and {output} has the results of the others:"
+        raise InputError("\n  ".join([head, *failed[:MAX_ERRORS]]))
     scores = [found["score"] for entry in entries for found in entry.get("detections", ())]
     shown = sum(score >= args.threshold for score in scores)
     counts = f" {shown} of {len(scores)} detections are drawn, by --threshold {args.threshold}."
@@ -184,9 +184,8 @@ class Painter:
         # "Last Resort" has a placeholder for every character.
         fonts = [("DejaVu Sans", default), *sorted(f for f in fonts if "Last Resort" not in f[0])]
         self._font, file = next((f for f in fonts if _has_glyphs(f[1], "".join(names))), fonts[0])
-        labels = [
-            name.replace("$", r"\$") if _has_glyphs(file, name) else None for name in names
-        ]  # a pair of plain dollar signs would start a formula
+        # A pair of plain dollar signs would start a formula.
+        labels = [name.replace("$", r"\$") if _has_glyphs(file, name) else None for name in names]
         if None in labels:
             logger.warning(
                 "No installed font can draw all class names, so some are drawn as their number. "

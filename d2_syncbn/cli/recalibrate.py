@@ -17,6 +17,7 @@ from ..core.comm.collectives import failing_together, get_rank
 from ..core.errors import InputError
 from ..data.hosted import own_shares
 from ..data.samplers import PaddedTrainingSampler, aspect_ratio_groups
+from ..data.spec import without_part
 from ..data.train_loader import TrainLoader
 from ..engine.hooks.precise_bn import recalibrate
 from ..engine.saving.checkpoint import write_atomically
@@ -44,7 +45,8 @@ def _configure(job: Job) -> Recipe:
     args, recipe = job.args, job.recipe.for_inference()
     recipe = recipe.changed(output_dir=str(Path(args.output).with_suffix("")))
     if args.dataset:
-        recipe = recipe.changed(train_sets=args.dataset)
+        parts = {without_part(name): name for name in recipe.datasets().names("train")}
+        recipe = recipe.changed(train_sets=[parts.get(name, name) for name in args.dataset])
     if not args.evaluate:
         recipe = recipe.changed(test_sets=[], evaluation=[], val_loss=False)
     checks = [partial(check_weights, args.checkpoint, "--checkpoint", required=True)]
@@ -93,10 +95,8 @@ def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
     report = recalibrate(model, own_shares(batches) if count else lambda: batches, None, count)
 
     output, new = Path(args.output), running_stats(model)
-    plot, moved = (
-        output.with_suffix(".png"),
-        {name: distance(*new[name], *old[name]) for name in report.counts},
-    )
+    plot = output.with_suffix(".png")
+    moved = {name: distance(*new[name], *old[name]) for name in report.counts}
     with failing_together():
         if get_rank() == 0:
             write_atomically(output, partial(torch.save, {**rest, "model": model.state_dict()}))

@@ -61,10 +61,11 @@ def test_recalibrate_on_another_domain_without_labels(shapes, checkpoint, tmp_pa
     assert worst_error(bn_statistics(checkpoint), bn_statistics(tmp_path / "new.pth")) > 0.1
 
 
-def test_recalibrate_leaves_out_the_held_out_images(shapes, checkpoint, tmp_path):
+@pytest.mark.parametrize("flags", [("--exact",), ("--dataset", "trainval", "--exact")])
+def test_recalibrate_leaves_out_the_held_out_images(shapes, checkpoint, tmp_path, flags):
     options = ("DATASETS.TEST", ("trainval",), "DATASETS.HOLDOUT", 0.4)
     count = build_train_loader(tiny_config(shapes, "", *options)).num_images
-    command = recalibrate(shapes, checkpoint, tmp_path / "new.pth", "--exact", overrides=options)
+    command = recalibrate(shapes, checkpoint, tmp_path / "new.pth", *flags, overrides=options)
     assert count < 10 and f"from {count} images" in command.finish().output
 
 

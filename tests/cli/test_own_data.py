@@ -194,6 +194,16 @@ def test_predict_on_folders_and_its_refusals(runs, shapes, tmp_path):
     )
 
 
+def test_a_hundred_damaged_images_cost_no_other_result(runs, shapes, tmp_path):
+    (tmp_path / "in").mkdir()
+    whole = (shapes / "JPEGImages/test_0000.jpg").read_bytes()
+    for number in range(101):
+        (tmp_path / f"in/{number:03d}.jpg").write_bytes(whole if number == 100 else whole[:1500])
+    Command("predict", runs / "yaml", tmp_path / "in", "--output", tmp_path / "out").finish(1)
+    [entry] = json.loads((tmp_path / "out/predictions.json").read_text())
+    assert entry["drawing"] == "100.jpg"
+
+
 def test_commands_replace_only_what_they_wrote(runs, shapes, tmp_path):
     image = shapes / "JPEGImages/test_0000.jpg"
     for words, name in (
