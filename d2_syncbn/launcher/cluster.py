@@ -51,15 +51,15 @@ def check_joining(place: Place, ranks: int, machines: int) -> None:
         source = "srun's variables"
         here = math.ceil(place.world_size / int(env.get("SLURM_STEP_NUM_NODES", 1)))
         way_out = "give srun one task for each GPU or one for each machine"
-    flags = f"--num-gpus {ranks} --num-machines {machines}"
+    flags = f"The flags ask for {ranks} rank(s) on each of {machines} machine(s)"
     if ranks > here or ranks * machines > place.world_size:
         raise InputError(
-            f"{flags} asks for more ranks than the job has: {source} make this process rank "
-            f"{place.rank} of {place.world_size}, with at most {here} on a machine. Leave out "
-            f"these flags, or {way_out}."
+            f"{flags}, more than the job has: {source} make this process rank {place.rank} of "
+            f"{place.world_size}, with at most {here} on a machine. Leave out the flags, or "
+            f"{way_out}."
         )
     if ranks not in (1, here) and place.local_rank == 0:
-        print(f"Warning: {flags} is ignored, since {source} are set.", file=sys.stderr)
+        print(f"Warning: {flags}, which is ignored since {source} are set.", file=sys.stderr)
 
 
 def check_starting(ranks: int, machines: int) -> None:

@@ -77,7 +77,8 @@ class Failure:
         if status > 0:
             text = f"it exited with status {status}."
         else:
-            text = f"it was killed by {signal.Signals(-status).name}."
+            names = {number.value: number.name for number in signal.Signals}
+            text = f"it was killed by {names.get(-status, f'signal {-status}')}."
         if status == -signal.SIGKILL:
             text += " If nobody sent that, the machine ran out of memory."
         if status == -signal.SIGABRT:
@@ -119,13 +120,8 @@ class StopRequest:
     """Remembers a SIGTERM, a SIGUSR1 or a first Ctrl-C until the run can stop without loss."""
 
     def __init__(self) -> None:
-        self._requested = False
+        self.requested = False  # in this process; other ranks may not have been asked yet
         self._all_saved = False
-
-    @property
-    def requested(self) -> bool:
-        """Whether this process was asked to stop. Other ranks may not have been yet."""
-        return self._requested
 
     def listening(self) -> AbstractContextManager[None]:
         signals = list(STOP_SIGNALS)
@@ -134,14 +130,14 @@ class StopRequest:
         return handling(signals, self._on_signal)
 
     def _on_signal(self, number: int, frame: object) -> None:
-        if self._requested and number == signal.SIGINT:
+        if self.requested and number == signal.SIGINT:
             raise KeyboardInterrupt
-        self._requested = True
+        self.requested = True
         self.set_all_saved(self._all_saved)
 
     def set_all_saved(self, all_saved: bool) -> None:
         """Say whether all training is on disk. While it is, a request raises `Preempted`."""
         self._all_saved = all_saved
-        if all_saved and self._requested:
+        if all_saved and self.requested:
             self._all_saved = False
             raise Preempted("Stopped by a signal. All training is saved; continue with --resume.")

@@ -174,10 +174,10 @@ def launch_with(variables, ranks, machines=1):
     "variables, ranks, machines, message",
     [
         ("RANK=1 WORLD_SIZE=2", 1, 1, "set without LOCAL_RANK"),
-        (f"{TORCHRUN}1", 8, 1, "--num-gpus 8 --num-machines 1 asks for more ranks"),
+        (f"{TORCHRUN}1", 8, 1, "8 rank(s) on each of 1 machine(s), more than"),
         (f"{TORCHRUN}8 LOCAL_WORLD_SIZE=1", 8, 1, "at most 1 on a machine"),
         (f"{SRUN} SLURM_STEP_NUM_TASKS=4", 8, 1, "at most 2 on a machine"),
-        (f"{SRUN} SLURM_STEP_NUM_TASKS=2", 2, 4, "asks for more ranks"),
+        (f"{SRUN} SLURM_STEP_NUM_TASKS=2", 2, 4, "more than the job has"),
         ("SLURM_NTASKS=16", 1, 1, "16 tasks on 1 machine(s), but without srun"),
         ("SLURM_NTASKS=16 SLURM_JOB_NUM_NODES=2", 8, 1, "only 8 rank(s) on 1"),
     ],

@@ -14,6 +14,7 @@ from reference import identical
 from d2_syncbn import SYNC_GROUP_REGISTRY, build_sync_group, launch, new_sync_group
 from d2_syncbn.compat import set_local_group
 from d2_syncbn.launcher.cluster import first_host
+from d2_syncbn.launcher.failure import Failure
 
 
 def _report(folder):
@@ -124,3 +125,7 @@ def _warnings(rank):
 def test_a_group_that_straddles_machines_unevenly_is_warned_of():
     for counts, error in run_ranks(4, _warnings):
         assert counts == [0, 0, 1] and "GROUP_SIZE is 3, which does not divide 4" in error
+
+
+def test_a_signal_without_a_name_is_reported_by_its_number():
+    assert "killed by signal 35" in Failure.of_exit(-35, 1).summary
