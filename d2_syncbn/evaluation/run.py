@@ -8,6 +8,7 @@ from typing import Any
 from detectron2.evaluation import (
     DatasetEvaluator,
     DatasetEvaluators,
+    PascalVOCDetectionEvaluator,
     inference_on_dataset,
     print_csv_format,
 )
@@ -16,6 +17,8 @@ from torch import nn
 
 from ..core.batch_norm.kinds import is_sharded
 from ..core.comm.collectives import get_rank
+from ..core.errors import InputError
+from ..data.spec import without_part
 from ..data.test_loader import PADDING_KEY, pad_evenly
 from ..data.text import brief
 
@@ -31,8 +34,23 @@ def keeping_modes(model: Any) -> Iterator[None]:
             module.training = training
 
 
-def run_evaluation(model: Any, loader: Any, evaluator: Any) -> dict[str, Any]:
+def _check_scores_parts(evaluator: Any, wholes: list[str]) -> None:
+    """Refuse an evaluator that reads the labels of an entire set, of which a part is tested."""
+    members = evaluator._evaluators if isinstance(evaluator, DatasetEvaluators) else evaluator
+    for member in members if isinstance(members, Sequence) else ():
+        _check_scores_parts(member, wholes)
+    name = getattr(getattr(evaluator, "_metadata", None), "name", None)
+    if isinstance(evaluator, PascalVOCDetectionEvaluator) or name in wholes:
+        raise InputError(
+            f"{type(evaluator).__name__} would score the held-out images of {wholes[0]!r} against "
+            "the entire split. Use d2_syncbn's build_evaluator when images are held out."
+        )
+
+
+def run_evaluation(model: Any, loader: Any, evaluator: Any, sets: Sequence[str]) -> dict[str, Any]:
     """Every rank must call this. Under FSDP all run equally many forwards."""
+    if wholes := [without_part(name) for name in sets if name != without_part(name)]:
+        _check_scores_parts(evaluator, wholes)
     if isinstance(model, nn.Module) and is_sharded(model):
         loader = pad_evenly(loader)
     with keeping_modes(model):

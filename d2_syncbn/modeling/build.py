@@ -1,5 +1,7 @@
 """Building a model with the layers and parts that our config keys ask for."""
 
+from collections.abc import Callable
+
 from detectron2 import modeling
 from detectron2.config import CfgNode
 from torch import nn
@@ -56,15 +58,15 @@ def build_model(cfg: CfgNode) -> nn.Module:
     if cfg.SOLVER.RANK_INVARIANT:
         for name, key in TWIN_KEYS:
             node = cfg.MODEL.get(name, cfg.MODEL)
-            node[key] = TWIN_NAMES.get(node[key], node[key])  # `make_invariant` names the others
+            node[key] = TWIN_NAMES.get(node[key], node[key])  # `make_invariant` refuses others
     return apply_sync_bn_config(cfg, modeling.build_model(cfg))
 
 
 def apply_sync_bn_config(cfg: CfgNode, model: nn.Module) -> nn.Module:
     """Apply MODEL.SYNC_BN to the synced layers that are not ours yet."""
-    if cfg.MODEL.SYNC_BN.ENABLED and any(map(_is_foreign, model.modules())):
-        model = use_our_sync_bn(model, build_sync_group(cfg))
-    elif not cfg.MODEL.SYNC_BN.ENABLED and cfg.MODEL.SYNC_BN.GROUP != "World":
+    if cfg.MODEL.SYNC_BN.ENABLED:
+        model = use_our_sync_bn(model, lambda: build_sync_group(cfg))
+    elif cfg.MODEL.SYNC_BN.GROUP != "World":
         logger.warning("MODEL.SYNC_BN.GROUP is ignored, because MODEL.SYNC_BN.ENABLED is False.")
     if cfg.SOLVER.RANK_INVARIANT:
         make_invariant(model)
@@ -75,8 +77,9 @@ def _is_foreign(module: nn.Module) -> bool:
     return is_synced(module) and not isinstance(module, SyncBatchNorm)
 
 
-def use_our_sync_bn(model: nn.Module, group: ProcessGroup | None) -> nn.Module:
-    return convert_layers(model, group, _is_foreign)
+def use_our_sync_bn(model: nn.Module, build_group: Callable[[], ProcessGroup | None]) -> nn.Module:
+    has_foreign = any(map(_is_foreign, model.modules()))
+    return convert_layers(model, build_group(), _is_foreign) if has_foreign else model
 
 
 def make_invariant(model: nn.Module) -> None:

@@ -201,9 +201,6 @@ class Recipe(ABC):
             make_deterministic(model)
         return model
 
-    def _convert(self, model: nn.Module) -> nn.Module:
-        return model
-
     def test_with_augmentation(self, model: nn.Module, builders: Any = None) -> dict[str, Any]:
         """The results of TEST.AUG, which only a YAML config has."""
         return {}
@@ -242,6 +239,10 @@ class Recipe(ABC):
 
     @abstractmethod
     def build_model(self) -> nn.Module: ...
+
+    @abstractmethod
+    def _convert(self, model: nn.Module) -> nn.Module:
+        """Give a model that the user built our SyncBN layers, as `build_model` does."""
 
     @abstractmethod
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer: ...

@@ -15,6 +15,7 @@ from detectron2.utils.registry import locate
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
+from ..compat import get_logger
 from ..core.comm.collectives import get_world_size
 from ..core.errors import Check, InputError
 from ..core.sampling.seeds import precise_bn_seed
@@ -29,6 +30,8 @@ from ..modeling.export import stock_lazy_model
 from ..modeling.invariant import TWINS
 from .base import Mapper, Recipe
 from .settings import check_minimum
+
+logger = get_logger(__name__)
 
 _LOADERS = ("dataloader.train", "train.precise_bn.data_loader")
 
@@ -102,7 +105,7 @@ class LazyRecipe(Recipe):
         return needs
 
     def _complete(self) -> Recipe:
-        """Give our loaders and evaluator the parts' names, the run's seed and the model's limit."""
+        """Fill in the names of held-out parts, the loaders' seed and the detection limit."""
         for name in list(DatasetCatalog):  # any field may load a VOC set, so all get our reader
             adopt(name)
         datasets, values = self.datasets(), dict[str, Any]()
@@ -118,11 +121,8 @@ class LazyRecipe(Recipe):
             if is_ours and self.get(f"{key}.seed") in (None, -1):
                 values[f"{key}.seed"] = "${train.seed}"
         evaluator, limit = self.get("dataloader.evaluator"), self.needs().get("detections")
-        if (
-            limit
-            and _target(evaluator) is build_evaluator
-            and "max_dets_per_image" not in evaluator
-        ):
+        is_ours = _target(evaluator) is build_evaluator
+        if limit and is_ours and "max_dets_per_image" not in evaluator:
             values["dataloader.evaluator.max_dets_per_image"] = limit[1]
         return self.with_values({"train.seed": self.settings.seed, **values})
 
@@ -140,6 +140,8 @@ class LazyRecipe(Recipe):
         return node
 
     def _checks(self, training: bool, overridden: Collection[str]) -> list[Check]:
+        for name in sorted({"build_evaluator", "build_test_loader"}.intersection(overridden)):
+            logger.warning(f"{name} is not called for a .py config. Put its work in `dataloader`.")
         needed = ["model", *(("dataloader.train", "optimizer", "lr_multiplier") * training)]
         checks: list[Check] = [partial(self._required, key) for key in needed]
         for key in ("dataloader.train.num_workers", "dataloader.test.num_workers"):
@@ -154,10 +156,12 @@ class LazyRecipe(Recipe):
         parts = (cfg.model, cfg.model.get("proposal_generator"), cfg.model.get("roi_heads"))
         for node in filter(None, parts) if settings.rank_invariant else ():
             node._target_ = TWINS.get(_target(node), node._target_)
-        model = instantiate(cfg.model).to(settings.device)
-        if settings.sync_bn:
-            model = use_our_sync_bn(model, instantiate(self.get("train.sync_group")))
-        if settings.rank_invariant:
+        return self._convert(instantiate(cfg.model).to(settings.device))
+
+    def _convert(self, model: nn.Module) -> nn.Module:
+        if self.settings.sync_bn:
+            model = use_our_sync_bn(model, lambda: instantiate(self.get("train.sync_group")))
+        if self.settings.rank_invariant:
             make_invariant(model)
         return model
 
@@ -187,7 +191,8 @@ class LazyRecipe(Recipe):
         if (node := self.get("dataloader.evaluator")) is None:
             return {}
         loader = instantiate(self.cfg.dataloader.test)
-        return run_evaluation(model, loader, evaluators or instantiate(node))
+        sets = self.datasets().names("test")
+        return run_evaluation(model, loader, evaluators or instantiate(node), sets)
 
     def test_mapper(self) -> Mapper:
         return instantiate(self._required("dataloader.test.mapper"))

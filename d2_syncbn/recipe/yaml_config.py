@@ -11,7 +11,7 @@ import torch
 import yaml
 from detectron2 import modeling, solver
 from detectron2.engine import DefaultTrainer, HookBase
-from detectron2.evaluation import DatasetEvaluator, PascalVOCDetectionEvaluator, verify_results
+from detectron2.evaluation import DatasetEvaluator, verify_results
 from detectron2.utils.file_io import PathManager
 from torch import nn
 
@@ -87,17 +87,14 @@ class YAMLRecipe(Recipe):
 
     def needs(self) -> Needs:
         kind, needs = self.cfg.MODEL.META_ARCHITECTURE, dict(super().needs())
-        heads = {
-            "classes": "ROI_HEADS"
-            if kind in HAVE_ROI_HEADS
-            else kind == "RetinaNet" and "RETINANET",
-            "pixel_classes": kind in ("SemanticSegmentor", "PanopticFPN") and "SEM_SEG_HEAD",
-        }
+        head = "ROI_HEADS" if kind in HAVE_ROI_HEADS else kind == "RetinaNet" and "RETINANET"
+        has_pixels = kind in ("SemanticSegmentor", "PanopticFPN")
+        heads = {"classes": head, "pixel_classes": has_pixels and "SEM_SEG_HEAD"}
         keys = {need: f"MODEL.{head}.NUM_CLASSES" for need, head in heads.items() if head}
         return needs | {need: (key, self.get(key)) for need, key in keys.items()}
 
     def _divided(self) -> Recipe:
-        """Any loader or evaluator that reads these names, not only ours, gets its own part."""
+        """Name the parts of held-out sets in the config, so that users' loaders get them too."""
         datasets = self.datasets()
         return self.changed(train_sets=datasets.names("train"), test_sets=datasets.names("test"))
 
@@ -153,7 +150,7 @@ class YAMLRecipe(Recipe):
         results: dict[str, Any] = {without_part(name): {} for name in names}
         for n, name in enumerate(names):
             logger.info(f"Evaluating on {name}.")
-            if is_part := name != without_part(name):
+            if name != without_part(name):
                 datasets.register(name, "test")
             loader = builders.build_test_loader(self.cfg, name)
             try:
@@ -163,12 +160,7 @@ class YAMLRecipe(Recipe):
             except NotImplementedError:
                 logger.warning(f"build_evaluator has no evaluator for {name}, so it is skipped.")
                 continue
-            if is_part and isinstance(evaluator, PascalVOCDetectionEvaluator):
-                raise InputError(
-                    f"detectron2's VOC evaluator would score {name!r} against the entire split. "
-                    "Use d2_syncbn's VOCEvaluator with DATASETS.HOLDOUT."
-                )
-            results[without_part(name)] = run_evaluation(model, loader, evaluator)
+            results[without_part(name)] = run_evaluation(model, loader, evaluator, [name])
         return next(iter(results.values())) if len(names) == 1 else results
 
     def test_with_augmentation(self, model: nn.Module, builders: Any = None) -> dict[str, Any]:

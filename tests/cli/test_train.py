@@ -1,4 +1,6 @@
+import io
 import itertools
+import logging
 import os
 import shutil
 import signal
@@ -9,15 +11,17 @@ import pytest
 import torch
 from commands import Command, train_command
 from detectors import ROOT, load_config, metrics, needs_fsdp, saved, tiny_config
+from detectron2.config import LazyCall as L
 from detectron2.config import instantiate
 from detectron2.engine import CallbackHook
+from detectron2.evaluation import DatasetEvaluators, PascalVOCDetectionEvaluator
 from detectron2.modeling import ROI_HEADS_REGISTRY
 from detectron2.modeling.roi_heads import Res5ROIHeads
 from detectron2.utils.events import EventStorage
-from ranks import run_ranks
+from ranks import error_of, run_ranks
 from reference import identical
 
-from d2_syncbn import SyncBNTrainer, build_train_loader
+from d2_syncbn import SyncBatchNorm, SyncBNTrainer, build_train_loader
 from d2_syncbn.recipe.files import load_recipe
 
 
@@ -216,6 +220,32 @@ def _first_batches(rank, path):
 def test_a_lazy_loader_without_a_seed_follows_the_runs(lazy):
     [(first, again, other)] = run_ranks(1, _first_batches, lazy)
     assert first == again != other
+
+
+def _subclass(rank, path):
+    class Trainer(SyncBNTrainer):
+        @classmethod
+        def build_model(cls, cfg):
+            return instantiate(cfg.model)
+
+        @classmethod
+        def build_evaluator(cls, cfg, name):
+            return []
+
+    cfg = load_config(path, [f"train.output_dir={path}.run", "train.holdout=0.4"])
+    cfg.dataloader.test.dataset.names = "train"
+    stock = L(PascalVOCDetectionEvaluator)(dataset_name="train")
+    cfg.dataloader.evaluator = L(DatasetEvaluators)(evaluators=[stock])
+    logging.getLogger("detectron2").addHandler(logging.StreamHandler(log := io.StringIO()))
+    trainer = Trainer(cfg)
+    error = error_of(trainer.test, trainer.cfg, trainer.model)
+    return type(trainer.model.backbone.stem.conv1.norm), log.getvalue(), error
+
+
+def test_a_subclass_and_a_stock_evaluator_with_a_lazy_config(lazy):
+    [(norm, log, error)] = run_ranks(1, _subclass, str(lazy))
+    assert norm is SyncBatchNorm and "build_evaluator is not called" in log
+    assert "against the entire split" in error
 
 
 def _signalled(argv):
