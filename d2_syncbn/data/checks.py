@@ -164,7 +164,7 @@ class DataCheck:
             if name not in train:  # a test set may spell them otherwise
                 first, other = [fold(str(n)) for n in first], [fold(str(n)) for n in other]
             has_file = "coco" in (_format(named[0]), _format(name))
-            if first != other and (has_file or name in train or set(first) == set(other)):
+            if first != other and (has_file or name in train or has_moved_class(first, other)):
                 first, other = (some(map(brief, classes[n]), 10) for n in (named[0], name))
                 raise InputError(
                     f"{named[0]!r} has the classes {first}, and {name!r} has {other}. Give both "
@@ -193,6 +193,11 @@ class DataCheck:
                 f"also trained on, so its score is too high: {examples}. "
                 "DATASETS.HOLDOUT divides a set that is named in both TRAIN and TEST."
             )
+
+
+def has_moved_class(old: Sequence[str], new: Sequence[str]) -> bool:
+    """Whether a class that is in both lists has another id in ``new``."""
+    return any(name in old and name not in old[n : n + 1] for n, name in enumerate(new))
 
 
 def _format(name: str) -> str:

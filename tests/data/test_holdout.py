@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from commands import train_command
-from detectors import QuietTrainer, tiny_config
+from detectors import QuietTrainer, register, tiny_config
 from detectors import data_problems as problems
 from PIL import Image
 
@@ -94,3 +94,14 @@ def test_eval_only_on_a_held_out_part_with_precomputed_proposals(shapes, tmp_pat
     )
     command = train_command(shapes, tmp_path, *options, flags=["--eval-only"], ranks=1).finish()
     assert "images of trainval (held out)" in command.output
+
+
+@pytest.mark.parametrize("classes, refused", [("abx", False), ("bcx", True)])
+def test_a_class_may_be_renamed_in_the_test_set_but_not_moved(tmp_path, classes, refused):
+    names = []
+    for use, listed in (("train", "abc"), ("test", classes)):
+        names.append(register(flat_folder(tmp_path / use, [len(use)]), "all", 2012, list(listed)))
+        (tmp_path / use / f"{len(use)}.xml").write_text(XML.replace(">a<", ">b<"))
+    cfg = config(tmp_path, *names)
+    cfg.merge_from_list(["MODEL.ROI_HEADS.NUM_CLASSES", 3])
+    assert ("same classes in the same order" in problems(cfg)) == refused

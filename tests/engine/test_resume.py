@@ -208,7 +208,8 @@ def test_a_loader_with_a_state_of_its_own_goes_on_from_its_place(shapes, tmp_pat
         def build_train_loader(cls, cfg):
             return PlacedLoader(batches)
 
-    options = (*NO_TEST, "TEST.PRECISE_BN.ENABLED", False, "SOLVER.CHECKPOINT_PERIOD", 1)
+    options = (*NO_TEST, "SOLVER.CHECKPOINT_PERIOD", 1, "TEST.EVAL_PERIOD", 1)
+    options += ("TEST.PRECISE_BN.NUM_ITER", 1)  # its loader comes from the same method
     loader = build_train_loader(tiny_config(shapes, tmp_path, *options))
     batches = [next(loader), next(loader)]
     options += ("SOLVER.VIRTUAL_RANKS", virtual_ranks)

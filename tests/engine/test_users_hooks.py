@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from detectors import RETINANET_OPTIONS, QuietTrainer, saved, tiny_config
-from detectron2.engine import HookBase
+from detectron2.engine import EvalHook, HookBase
 from ranks import error_of, run_ranks
 from reference import identical
 
@@ -170,3 +170,19 @@ def test_an_extended_run_goes_on_from_its_own_weights_and_state(shapes, tmp_path
         trainer.train()
     assert trainer.model.steps == 3 and trainer.model.history.tolist() == [3, 3]
     assert saved(tmp_path)["model"]["roi_heads.box_predictor.cls_score.bias"].max() < 1
+
+
+def _evaluates_on_rank_0(rank, data, output):
+    trainer, seen = FailingTrainer(tiny_config(data, output, "SOLVER.MAX_ITER", 3)), []
+
+    class Peek(EvalHook):
+        def _do_eval(self):
+            seen.append(self.trainer.iter)
+
+    trainer.register_hooks([Peek(2, None)] if rank == 0 else [])
+    trainer.train()
+    return seen
+
+
+def test_an_evaluation_hook_on_rank_0_alone(shapes, tmp_path):
+    assert run_ranks(2, _evaluates_on_rank_0, shapes, tmp_path, timeout=30) == [[1, 3], []]

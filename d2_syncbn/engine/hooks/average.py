@@ -20,7 +20,7 @@ class AverageWeights(HookBase):
 
     The model has the average while PreciseBN, the checkpointer and the evaluation run, and after
     training. The trained weights are then in this hook's state. A step that AMP skips is not
-    averaged. Register it on every rank before ``resume_or_load``; it finds its own place.
+    averaged. Register it on every rank before ``resume_or_load``, anywhere in the list.
     """
 
     def __init__(self, decay: float) -> None:
@@ -38,8 +38,10 @@ class AverageWeights(HookBase):
         users = precise_bn_hooks(trainer) + hooks_of(trainer, *kinds, hooks.BestCheckpointer)
         move_before(self, users)
         if not hooks_of(trainer, _PutBack):
-            listed, last = registered_hooks(trainer), _PutBack(self)
-            listed.insert(max(map(listed.index, [self, *users])) + 1, last)
+            listed = registered_hooks(trainer)
+            after = max(map(listed.index, [self, *users])) + 1
+            # A new list, since the trainer is iterating over the old one.
+            trainer._hooks = [*listed[:after], _PutBack(self), *listed[after:]]
         self._handle = trainer.optimizer.register_step_post_hook(self._note_step)
 
     def _note_step(self, *args: Any) -> None:

@@ -22,8 +22,9 @@ BEST = "model_best"
 
 
 def is_loss(metric: str) -> bool:
-    """Whether lower is better. After a "-" comes a class's name."""
-    return "loss" in metric.rpartition("/")[2].partition("-")[0]
+    """Whether lower is better. A class's name, as in bbox/AP-floss, does not count."""
+    name = re.sub(r"\b(AP|IoU|BoundaryIoU|ACC)\w*-.*", "", metric)
+    return "loss" in name.rpartition("/")[2]
 
 
 class SaveCheckpoints(hooks.PeriodicCheckpointer):
@@ -44,14 +45,16 @@ class SaveCheckpoints(hooks.PeriodicCheckpointer):
             return []
         pattern = re.compile(rf"({re.escape(self.file_prefix)}_(\d+))\.pth")
         matches = map(pattern.fullmatch, self.path_manager.ls(checkpointer.save_dir))
-        newest = self.trainer.iter - self.max_to_keep * self.period
-        return [match[1] for match in matches if match and int(match[2]) <= newest]
+        found = sorted(((int(match[2]), match[1]) for match in matches if match), reverse=True)
+        older = [name for number, name in found if number < self.trainer.iter]
+        return older[self.max_to_keep - 1 :]
 
 
 class KeepBest(HookBase):
-    """Saves model_best.pth after each evaluation that improves the metric, and counts the others.
+    """Saves model_best.pth after each evaluation that improves the metric.
 
-    Unlike detectron2's ``BestCheckpointer``, it remembers its best across a resume.
+    It stops the run after TEST.PATIENCE evaluations that do not. Unlike detectron2's
+    ``BestCheckpointer``, it remembers its best across a resume.
     """
 
     def __init__(self, test_data: str) -> None:
@@ -82,7 +85,7 @@ class KeepBest(HookBase):
             if state.get("test_data", self._test_data) != self._test_data:
                 kept = checkpointer.path_of(f"{BEST}_{saved['iteration']:07d}")
                 os.replace(path, kept)
-                logger.warning(f"The best so far was on other test data, and is now {kept}.")
+                logger.warning(f"{BEST}.pth was scored on other test data, so it is now {kept}.")
             elif saved["iteration"] < self.trainer.start_iter and state["metric"] == self._metric:
                 return state
         return {}
@@ -113,9 +116,7 @@ class KeepBest(HookBase):
     def _latest(self) -> float:
         latest = self.trainer.storage.latest()
         if self._metric not in latest:
-            known = [
-                name for name in latest if re.search("AP|IoU|PQ|^val/", name) and "-" not in name
-            ]
+            known = [key for key in latest if re.search("AP|IoU|PQ|^val/", key) and "-" not in key]
             raise InputError(
                 f"{self.trainer.recipe.key('best_metric')} is {self._metric!r}, which the "
                 f"evaluation did not give. Use one of {some(known, 12) or 'its metrics'}, and "

@@ -15,7 +15,7 @@ from torch import nn
 
 from ...compat import get_logger, registered_hooks
 from ...config import HOOK_REGISTRY, check_num_iter, editable_copy
-from ...core.comm.collectives import failing_together, get_rank
+from ...core.comm.collectives import all_gather_objects, failing_together, get_rank
 from ...core.comm.context import USE_REAL_RANKS
 from ...core.errors import InputError
 from ...core.precise_bn.audit import audit_bn
@@ -23,7 +23,7 @@ from ...core.precise_bn.estimator import PreciseBNReport, length_of, update_bn_s
 from ...core.sampling.seeds import precise_bn_seed, preserved_rng
 from ...core.virtual.ranks import VirtualRanks
 from ...data.hosted import RankLoaders, own_shares, unused_ranks
-from ...data.train_loader import TrainLoader, build_for_ranks, build_train_loader
+from ...data.train_loader import StockLoader, TrainLoader, build_for_ranks, build_train_loader
 from ...modeling.bn_forward import choose_forward
 from ...modeling.build import has_layers_to_update
 from ...recipe.yaml_config import YAMLRecipe
@@ -54,8 +54,8 @@ def recalibrate(
     """Run `update_bn_stats` on real or virtual ranks, and log it. Every process must call this.
 
     Args:
-        batches: called by each rank for its own.
-        each: that of the `VirtualRanks` that run the model already, if any do.
+        batches: each rank calls it to get its batches.
+        each: `VirtualRanks.each`, if the model already runs on virtual ranks.
     """
 
     def update(model: nn.Module) -> PreciseBNReport:
@@ -158,7 +158,8 @@ class DistributedPreciseBN(HookBase):
         self._period, self._model, self._num_iter = period, model, num_iter
         self._data_loader = data_loader
         self._running: dict[int, Iterator[Any]] = {}  # by rank
-        self._backwards: int | None = None  # of virtual ranks, before the first step
+        self._places: list[Any] = []  # each rank's, in loaders other than ours
+        self._backwards: int | None = None  # `VirtualRanks.backwards_so_far` at the start
         if isinstance(data_loader, _TrainersLoader):
             data_loader.hook = self
         else:
@@ -167,8 +168,7 @@ class DistributedPreciseBN(HookBase):
     def _prepare_loader(self) -> None:
         if isinstance(self._data_loader, _TrainersLoader):
             self._data_loader = self._data_loader.build()
-        loader = getattr(self._data_loader, "own", self._data_loader)
-        has_end = isinstance(loader, TrainLoader) or length_of(loader) is not None
+        has_end = isinstance(self._own, TrainLoader) or length_of(self._own) is not None
         if self._num_iter is None and not has_end:
             raise InputError(
                 "One exact PreciseBN pass needs to know where the data ends. Use a loader that has "
@@ -183,6 +183,7 @@ class DistributedPreciseBN(HookBase):
     def before_train(self) -> None:
         self._check_set_up()
         self._backwards = VirtualRanks.backwards_so_far
+        self._note_places()
 
     def _check_set_up(self) -> None:
         with failing_together():  # only rank 0 has the stock checkpointer
@@ -206,15 +207,17 @@ class DistributedPreciseBN(HookBase):
             )
 
     @property
+    def _own(self) -> Any:
+        """The running rank's loader."""
+        return getattr(self._data_loader, "own", self._data_loader)
+
+    @property
     def _virtual_ranks(self) -> int:
         return getattr(self._data_loader, "virtual_ranks", 0)
 
     def after_step(self) -> None:
-        if (
-            self._virtual_ranks
-            and self._backwards == VirtualRanks.backwards_so_far
-            and not self._step()
-        ):
+        took_no_virtual_step = self._backwards == VirtualRanks.backwards_so_far and not self._step()
+        if self._virtual_ranks and took_no_virtual_step:
             raise unused_ranks(self._virtual_ranks)
         if not is_due(self.trainer.iter, self._period, self.trainer.max_iter):
             return
@@ -231,23 +234,25 @@ class DistributedPreciseBN(HookBase):
             return PreciseBNReport()
         self._prepare_loader()
         loader, step = self._data_loader, self._step()
-        batches = partial(self._batches, loader)
+        batches = self._batches
         if self._virtual_ranks and not isinstance(loader, RankLoaders):
             batches = own_shares(itertools.islice(batches(), self._num_iter))  # type: ignore[assignment]
         try:
             each = step and step.on_each_rank
-            return recalibrate(self._model, batches, self._num_iter, self._virtual_ranks, each)
+            report = recalibrate(self._model, batches, self._num_iter, self._virtual_ranks, each)
         finally:
-            if isinstance(self._data_loader, TrainLoader):
-                self._data_loader.close()  # its workers would idle until the next pass
+            if isinstance(loader, TrainLoader):
+                loader.close()  # its workers would idle until the next pass
+        self._note_places()
+        return report
 
     def _step(self) -> Any:
         """The step of our trainer, if that runs this hook's model on virtual ranks."""
         step: Any = getattr(self.trainer, "_step", None)
         return step if getattr(step, "ranks", None) and step.model is self._model else None
 
-    def _batches(self, loader: Any) -> Iterable[Any]:
-        loader = loader.own if isinstance(loader, RankLoaders) else loader
+    def _batches(self) -> Iterable[Any]:
+        loader = self._own
         if self._num_iter is None and isinstance(loader, TrainLoader):
             return loader.every_image_once()
         if self._num_iter is None or length_of(loader) is not None:
@@ -257,14 +262,28 @@ class DistributedPreciseBN(HookBase):
                 self._running[get_rank()] = iter(loader)
         return self._running[get_rank()]
 
+    def _on_each_rank(self, work: Callable[[], Any]) -> Any:
+        return step.on_each_rank(lambda _: work())[0] if (step := self._step()) else work()
+
+    def _note_places(self) -> None:
+        """Gather the places of users' loaders now, since one rank alone may call `state_dict`."""
+        goes_on = length_of(self._own) is None and hasattr(self._own, "state_dict")
+        if goes_on and not isinstance(self._own, TrainLoader | StockLoader):
+            self._places = self._on_each_rank(lambda: all_gather_objects(self._own.state_dict()))
+
     def state_dict(self) -> dict[str, Any]:
-        loader = self._data_loader
-        return {"data_loader": loader.state_dict()} if isinstance(loader, TrainLoader) else {}
+        if isinstance(self._data_loader, TrainLoader):
+            return {"data_loader": self._data_loader.state_dict()}
+        return {"data_loaders": self._places} if self._places else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._prepare_loader()
         if isinstance(self._data_loader, TrainLoader):
-            self._data_loader.load_state_dict(state_dict["data_loader"])
+            if "data_loader" in state_dict:
+                self._data_loader.load_state_dict(state_dict["data_loader"])
+        elif (places := state_dict.get("data_loaders")) and hasattr(self._own, "load_state_dict"):
+            self._places, self._running = places, {}
+            self._on_each_rank(lambda: self._own.load_state_dict(places[get_rank() % len(places)]))
 
 
 @HOOK_REGISTRY.register()

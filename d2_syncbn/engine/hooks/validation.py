@@ -140,7 +140,7 @@ class _NoDropout(TorchFunctionMode):
 def _losses(model: nn.Module, loader: Iterable[Any]) -> dict[Any, dict[str, float]]:
     before, results = Snapshot(model), {}
     for [(key, seed, sample)] in loader:
-        if sample is not None:  # which is how a mapper leaves an image out
+        if sample is not None:  # a mapper returns None to skip an image
             seed_rng(seed, device=True)
             with _NoDropout():
                 losses = model([{**sample, "sample_seed": seed}])

@@ -28,7 +28,7 @@ logger = get_logger(__name__)
 
 _UNFINISHED = "model_unfinished"
 # What the ranks tell each other at the end of an iteration, one bit each.
-_FLAGS = ("signal", "patience", "request", "files", "buffers_moved")
+_FLAGS = ("signal", "patience", "request", "files", "buffers_moved", "long_pass_next")
 
 
 class Saver:
@@ -37,7 +37,7 @@ class Saver:
     def __init__(self, trainer: Any, state: RunState) -> None:
         self._trainer, self._state, self.signals = trainer, state, StopRequest()
         self._saved: tuple[int, str] = (-1, "")  # the last complete checkpoint's iteration and name
-        self._early_stop = ""
+        self._early_stop, self._long_pass_next = "", False
         self._scored_buffers: object = None
 
     @property
@@ -113,7 +113,7 @@ class Saver:
 
     def before_iteration(self) -> None:
         self._checkpointer.written.clear()  # what was saved outside an iteration is complete
-        if long_pass_is_due(self._trainer):
+        if self._long_pass_next:  # on any rank, since a hook may be registered on one alone
             self.save_unfinished()
         self._state.note(phase="step", buffers_moved=False, is_final=False)
 
@@ -139,6 +139,7 @@ class Saver:
             "signal": self.signals.requested,
             self._early_stop: True,
             "files": bool(files),
+            "long_pass_next": long_pass_is_due(trainer, ahead=1),
             "buffers_moved": scored and scored != digest(list(unwrap(trainer.model).buffers())),
         }
         bits = sum(bool(mine.get(name)) << bit for bit, name in enumerate(_FLAGS))
@@ -146,6 +147,7 @@ class Saver:
         told = {name for bit, name in enumerate(_FLAGS) if any(flag >> bit & 1 for flag in ranks)}
         state.note(phase="between", hooks_left=None, pending=None)
         state.note(buffers_moved=state.progress.buffers_moved or "buffers_moved" in told)
+        self._long_pass_next = "long_pass_next" in told
         steps, self._early_stop = state.progress.iteration + 1, ""
         if steps < state.progress.max_iter and (reasons := told & {"patience", "request"}):  # type: ignore[operator]
             state.note(stopped=max(reasons))

@@ -16,6 +16,7 @@ from ...core.batch_norm.kinds import unwrap
 from ...core.batch_norm.paths import kernels_in_use
 from ...core.comm import collectives as comm
 from ...core.errors import InputError, check_version, some
+from ...data.checks import has_moved_class
 from ...data.hosted import RankLoaders
 from ...data.train_loader import TrainLoader
 from ..hooks.average import AverageWeights
@@ -89,7 +90,7 @@ def check_class_order(
         return
     change = f"the model was trained with the classes {some(saved, 10)}, and the data set has "
     change += some(now, 10)
-    if any(name in saved and saved.index(name) != number for number, name in enumerate(now)):
+    if has_moved_class(saved, now):
         change += ", so its outputs would change their meaning. Restore their order"
         if refusal is not None:
             raise InputError(f"{refusal}: {change}.")
@@ -202,7 +203,7 @@ class RunState:
             ours["ranks"] = [self._changed(model, own_state(model)[1]), *ours["ranks"][1:]]
         if (loader := self._loader_state()) is not None:
             ours["data_loader"] = loader
-        if self.progress.hooks_left is not None:  # they may read what this iteration has logged
+        if self.progress.hooks_left is not None:  # those hooks may read this iteration's scalars
             hints, latest = trainer.storage.smoothing_hints(), trainer.storage.latest()
             ours["scalars"] = {
                 k: (v, hints[k]) for k, (v, when) in latest.items() if when == iteration
@@ -258,7 +259,9 @@ class RunState:
             self._loader().load_state_dict(
                 ours.get("data_loaders", {}).get(rank, ours["data_loader"])
             )
-            if not isinstance(self._trainer.data_loader, Iterator):  # it began at the old place
+            if not isinstance(
+                self._trainer.data_loader, Iterator
+            ):  # its iterator predates the restore
                 restart_loader(self._step)
 
     def load_hooks(self, *, last_chance: bool = False) -> None:
@@ -267,7 +270,7 @@ class RunState:
             if state := self._unclaimed.pop(key, None):
                 hook.load_state_dict(state)
         if last_chance and (state := self._unclaimed.pop(AverageWeights.__name__, None)):
-            average = AverageWeights(0.0)  # it is now off, and the run goes on from its own weights
+            average = AverageWeights(0.0)  # averaging is now off; use the trained weights
             average.trainer = self._trainer
             average.load_state_dict(state)
             average.apply(False)

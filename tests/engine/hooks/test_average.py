@@ -12,7 +12,7 @@ from detectors import (
     tiny_config,
     train_with,
 )
-from detectron2.engine import HookBase
+from detectron2.engine import CallbackHook, HookBase
 from ranks import error_of, run_ranks
 from reference import identical
 from torch.testing import assert_close
@@ -118,12 +118,12 @@ def test_a_run_goes_on_from_the_trained_weights_when_the_key_is_turned_off(shape
 
 
 def test_in_a_stock_trainer(shapes, tmp_path):
-    cfg, curves = tiny_config(shapes, tmp_path, *OPTIONS, *NO_PASS), []
+    cfg, curves, starts = tiny_config(shapes, tmp_path, *OPTIONS, *NO_PASS), [], []
     for more in ([], [AverageWeights(0.75)]):
         torch.manual_seed(0)
         trainer = StockTrainer(cfg)
-        trainer.register_hooks([path := Path(), *more])
+        trainer.register_hooks([path := Path(), CallbackHook(before_train=starts.append), *more])
         trainer.train()
         curves.append(losses(trainer))
-    assert curves[0] == curves[1]
+    assert curves[0] == curves[1] and len(starts) == 2
     check_average(saved(tmp_path)["model"], path.steps)

@@ -3,6 +3,8 @@ from detectors import QuietTrainer, needs_fsdp, saved, tiny_config, train
 from ranks import error_of, run_ranks
 from reference import identical
 
+from d2_syncbn.engine.hooks.checkpoints import is_loss
+
 OPTIONS = ("TEST.EVAL_PERIOD", 1, "TEST.BEST_METRIC", "bbox/AP", "TEST.PRECISE_BN.ENABLED", False)
 OPTIONS += ("SOLVER.CHECKPOINT_PERIOD", 1, "SOLVER.MAX_ITER", 5, "SOLVER.MAX_CHECKPOINTS")
 
@@ -10,9 +12,7 @@ OPTIONS += ("SOLVER.CHECKPOINT_PERIOD", 1, "SOLVER.MAX_ITER", 5, "SOLVER.MAX_CHE
 def _run(rank, data, output, scores, *overrides):
     class Trainer(QuietTrainer):
         def test(self, cfg, model):
-            score = scores[
-                min(self.iter, self.max_iter - 1)
-            ]  # which raises if the list ends, to stop the run
+            score = scores[min(self.iter, self.max_iter - 1)]  # a short list stops the run
             return {"bbox": {"AP": score}} if rank == 0 else {}
 
     return error_of(train, tiny_config(data, output, *OPTIONS, *overrides), True, Trainer)
@@ -41,3 +41,14 @@ def test_the_last_evaluation_can_be_the_best(shapes, tmp_path):
 def test_an_unknown_metric_is_named_with_those_that_exist(shapes, tmp_path):
     error = _run(0, shapes, tmp_path, [1], 0, "TEST.BEST_METRIC", "AP")
     assert "TEST.BEST_METRIC is 'AP'" in error and "bbox/AP" in error
+
+
+def test_a_resume_with_a_shorter_period_keeps_as_many_checkpoints(shapes, tmp_path):
+    _run(0, shapes, tmp_path, [1] * 4, 3, "SOLVER.MAX_ITER", 4, "SOLVER.CHECKPOINT_PERIOD", 2)
+    assert _run(0, shapes, tmp_path, [1] * 5, 3) == "no error"
+    assert sorted(path.stem[-1] for path in tmp_path.glob("model_0*.pth")) == ["1", "3", "4"]
+
+
+def test_a_class_or_a_set_with_loss_in_its_name_is_no_loss():
+    assert all(map(is_loss, ["val/total_loss", "my-set.json/val/loss_cls", "validation_loss"]))
+    assert not any(map(is_loss, ["bbox/AP-floss", "bbox/AP-matte/gloss", "gloss/bbox/AP"]))
