@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         )
     with tempfile.TemporaryDirectory(prefix="d2_syncbn-") as temporary:
         folders = [Path(temporary, name) for name in ("processes", "threads")]
-        # A single process is this one, which must not fork once it has computed anything.
+        # A run on one process happens in this one, which then cannot fork. So it comes last.
         for folder, processes in zip(folders, (count, args.num_gpus)):
             print(
                 f"Running {args.steps} steps of {count} ranks in {processes} process(es).",

@@ -1,4 +1,4 @@
-"""Users' text: reading it from files, comparing names, and keeping it text in our output."""
+"""Decoding users' files, comparing names, and making names safe for messages and files."""
 
 import hashlib
 import json

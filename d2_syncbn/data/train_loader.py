@@ -65,7 +65,7 @@ class _Batches(Dataset[list[Any]]):
                 return {**sample, "sample_seed": seed}
             if sample is not None:
                 return sample
-            index = random.randrange(len(self.records))  # None is a mapper's "take another"
+            index = random.randrange(len(self.records))  # the mapper rejected this image
         raise InputError(
             f"The mapper returned None for {_MAX_REPLACEMENTS} images in a row. Check its filter."
         )

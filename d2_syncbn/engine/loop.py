@@ -86,7 +86,7 @@ class Loop(TrainerBase):
                 raise
             self.iter = self.max_iter
             self._step.reseed(self.seed, "hooks", self.iter)
-            state.gather()  # one rank may then save alone
+            state.gather()  # so that a hook can save on one rank alone
             state.note(phase="ended")
             self._saver.signals.set_all_saved(True)
             self.after_train()
@@ -113,14 +113,14 @@ class Loop(TrainerBase):
         state, end = self._state, self._state.progress.max_iter or 0
         if long_pass_is_due(self):  # its scores must be on disk before its checkpoint counts
             self._write_metrics()
-        if self.max_iter <= self.iter + 1 < end:  # a hook has lowered it
+        if self.max_iter <= self.iter + 1 < end:  # a hook has lowered max_iter
             self.request_stop()
         self._saver.end_iteration()
         if state.progress.stopped:
             logger.info(f"The run stops early, after {self.iter + 1} iterations.")
             self._saver.save_unfinished()
             self._carry_out(plan_resume(state.progress, self._goal(end)))
-        elif self.max_iter > end:  # a hook has raised it
+        elif self.max_iter > end:  # a hook has raised max_iter
             state.note(max_iter=self.max_iter)
 
     def _write_metrics(self) -> None:

@@ -27,7 +27,7 @@ from ..data.hosted import RankLoaders, unused_ranks
 from .parallel import device_of
 
 T = TypeVar("T")
-_MAX_LOSSES = 60  # more than these, or losses whose names differ between ranks, travel pickled
+_MAX_LOSSES = 60  # with more losses, or other names on some rank, the reports are pickled
 
 
 class Diverged(InputError, FloatingPointError):
@@ -87,7 +87,7 @@ def mean_over_ranks(
 
 
 def _as_floats(reports: Mapping[int, StepReport]) -> dict[int, dict[str, float]]:
-    """With one read from each device, since a model may return a CPU scalar among GPU losses."""
+    """Read the values, once for each device: a model may mix CPU and GPU losses."""
     by_device = defaultdict(list)
     for loss in (loss for report in reports.values() for loss in report.losses.values()):
         by_device[loss.device].append(loss.detach().reshape(()))
@@ -193,7 +193,7 @@ class VirtualStep(Step):
         self._may_update = False
 
     def reseed(self, *parts: int | str) -> None:
-        """Hooks run once in a process, and all of them draw what those of rank 0 would."""
+        """Hooks run once in each process, so they get the random seed of rank 0."""
         self._seed = parts
         seed_rng(derive_seed(*parts, 0), device=True)
 

@@ -50,7 +50,7 @@ def with_shared_seed(recipe: Recipe) -> Recipe:
     """Settle the run's seed, and seed this rank for building the model."""
     seed = shared_seed(recipe.settings.seed)
     if seed != recipe.settings.seed:
-        logger.info(f"Drew the shared seed {seed}. Set the seed to it to repeat this run.")
+        logger.info(f"The config has no seed, so this run uses {seed}. Set that to repeat it.")
     seed_rng(seed + (0 if recipe.settings.virtual_ranks else get_rank()), device=True)
     return recipe.changed(seed=seed)
 
@@ -104,13 +104,13 @@ class SyncBNTrainer(Loop, DefaultTrainer):
     def _warn_of_settings(self) -> None:
         settings, key = self.settings, self.recipe.key
         if settings.virtual_ranks and (settings.ddp or {}).get("fp16_compression"):
-            logger.warning("fp16_compression is ignored: virtual ranks add gradients in full.")
+            logger.warning("fp16_compression is ignored: virtual ranks never compress gradients.")
         is_timed = settings.cudnn_benchmark and not settings.deterministic
         for name in ("recompute", "virtual_ranks"):
             if is_timed and getattr(settings, name):
                 logger.warning(
                     f"With {key('cudnn_benchmark')}, cuDNN picks its algorithms by their timings, "
-                    f"so {key(name)} does not keep the bits. Set {key('deterministic')} for that."
+                    f"so {key(name)} can change the result. Set {key('deterministic')} instead."
                 )
 
     def _build_step(self, has_own_model: bool) -> Step:
@@ -222,7 +222,7 @@ class SyncBNTrainer(Loop, DefaultTrainer):
                 "which cannot save the run's state. Use that one only to load MODEL.WEIGHTS."
             )
         self._folder.lock()
-        for hook in precise_bn_hooks(self):  # a run that they refuse must not move an earlier one
+        for hook in precise_bn_hooks(self):  # checked before an earlier run's files are moved
             if isinstance(hook, DistributedPreciseBN):
                 hook._check_set_up()
             elif self.settings.virtual_ranks:

@@ -66,7 +66,7 @@ class FailureBoard:
             return self._death or failure
 
     def wait_for_all(self) -> None:
-        """Return when every rank has finished. Until then, each is needed to watch the next."""
+        """Return when every rank has finished. Each rank watches the next, so none may leave."""
         # A barrier would time out while rank 0 scores a large data set.
         self._store.add("finished", 1)
         while self._store.add("finished", 0) < self._place.world_size:

@@ -1,4 +1,4 @@
-"""The life of one rank: joining the job, running the main function, and reporting its end."""
+"""One rank's process: it joins the job, runs the main function, and reports how it ended."""
 
 import ctypes
 import gc
@@ -40,12 +40,12 @@ class Task:
     args: tuple[Any, ...]
     device: str
     timeout: timedelta
-    gpus: int = 0  # that a machine's ranks share; 0 is all that it has
+    gpus: int = 0  # how many GPUs a machine's ranks share; 0 means all of them
 
 
 def _die_with(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # it died before we asked
+    if os.getppid() != parent:  # the parent has died already
         os._exit(1)
 
 
@@ -185,7 +185,7 @@ def _take_device(task: Task, place: Place) -> str:
 def _join(task: Task, place: Place, store: dist.Store) -> None:
     claims = exchange(store, place, [place.machine, _take_device(task, place)])
     devices = len({device for _, device in claims})
-    is_nccl = task.device == "cuda" and devices == place.world_size  # it refuses to share a GPU
+    is_nccl = task.device == "cuda" and devices == place.world_size  # NCCL cannot share a GPU
     if task.device == "cuda" and not is_nccl and place.rank == 0:
         print(f"{place.world_size} ranks share {devices} GPU(s), over gloo.", file=sys.stderr)
     with nullcontext() if is_nccl else quiet_gloo():

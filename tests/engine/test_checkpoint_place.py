@@ -114,7 +114,7 @@ def _unequal_then_a_barrier(rank, data, output):
 
 
 def test_so_are_ranks_of_which_one_waits_in_the_hooks_own_collective(shapes, tmp_path):
-    with pytest.raises(AssertionError, match="SystemExit: RuntimeError: Ranks are in different"):
+    with pytest.raises(AssertionError, match="SystemExit: RuntimeError: Ranks wait at different"):
         run_ranks(2, _unequal_then_a_barrier, shapes, tmp_path, timeout=60)
 
 

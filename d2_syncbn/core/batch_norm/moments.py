@@ -82,7 +82,7 @@ def _row_mean_var(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _column_mean_var(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Narrow rows are laid side by side, so that the fused kernel's sums stay short."""
+    """Mean and variance by column. Short rows are joined, so that each sum has few terms."""
     height, width = matrix.shape
     fold = max(1, 2 * _BLOCK // (_SHORT_SUM * width))
     whole = height - height % (_SHORT_SUM * fold)

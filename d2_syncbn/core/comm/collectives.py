@@ -1,6 +1,6 @@
 """Small collectives for statistics, flags and objects. All of them work without a process group.
 
-A rank here is the caller's: inside a virtual rank it is that rank, and elsewhere the process.
+Called inside a virtual rank, they run between virtual ranks. Elsewhere they run between processes.
 """
 
 import io
@@ -65,10 +65,10 @@ def get_rank(group: ProcessGroup | None = None) -> int:
 
 
 def host_group(group: ProcessGroup | None = None) -> ProcessGroup:
-    """Our own gloo twin of the world. The first call is a collective.
+    """A separate gloo group of all ranks. The first call is a collective.
 
     It keeps flags and objects off the GPU, and apart from the collectives of users' code. A
-    subgroup is returned as it is, because making its twin would need the ranks outside it.
+    subgroup is returned as it is, because copying it would need the ranks outside it.
     """
     if group is not None and group is not dist.group.WORLD:
         return group
@@ -193,7 +193,7 @@ class Whereabouts(NamedTuple):
 
 
 def error_for(ranks: Sequence[Whereabouts]) -> Exception:
-    """What to raise after one of the ranks has failed, or else they are in different places."""
+    """The error for a rank that has failed or, if none has, for mismatched collectives."""
     ranks_in: dict[str, list[int]] = {}
     for rank, place, echo in ranks:
         if echo is not None:
@@ -207,8 +207,8 @@ def error_for(ranks: Sequence[Whereabouts]) -> Exception:
             "Or put the BN layers in eval mode there, or use TEST.VAL_LOSS."
         )
     return RuntimeError(
-        f"Ranks are in different places: {where}. All ranks must call the same synced layers and "
-        f"collectives in the same order. {advice}"
+        f"Ranks wait at different collectives: {where}. All ranks must call the same synced layers "
+        f"and collectives in the same order. {advice}"
     )
 
 

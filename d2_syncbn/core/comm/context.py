@@ -18,7 +18,7 @@ USE_REAL_RANKS = (
 
 @dataclass(frozen=True)
 class VirtualGroup:
-    """Stands for a process group among virtual ranks. It means the asking rank's own part."""
+    """A partition of virtual ranks into groups. Each rank uses the group that contains it."""
 
     partition: tuple[tuple[int, ...], ...]
 

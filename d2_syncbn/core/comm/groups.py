@@ -73,8 +73,8 @@ def own_group(partition: Iterable[Sequence[int]], backend: str | None = None) ->
 def _virtual_group(partition: Partition) -> Any:
     if len({len(members) == 1 for members in partition}) > 1:
         raise InputError(
-            f"The groups {partition} leave some virtual ranks alone. Virtual ranks pause at the "
-            "same layers, so put all of them in groups of 2 or more, or each in its own."
+            f"The groups {partition} mix single ranks with larger groups, which virtual ranks "
+            "do not support. Put all ranks in groups of 2 or more, or each in its own."
         )
     return VirtualGroup(tuple(partition)) if len(partition) > 1 else None
 

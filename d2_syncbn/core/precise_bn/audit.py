@@ -41,7 +41,7 @@ class BNAudit:
 
     @property
     def identical(self) -> bool:
-        """Whether all running statistics are."""
+        """Whether all ranks have the same running statistics."""
         return not self.spread
 
     @property

@@ -52,8 +52,8 @@ class Link:
     def __init__(self, layout: Sequence[range], hosted: range) -> None:
         self._layout, self._hosted = layout, hosted
         self._host: Any = comm.host_group if len(layout) > 1 else None
-        self._last: list[_Event] | None = None  # of the last backward
-        self._usual: list[_Event] = []  # what the last two had in common
+        self._last: list[_Event] | None = None  # the events of the last backward
+        self._usual: list[_Event] = []  # the events that the last two backwards shared
         self.begin(None)
 
     def begin(self, gradients: GradientSum | None) -> None:
@@ -152,7 +152,7 @@ class Link:
         table = self._from_all_processes(torch.tensor(mine)).view(-1, 5).T.tolist()
         positions, checksums, late, ready, unused = table
         if len({*zip(positions, checksums)}) > 1 or not checksums[0]:
-            if position > min(positions):  # this process went on with zeros from one that departed
+            if position > min(positions):  # another process left the expected sequence earlier
                 events, failure = [expected[min(positions)]] * len(self._hosted), None
             self._raise(events, failure)
         elif gradients is not None:

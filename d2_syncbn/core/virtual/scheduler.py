@@ -82,7 +82,8 @@ class Scheduler:
         try:
             self.link.fail(number, error)
         except Exception as cause:
-            if self.link.has_failed or isinstance(cause, PeerError):  # else a connection is lost
+            # Any other error here is a lost connection, which must not hide the first error.
+            if self.link.has_failed or isinstance(cause, PeerError):
                 raise cause from None
 
 
@@ -128,7 +129,7 @@ class Run:
             states.after_run()
 
     def _live(self, slot: int) -> None:
-        """A rank's life, in its own thread."""
+        """Run one rank's work from start to end, in that rank's thread."""
         rank = self._ranks[slot]
         try:
             self._unfinished.add(slot)

@@ -140,7 +140,7 @@ def _version_of(tensor: Tensor) -> tuple[int, bool]:
 class Snapshot:
     """The state of a model at one moment.
 
-    The state hangs from slots. A slot is an attribute of an object that all ranks share, such as a
+    The state is kept by slot. A slot is an attribute of an object that all ranks share, such as a
     module's ``__dict__``. Giving each slot another value gives the model another rank's state.
 
     Attributes:

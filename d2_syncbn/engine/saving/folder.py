@@ -58,7 +58,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     try:
         if record.exists():
             return json.loads(record.read_bytes())
-        if dumped.exists():  # all that runs of format version 1 have
+        if dumped.exists():  # runs of format version 1 have no other record
             return {"config": recipe_of(LazyConfig.load(str(dumped))).as_text()}
     except Exception as error:
         logger.warning(f"The record in {folder} cannot be read, so it is not compared: {error}")
@@ -73,7 +73,7 @@ def differences(old: dict[str, Any], new: dict[str, Any], part: str) -> list[str
 
 
 def software(device: str) -> dict[str, Any]:
-    """What the bits depend on besides the config and the data."""
+    """The software and hardware that can change a result, given the config and the data."""
     found: dict[str, Any] = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for package in ("torchvision", "numpy", "pillow", "triton"):
         with suppress(PackageNotFoundError):
