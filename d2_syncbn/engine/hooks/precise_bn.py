@@ -236,7 +236,7 @@ class DistributedPreciseBN(HookBase):
         loader, step = self._data_loader, self._step()
         batches = self._batches
         if self._virtual_ranks and not isinstance(loader, RankLoaders):
-            batches = own_shares(itertools.islice(batches(), self._num_iter))  # type: ignore[assignment]
+            batches = own_shares(itertools.islice(batches(), self._num_iter))
         try:
             each = step and step.on_each_rank
             report = recalibrate(self._model, batches, self._num_iter, self._virtual_ranks, each)
