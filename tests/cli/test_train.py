@@ -237,6 +237,8 @@ def _subclass(rank, path):
     stock = L(PascalVOCDetectionEvaluator)(dataset_name="train")
     cfg.dataloader.evaluator = L(DatasetEvaluators)(evaluators=[stock])
     logging.getLogger("detectron2").addHandler(logging.StreamHandler(log := io.StringIO()))
+    assert "no invariant form" in error_of(Trainer, cfg)
+    cfg.train.rank_invariant = False
     trainer = Trainer(cfg)
     error = error_of(trainer.test, trainer.cfg, trainer.model)
     return type(trainer.model.backbone.stem.conv1.norm), log.getvalue(), error
