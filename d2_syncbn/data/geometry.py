@@ -47,12 +47,8 @@ def enclosing_box(box: Box, degrees: float, note: Note) -> Box:
     if degrees % 180 == 0:
         return box
     note("rotated rectangles, replaced by the upright boxes that enclose them")
-    x, y, width, height = (
-        (box[0] + box[2]) / 2,
-        (box[1] + box[3]) / 2,
-        box[2] - box[0],
-        box[3] - box[1],
-    )
+    x, y = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
+    width, height = box[2] - box[0], box[3] - box[1]
     cos, sin = (abs(round(f(math.radians(degrees)), 12)) for f in (math.cos, math.sin))
     across, down = (width * cos + height * sin) / 2, (width * sin + height * cos) / 2
     return x - across, y - down, x + across, y + down

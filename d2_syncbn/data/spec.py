@@ -91,10 +91,8 @@ class DatasetSpec:
         silence_iopath()
         if callable(self.source):
             return {"records": pickle.dumps(self.source())}
-        path, metadata = (
-            Path(PathManager.get_local_path(self.source)).expanduser(),
-            dict[str, Any](),
-        )
+        path = Path(PathManager.get_local_path(self.source)).expanduser()
+        metadata: dict[str, Any] = {}
         if self.format == "voc":
             records, findings = read_voc(path, self.split, self._class_names(), self.xml_files)
             truth: Any = {record["image_id"]: record.pop("unclipped") for record in records}

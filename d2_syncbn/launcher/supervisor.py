@@ -105,11 +105,8 @@ class Supervisor:
         if first.status == REQUEUE_STATUS:
             raise Preempted(text)
         silent = sorted(self._processes.keys() - self._heard_from)
-        if (
-            self._is_timeout(first)
-            and not silent
-            and len(self._places) == self._places[0].world_size
-        ):
+        has_all_ranks = len(self._places) == self._places[0].world_size
+        if self._is_timeout(first) and has_all_ranks and not silent:
             text += (
                 "\nEvery rank was waiting, so they were in different collectives. Each must call "
                 "the same ones in the same order, also in hooks."

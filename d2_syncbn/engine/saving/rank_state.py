@@ -108,9 +108,7 @@ def load_own_state(model: nn.Module, state: Mapping[str, Any]) -> None:
         prefix, _, name = path.rpartition(".")
         try:
             module = model.get_submodule(prefix)
-        except (
-            AttributeError
-        ):  # the module is gone; it had no weights, or loading would have failed
+        except AttributeError:  # a module without weights has been removed from the model
             continue
         old: Any = getattr(module, name, None)
         device = old.device if isinstance(old, Tensor) else device_of(model)

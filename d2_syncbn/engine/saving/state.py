@@ -259,9 +259,8 @@ class RunState:
             self._loader().load_state_dict(
                 ours.get("data_loaders", {}).get(rank, ours["data_loader"])
             )
-            if not isinstance(
-                self._trainer.data_loader, Iterator
-            ):  # its iterator predates the restore
+            # The step's iterator was made before the loader's state was restored.
+            if not isinstance(self._trainer.data_loader, Iterator):
                 restart_loader(self._step)
 
     def load_hooks(self, *, last_chance: bool = False) -> None:
