@@ -19,7 +19,7 @@ from ..compat import silence_iopath
 from ..core.errors import InputError, some
 from ..engine.saving.state import check_class_order, our_entry
 from ..engine.saving.weights import load_weights
-from ..launcher.launch import start
+from ..launcher.launch import DEFAULT_TIMEOUT, start
 from ..launcher.rank import Task
 from ..recipe import Recipe
 from ..recipe.files import load_recipe
@@ -51,7 +51,7 @@ class Job:
 
 
 def _start_method(task: Task) -> str:
-    """A command has run no torch operator yet, so it can fork and save the ranks their imports."""
+    """Fork CPU ranks, which saves their imports. It is safe before any torch operator has run."""
     return "fork" if device_type(task.device) == "cpu" and sys.platform == "linux" else "spawn"
 
 
@@ -63,7 +63,7 @@ def start_here(
     gpus: int = 0,
 ) -> None:
     """Run ``main`` on this machine alone, also inside a job of SLURM's or torchrun's."""
-    task = Task(main, arguments, device, timedelta(minutes=30))
+    task = Task(main, arguments, device, DEFAULT_TIMEOUT)
     start(task, gpus or ranks, 1, 0, None, _start_method(task), ranks, alone=True)
 
 
@@ -110,7 +110,7 @@ def check_replaceable(folder: Path, names: Iterable[str], unlisted: Collection[s
     """Refuse to replace a file that no command wrote, or that was changed since.
 
     Args:
-        unlisted: the files that are taken as ours in a folder of a release that kept no list.
+        unlisted: files that count as ours if the folder has no list, as older releases wrote none.
     """
     listing = folder / _WRITTEN
     known, exempt = (listing.read_text().split(), ()) if listing.is_file() else ([], unlisted)

@@ -91,7 +91,7 @@ def _evaluate(job: Job) -> None:
 
 
 def _check_best_metric(recipe: Recipe) -> None:
-    """The trainer leaves this to the first evaluation, since a user's hook may log the metric."""
+    """Refuse a validation loss as the best metric if the run would never log it."""
     metric = recipe.settings.best_metric
     if "/val/" in f"/{metric}" and is_loss(metric) and not recipe.settings.val_loss:
         raise InputError(

@@ -103,7 +103,7 @@ class DataCheck:
         return [*each, self._check_same_classes, self._check_overlap]
 
     def only_hash(self) -> None:
-        """For a trainer with its own loader, in which the names may mean anything."""
+        """Hash the sets that load, and check nothing. A trainer's own loader may not use them."""
         for name, use in self._sets:
             with suppress(Exception):
                 if name not in DatasetCatalog:
@@ -231,7 +231,7 @@ def load_records(name: str) -> Records | None:
 
 
 def _check_images(name: str, images: ImageSet) -> None:
-    """For detectron2's loaders. Ours check each image, and a user's may name more than files."""
+    """Check the files of detectron2's loaders. Ours check their own, and users' may have none."""
     if not images.paths and _format(name) != "function":
         raise InputError(f"The data set {name!r} has no images. Check its files.")
     if _format(name) != "stock":
@@ -267,7 +267,7 @@ def check_boxes(name: str, records: Records, training: bool, *, only_warn: bool 
 
 
 def _check_masks(name: str, records: Records) -> None:
-    """Our COCO reader has checked its own."""
+    """Check run-length masks, except those of our COCO reader, which has checked them."""
     for record in records if _format(name) != "coco" else ():
         for obj in _objects([record]):
             if isinstance(mask := obj.get("segmentation"), dict):

@@ -26,7 +26,7 @@ class HostedBatch(list[Any]):
 
 
 def own_shares(batches: Iterable[HostedBatch]) -> Callable[[], Iterator[list[Any]]]:
-    """A function that each hosted rank calls once, in their order, for its own batches."""
+    """Split batches by rank. Each hosted rank calls the result once, in turn, for its stream."""
     waiting: dict[int, deque[list[Any]]] = defaultdict(deque)
     stream, slots = iter(batches), itertools.count()
 

@@ -51,7 +51,7 @@ class Loop(TrainerBase):
     _saver: Saver
     _folder: RunFolder
     _scores_at_end = True
-    _check: HookCheck | None = None  # there is none if a subclass has a loop of its own
+    _check: HookCheck | None = None  # None unless our own loop is running
 
     def request_stop(self) -> None:
         """Make this iteration the run's last. A hook on any rank may call this.
@@ -206,7 +206,7 @@ class Loop(TrainerBase):
         if needs_our_loop and self._check is None:
             raise InputError(
                 f"{type(self).__name__} has a training loop of its own, which would run neither "
-                "virtual ranks nor our checkpoints. Remove its train, and do its work in hooks."
+                "virtual ranks nor our checkpoints. Move that loop's work into hooks."
             )
         self._call(registered_hooks(self), "before_train")
 

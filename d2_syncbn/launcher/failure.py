@@ -136,7 +136,7 @@ class StopRequest:
         self.set_all_saved(self._all_saved)
 
     def set_all_saved(self, all_saved: bool) -> None:
-        """Say whether all training is on disk. While it is, a request raises `Preempted`."""
+        """Note whether all progress is on disk. While it is, a signal stops the run at once."""
         self._all_saved = all_saved
         if all_saved and self.requested:
             self._all_saved = False

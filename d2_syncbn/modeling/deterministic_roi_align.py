@@ -61,11 +61,8 @@ class _RoIAlign(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         with torch.autocast(grad.device.type, enabled=False):
-            return (
-                _features_gradient(grad, ctx.saved_tensors[0], ctx.shape, ctx.options),
-                None,
-                None,
-            )
+            [rois] = ctx.saved_tensors
+            return _features_gradient(grad, rois, ctx.shape, ctx.options), None, None
 
 
 def _features_gradient(grad: Tensor, rois: Tensor, shape: torch.Size, options: _Options) -> Tensor:

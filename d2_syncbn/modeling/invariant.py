@@ -131,7 +131,7 @@ _KNOWN_HEADS = {
 
 def _refuse(problems: list[str]) -> None:
     if problems:
-        raise InputError("\n".join(f"SOLVER.RANK_INVARIANT cannot hold: {p}" for p in problems))
+        raise InputError("\n".join(f"SOLVER.RANK_INVARIANT is set, but {p}" for p in problems))
 
 
 def check_invariant_config(cfg: CfgNode) -> None:
@@ -143,7 +143,7 @@ def check_invariant_config(cfg: CfgNode) -> None:
                 f"invariant form. These have: {', '.join(cls.__name__ for cls in TWINS)}."
             )
     if cfg.MODEL.KEYPOINT_ON:
-        problems.append("MODEL.KEYPOINT_ON is set, and that loss is normalised per rank. Unset it.")
+        problems.append("the keypoint loss is normalised per rank. Unset MODEL.KEYPOINT_ON.")
     if not cfg.MODEL.SYNC_BN.ENABLED:
         problems.append("MODEL.SYNC_BN.ENABLED is False. Set it to True.")
     if (group := cfg.MODEL.SYNC_BN.GROUP) != "World":
@@ -167,7 +167,9 @@ def check_invariant_model(model: nn.Module) -> None:
         if name in modules and type(modules[name]) is not known
     ]
     if getattr(modules.get("roi_heads.box_predictor"), "use_fed_loss", False):
-        problems.append("USE_FED_LOSS draws its classes from each rank's own labels. Unset it.")
+        problems.append(
+            "USE_FED_LOSS draws its classes from each rank's labels. Turn that key off."
+        )
     if local := [
         name
         for name, m in modules.items()

@@ -122,7 +122,7 @@ class _PoolAgain(_Mixin):
 
 
 class _Remade(TorchFunctionMode):
-    """Convolutions of ``value`` do not keep it for their backward, but call ``make`` again.
+    """Holds ``value = make()``. Convolutions do not save it for backward, but make it again.
 
     A checkpoint alone would keep it while its block's synced layers wait for the other ranks.
     """

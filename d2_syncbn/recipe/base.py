@@ -35,7 +35,7 @@ class Recipe(ABC):
     """A config of either kind. Its methods never change the config, and return new recipes."""
 
     _kind: ClassVar[str]
-    _keys: ClassVar[dict[str, str]]  # of what is not in `Settings`
+    _keys: ClassVar[dict[str, str]]  # the config keys of the names that are not in `Settings`
 
     def __init__(self, cfg: Any) -> None:
         self.cfg = cfg
@@ -109,15 +109,7 @@ class Recipe(ABC):
 
     def needs(self) -> Needs:
         """What the model asks of its data."""
-        names = (
-            "classes",
-            "masks",
-            "mask_format",
-            "crop",
-            "keypoints",
-            "keypoint_count",
-            "detections",
-        )
+        names = ("masks", "mask_format", "crop", "keypoints", "keypoint_count", "detections")
         needs = {name: found for name, found in self._found(names).items() if found[1] is not False}
         key = self.key("keypoint_sigmas")
         return {**needs, "keypoint_sigmas": (key, self.get(key) or ())}
@@ -152,7 +144,7 @@ class Recipe(ABC):
 
     @contextmanager
     def repeatable_threads(self) -> Iterator[None]:
-        """On the CPU a convolution's bits depend on the threads, and those on the processes."""
+        """Use one CPU thread, since a convolution's rounding depends on the number of threads."""
         before = torch.get_num_threads()
         if self.settings.device == "cpu" and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)

@@ -129,7 +129,7 @@ def _check_input(cfg: CfgNode, *, training: bool) -> None:
         and not model.LOAD_PROPOSALS
         and model.META_ARCHITECTURE in HAVE_ROI_HEADS
     ):
-        raise InputError("MODEL.PROPOSAL_GENERATOR.NAME needs MODEL.LOAD_PROPOSALS. Or use 'RPN'.")
+        raise InputError("'PrecomputedProposals' needs MODEL.LOAD_PROPOSALS. Set it, or use 'RPN'.")
 
 
 def _check_norm(name: str, key: str) -> None:

@@ -206,4 +206,4 @@ def test_the_switch_sets_the_weighting_and_logs_it(shapes, log):
 )
 def test_what_cannot_be_invariant_is_refused_by_name(shapes, tmp_path, overrides, name):
     error = error_of(QuietTrainer, tiny_config(shapes, tmp_path, *INVARIANT, *overrides))
-    assert "RANK_INVARIANT cannot hold" in error and name in error
+    assert "RANK_INVARIANT is set, but" in error and name in error

@@ -18,7 +18,7 @@ from .kinds import unwrap
 from .layer import SyncBatchNorm
 
 _POLL = timedelta(seconds=1)
-_POLLS_TO_BE_SURE = 5  # a rank can be seen in a collective that is just ending
+_POLLS_TO_BE_SURE = 5  # one poll could catch a rank in a collective that is about to finish
 
 
 def debug_sync_batchnorm(model: nn.Module, *, timeout: float = 60.0) -> None:
@@ -64,7 +64,7 @@ class _Monitor:
         comm.meet(place, group=self.group, wait=wait)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
+        return type(None), ()  # a copied or pickled layer has no monitor
 
 
 @contextmanager
@@ -78,7 +78,7 @@ def watching_layers(function: Callable[[SyncBatchNorm], None] | None) -> Iterato
 
 
 class HookCheck:
-    """The check of `debug_sync_batchnorm` for layers that a hook calls, without its timeout.
+    """Raises an error when the ranks of a hook call different synced layers. It has no timeout.
 
     A rank that has run out of batches often goes on to a collective of the hook's own, and never
     comes to `meet`. So a thread notes in the job's store when its rank is stuck in
@@ -87,7 +87,7 @@ class HookCheck:
 
     def __init__(self, model: nn.Module) -> None:
         self._name_of = LayerNames(unwrap(model))
-        self._current = vars(current)  # this thread's, for the other one to read
+        self._current = vars(current)  # the main thread's state, which `_note` reads
         if comm.get_world_size() > 1:
             self._store = dist.PrefixStore("stuck", dist.distributed_c10d._get_default_store())
             self._store.set(str(comm.get_rank()), "")

@@ -14,12 +14,12 @@ from ..errors import describe
 from .moments import Moments, is_channels_last, values_per_channel
 from .portable import Local, Portable, Running, Statistics
 
-# These fix the order of every sum, so they must not depend on the GPU.
+# The tile sizes decide the order of every sum, so they are the same on every GPU.
 _NCHW_TILE = {"RUN": 64, "BLOCK_C": 4, "BLOCK_P": 512}
 _CHANNELS_LAST_TILE = {"RUN": 1, "BLOCK_C": 64, "BLOCK_P": 32}
 _PARTS_TILE = {"BLOCK_C": 8, "BLOCK_P": 128}
-_PROGRAMS = 1024  # in the first stage of a sum
-_CHANNEL_BLOCK = 1024  # of a kernel that is one program
+_PROGRAMS = 1024  # about how many Triton programs share the first stage of a sum
+_CHANNEL_BLOCK = 1024  # channels at a time, in the kernels that run as a single program
 
 
 def _cdiv(a: int, b: int) -> int:
@@ -57,13 +57,13 @@ def _tiled(x: Tensor) -> tuple[Tensor, _Tiling]:
 
 
 def _tiled_with(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor, _Tiling]:
-    """``grad`` has the layout of ``x``, unless that is neither of the two."""
+    """`_tiled` for ``x`` and its gradient, which arrives with the same strides."""
     dense, tiling = _tiled(x)
     return grad if dense is x else grad.contiguous(), dense, tiling
 
 
 def _vector(values: Tensor | None, channels: int) -> Tensor | None:
-    """A layer's per-channel tensor, made safe for kernels, which check no bounds."""
+    """Check a per-channel tensor's length and make it contiguous. Kernels check no bounds."""
     if values is not None and values.numel() != channels:
         raise RuntimeError(
             f"The input has {channels} channels, but a tensor of the layer has {values.numel()} "
@@ -86,10 +86,10 @@ def _launch(kernel: Any, programs: int, *args: Any, **options: int) -> None:
 
 
 def _or_portable(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Triton compiles a variant at its first use, which can be long after the kernels' check.
+    """Make a step switch to torch operators for good if its kernel cannot start.
 
-    If that fails, this rank does the step with torch operators from then on. The messages to the
-    other ranks keep their form, so they need not know.
+    Triton compiles each variant at its first use, so that can happen long after the self-check.
+    The collectives stay the same, so the other ranks are not affected.
     """
 
     @wraps(step)
@@ -154,7 +154,7 @@ class Fused(Portable):
         return stats
 
     def track(self, running: Running, mean: Tensor, var: Tensor, usable: Tensor) -> None:
-        """A kernel gets the momentum as float32, so a rank that falls back must round it too."""
+        """Round the momentum to float32 as the kernel does, so that all ranks stay identical."""
         momentum = running.momentum and float(np.float32(running.momentum))
         running._replace(momentum=momentum).update(mean, var, usable)
 

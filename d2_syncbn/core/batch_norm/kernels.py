@@ -158,7 +158,7 @@ def finish(
     sums, own_mean, own_var, mean, var, share, count, weight, channels,
     running_mean, running_var, batches, momentum, UNBIASED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program, since a single channel that is not finite stops the whole update."""
+    """`Portable.finish`. It is one program, since any non-finite channel cancels the update."""
     total = tl.load(sums)
     values = tl.maximum(total, 1.0) * tl.maximum(count, 1).to(tl.float64)
     tl.store(share, weight.to(tl.float64) / values)

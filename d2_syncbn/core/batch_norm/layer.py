@@ -151,7 +151,7 @@ class SyncBatchNorm(AnyDimBatchNorm):
         return in_graph.normalize(x, self.weight, self.bias, self.eps, counts_for, ranks, running)
 
     def _forward_alone(self, x: Tensor, running: Running | None) -> Tensor:
-        """torch's own training kernel, made to hand over the batch's statistics."""
+        """Run torch's own kernel. With a momentum of 1 it returns the batch's statistics."""
         dtype = stats_dtype(x)
         weight, bias = (p if p is None else p.to(dtype) for p in (self.weight, self.bias))
         mean, var = (x.new_zeros(self.num_features, dtype=dtype) for _ in range(2))

@@ -26,7 +26,8 @@ _DEVICES = ("cuda", "cpu") if os.environ.get("TRITON_INTERPRET") == "1" else ("c
 class Fallback(Portable):
     """The portable path on a device where other ranks may be using the kernels.
 
-    There the message ends with one more number, which sums to the count of ranks that fell back.
+    On such a device each rank appends a flag to the vector that the group sums: 1 here, and 0 in
+    the kernels. The sum tells `agree_on_path` whether any rank has fallen back.
     """
 
     def message(self, local: Local) -> Tensor:
@@ -115,7 +116,7 @@ def _load(device: torch.device, dtype: torch.dtype) -> Portable:
 
 
 def checked(path: Portable, device: torch.device, dtype: torch.dtype) -> Portable:
-    """``path`` if it runs and agrees with the portable path, and otherwise the fallback."""
+    """Test ``path`` against the portable path. Return it if it passes, and else the fallback."""
     generator = torch.Generator().manual_seed(0)
     # Each of these is compiled separately: a width that 16 divides, another, and channels_last.
     cases = [(width, torch.contiguous_format) for width in (16, 15)] + [(3, torch.channels_last)]

@@ -18,7 +18,7 @@ from ..errors import InputError, some
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """Its values in order. They are copied, since NumPy would pin the tensor's own memory."""
+    """A copy of the tensor's bytes. Calling numpy() on the original would make it unresizable."""
     dense = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     return dense.view(-1).view(torch.uint8).numpy().data
 
@@ -54,10 +54,8 @@ class BNAudit:
         return max(means), max(variances)
 
     def __str__(self) -> str:
-        head = (
-            f"BN audit: {len(self.spread)} of {self.num_layers} layers differ between "
-            f"{self.world_size} ranks."
-        )
+        ranks = "on 1 rank" if self.world_size == 1 else f"between {self.world_size} ranks"
+        head = f"BN audit: {len(self.spread)} of {self.num_layers} layers differ {ranks}."
         if names := self.differing_parameters:
             head += f" {len(names)} trainable parameters differ: {some(names, 3)}."
         if self.identical:

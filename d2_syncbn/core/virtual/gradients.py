@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..comm.collectives import all_reduce_host, gather_into, get_rank
 from ..errors import InputError
 
-Span = tuple[int, int]  # the virtual ranks from the first number up to the second
+Span = tuple[int, int]  # a range of virtual ranks, as (start, stop)
 
 _BUCKET_BYTES = 25 << 20
 # In values. A GPU sums a misaligned tensor in another order, which would change a gradient's norm.
@@ -58,8 +58,8 @@ class _Bucket:
     like: Tensor
     offsets: dict[int, int] = field(default_factory=dict)  # by parameter number
     size: int = 0
-    missing: int = 0  # sums of subtrees that have yet to be copied in
-    rows: Any = None  # one for each subtree; they are kept, in case the bucket must go again
+    missing: int = 0  # how many subtree sums have yet to be copied in
+    rows: Any = None  # one for each subtree, kept in case the bucket has to be sent again
     received: Any = None  # the shards of all subtrees, and later the mean
     work: Any = None
 

@@ -111,7 +111,7 @@ class Link:
         return [sums[request.members] for request in requests]
 
     def _stack(self, values: list[Tensor]) -> Tensor:
-        """All ranks' values. Adding them only afterwards makes the order of a sum fixed."""
+        """Gather all ranks' values, so that each process can add them in the same order."""
         if not self._host:
             return torch.stack(values)
         slots, shape = len(self._layout[0]), values[0].shape
@@ -132,12 +132,12 @@ class Link:
         return joined
 
     def fail(self, number: int, error: BaseException) -> None:
-        """Tell the others of a rank's error. It raises if the first cause was elsewhere."""
+        """Tell the other processes of a rank's error, or raise theirs if it came first."""
         self.send_buckets(only_ready=False)
         self._ask([_Event("its work")], comm.Whereabouts.of(number, "its work", error))
 
     def _ask(self, events: list[_Event], failure: comm.Whereabouts | None = None) -> None:
-        """Return once it is known that all ranks are at the same event."""
+        """Check with the other processes that all ranks are at the same event, and raise if not."""
         position, expected, gradients = len(self._events), self._expected, self._gradients
         while (event := self._next_expected()) is not None:
             if event is not _BUCKET:

@@ -25,7 +25,7 @@ from .scheduler import Run, Scheduler, Seed
 
 T = TypeVar("T")
 
-_CHECK_PERIOD = 128  # backwards between two looks at whether a forward changes the parameters
+_CHECK_PERIOD = 128  # steps between two checks that the forward leaves the parameters alone
 
 
 class VirtualRanks:

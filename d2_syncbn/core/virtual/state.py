@@ -181,6 +181,7 @@ class RankStates:
             return self._copy(item, memo, path)
 
         is_alike = type(twin) is type(value)
+        has_same_flag = not version or version[1] == value.requires_grad
         if is_alike and isinstance(value, dict):
             old = dict(old)
             for key in old.keys() - value.keys():
@@ -205,7 +206,7 @@ class RankStates:
             else:
                 self._warn_if(_differ(old, twin), path)
                 overwrite(twin, copied(list(value)))
-        elif is_alike and _has_values(old) and (not version or version[1] == value.requires_grad):
+        elif is_alike and isinstance(old, Tensor | np.ndarray) and has_same_flag:
             overwrite(twin, self._merged(part, twin))
         else:
             self._warn_if(isinstance(old, bytes) and pickled(twin) != old, path)
@@ -235,10 +236,6 @@ class RankStates:
                 "VirtualRanks.each.",
                 stacklevel=1,
             )
-
-
-def _has_values(old: object) -> bool:
-    return isinstance(old, Tensor | np.ndarray)
 
 
 def _replace(root: Root, path: tuple[Any, ...], value: Any) -> None:

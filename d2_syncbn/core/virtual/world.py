@@ -33,7 +33,8 @@ _OPERATIONS: dict[str, Any] = {
     "BXOR": torch.bitwise_xor,
 }
 
-# These functions bind the group that is the world when they are imported. None always means it.
+# These functions bind group.WORLD as a default argument on import. With None they look it up at
+# each call, and so find the virtual world.
 for _function in vars(differentiable).values():
     if _defaults := getattr(_function, "__defaults__", None):
         _function.__defaults__ = tuple(None if type(d) is ProcessGroup else d for d in _defaults)
@@ -60,7 +61,7 @@ def _stack(name: str, tensor: Tensor) -> Tensor:
 
 
 def _exchange(name: str, parts: Sequence[Tensor]) -> list[Tensor]:
-    """What each rank has for this one, given its part for each rank. Shapes may differ."""
+    """An all-to-all: send ``parts[n]`` to rank n, and return what arrives. Shapes may differ."""
     copies = [part.detach().to("cpu", copy=True) for part in parts]
     by_rank = _rank().meet(Request("objects", f"a call of {name}", copies))
     return [theirs[_rank().number] for theirs in by_rank]
@@ -74,7 +75,7 @@ def _reduced(rows: Any, options: Any) -> Tensor:
 
 
 class _Done:
-    """Writes a collective's results, and is its handle. ``async_op=True`` therefore waits too."""
+    """The handle of a finished collective. Building it copies ``values`` into ``outputs``."""
 
     def __init__(self, outputs: Sequence[Tensor] = (), values: Any = ()) -> None:
         self._outputs = list(outputs)
@@ -188,7 +189,7 @@ _world_of_size = cache(_World)  # a model may keep the world that it saw in an e
 
 
 class _BackendAndStore:
-    """The world's entry in torch's table. Only making a group needs its store."""
+    """The (backend, store) pair in torch's group table. Only new_group reads the store."""
 
     def __getitem__(self, index: int) -> str:
         return "gloo" if index == 0 else _refuse("new_group")  # detectron2 insists on the name

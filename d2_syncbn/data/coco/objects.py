@@ -141,16 +141,13 @@ def _runs(text: str) -> list[int]:
 
 
 def check_run_lengths(mask: dict[str, Any], height: int, width: int) -> str | list[int]:
-    """The mask's counts. pycocotools reads memory out of bounds for any that this refuses."""
+    """Check and return the mask's counts. Bad ones make pycocotools read out of bounds."""
     counts = mask.get("counts")
     counts = counts.decode("latin-1") if isinstance(counts, bytes) else counts
     runs = _runs(counts) if isinstance(counts, str) else list(map(int, numbers(counts, "counts")))
     fits = sum(runs) == height * width and min(runs, default=-1) >= 0
-    size = mask.get("size")
-    if not fits or numbers(list(size) if isinstance(size, tuple) else size, "size") != [
-        height,
-        width,
-    ]:
+    size = list(size) if isinstance(size := mask.get("size"), tuple) else size
+    if not fits or numbers(size, "size") != [height, width]:
         raise InputError(
             f'the run-length mask does not fit the image: its "size" must be [{height}, {width}], '
             "and its \"counts\" must be complete, without b'...' around them, and add up to that. "

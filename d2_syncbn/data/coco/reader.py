@@ -176,7 +176,7 @@ class _Reader:
             self._valid_as_corners += x <= third <= size[0] + 1 and y <= fourth <= size[1] + 1
 
     def check_box_format(self) -> None:
-        """Two corners in place of a corner and a size would otherwise be clipped and learned."""
+        """Refuse boxes written as two corners, which would otherwise be clipped and learned."""
         if self._valid_as_corners == self._boxes and self._overflowing > max(2, self._boxes / 10):
             self._findings.error(
                 f"{self._overflowing} of {self._boxes} boxes leave their image, and all would fit "

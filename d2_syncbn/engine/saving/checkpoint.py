@@ -74,7 +74,7 @@ def damage_of(path: str | Path) -> str | None:
 
 
 def progress_of(path: Path, *, trusted: bool = True) -> Progress | None:
-    """None for a file that holds no training state, such as pretrained weights.
+    """The `Progress` saved in a file, or None if it has none, as pretrained weights do not.
 
     Args:
         trusted: the file may hold any Python object, as the states of users' hooks can.

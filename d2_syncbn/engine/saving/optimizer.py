@@ -18,7 +18,7 @@ def _configured(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _schedule_options(scheduler: Any) -> dict[str, Any]:
-    """What a scheduler keeps of the config. Most put it in their state dict, beside their place."""
+    """A scheduler's settings, such as its milestones. Loading its state would overwrite them."""
     plain = int | float | str | list | tuple
     return {
         key: value
@@ -76,7 +76,7 @@ class OptimizerState:
         old = (description or {}).get("schedule", {})
         if changed := {k: v for k, v in self._schedule.items() if old.get(k, v) != v}:
             vars(scheduler).update(changed)
-            if not type(scheduler).__module__.startswith("torch."):  # those build on the last rate
+            if not type(scheduler).__module__.startswith("torch."):  # torch's scale the last rate
                 for group, rate in zip(groups, scheduler.get_lr()):
                     group["lr"] = rate
         if isinstance(scheduler, LRMultiplier):  # the schedule, or MAX_ITER, may have changed
@@ -100,7 +100,7 @@ class OptimizerState:
         return {"parameters": list(self._parameters()), "options": options}
 
     def _load_optimizer(self, saved: Mapping[str, Any], description: Mapping[str, Any]) -> bool:
-        """Match parameters by name, as options decide the groups. Tell if a base rate changed."""
+        """Load by parameter name, since the groups may differ. Return whether a base LR changed."""
         parameters = self._parameters()
         saved_numbers = {name: number for number, name in enumerate(description["parameters"])}
         sources = [saved_numbers.get(name) for name in parameters]

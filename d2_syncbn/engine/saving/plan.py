@@ -13,11 +13,11 @@ Work = Literal["later hooks", "precise_bn", "checkpoint", "evaluation", "final c
 
 @dataclass(frozen=True)
 class Progress:
-    """What a checkpoint says of its run.
+    """How far a run had got when a checkpoint was written.
 
     Attributes:
         iteration: the last one whose step has run.
-        phase: the loop's.
+        phase: where in that iteration the loop was.
         hooks_left: in the phase "hooks", the keys of those that have yet to run. It is None if one
             rank saved alone, so that the others' state is missing.
         max_iter, patience: as the run was configured.

@@ -27,7 +27,7 @@ def check_weights(path: str, key: str, *, required: bool = False) -> None:
 
 
 class _Loader(SafeCheckpointer):
-    """Keeps what did not fit, where detectron2 would only log it."""
+    """Records the missing, unused and misshapen keys, which detectron2 would only log."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
@@ -86,7 +86,7 @@ def load_weights(model: nn.Module, path: str, key: str, *, complete: bool) -> di
             )
         _check_backbone(loader, path)
     for what, keys in {
-        "are not in the file and keep their initial values": loader.unfilled,
+        "of the model are not in the file and keep their initial values": loader.unfilled,
         "of the file have another shape than the model's": loader.misshapen,
         "of the file have no place in the model": loader.unused,
     }.items():
