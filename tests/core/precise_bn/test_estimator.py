@@ -208,7 +208,7 @@ class Momentum(nn.Module):
         for key in self.key.parameters():
             key.data = key.data / 2
         self.calls, self.cached = self.calls + 1, x
-        return self.query(x)
+        return self.query(x), self.key(x)
 
 
 def test_frozen_parameters_and_attributes_are_put_back():
