@@ -96,7 +96,8 @@ class VirtualRanks:
             with _autocast(run):
                 return function(self.model)
 
-        with _on_gradients([p for p in self.model.parameters() if p.requires_grad], refuse):
+        parameters = [p for p in self.model.parameters() if p.requires_grad]
+        with _on_gradients(parameters, refuse), self._watching_for_writes(parameters, is_due=True):
             return self._scheduler.run(work, self._next_seed(seed))
 
     def backward(
@@ -152,7 +153,8 @@ class VirtualRanks:
             gradients.add_unused(self.hosted[run.slot])
             return tree_map_only(Tensor, Tensor.detach, result)
 
-        with _on_gradients(parameters, divert), self._watching_for_writes(parameters):
+        is_due = self._backwards < 2 or self._backwards % _CHECK_PERIOD == 0
+        with _on_gradients(parameters, divert), self._watching_for_writes(parameters, is_due):
             results = scheduler.run(work, self._next_seed(seed), gradients)
         for parameter, mean in gradients.finish(any_unused=scheduler.link.any_unused):
             parameter.grad = mean if parameter.grad is None else parameter.grad.add_(mean)
@@ -166,9 +168,8 @@ class VirtualRanks:
         return seed
 
     @contextmanager
-    def _watching_for_writes(self, parameters: list[nn.Parameter]) -> Iterator[None]:
-        """Refuse a forward that writes to shared parameters, and add advice to memory errors."""
-        is_due = self._backwards < 2 or self._backwards % _CHECK_PERIOD == 0
+    def _watching_for_writes(self, parameters: list[nn.Parameter], is_due: bool) -> Iterator[None]:
+        """Refuse ranks that write to shared parameters, and add advice to memory errors."""
         shared = parameters if len(self.hosted) > 1 else []
         versions, sums = [p._version for p in shared], _sums(shared) if is_due else []
         try:
@@ -190,7 +191,7 @@ class VirtualRanks:
         ids = {id(parameter) for parameter in written}
         if names := ids and [n for n, p in self.model.named_parameters() if id(p) in ids]:
             raise InputError(
-                f"The forward writes to {some(names, 3)}. Virtual ranks share their trainable "
+                f"A virtual rank writes to {some(names, 3)}. The ranks share their trainable "
                 "parameters, so that would happen once for each hosted rank. Set requires_grad to "
                 f"False on them, or write to them between steps. {USE_REAL_RANKS}"
             )

@@ -354,6 +354,7 @@ def test_a_forward_that_writes_to_a_trainable_parameter_is_refused(through_data)
 
     ranks = VirtualRanks(convert_sync_batchnorm(network()), 2)
     assert "writes to 0.weight" in error_of(ranks.backward, loss_fn, [batch(0), batch(1)])
+    assert "writes to 0.weight" in error_of(ranks.each, lambda model: loss_fn(model, batch(0)))
 
 
 def test_each_runs_as_every_rank_and_backward_returns_pairs():
