@@ -142,6 +142,8 @@ class LazyRecipe(Recipe):
     def _checks(self, training: bool, overridden: Collection[str]) -> list[Check]:
         for name in sorted({"build_evaluator", "build_test_loader"}.intersection(overridden)):
             logger.warning(f"{name} is not called for a .py config. Put its work in `dataloader`.")
+        if "build_train_loader" in overridden and self.get(_LOADERS[1]) is not None:
+            logger.warning(f"PreciseBN reads {_LOADERS[1]}, not your build_train_loader.")
         needed = ["model", *(("dataloader.train", "optimizer", "lr_multiplier") * training)]
         checks: list[Check] = [partial(self._required, key) for key in needed]
         for key in ("dataloader.train.num_workers", "dataloader.test.num_workers"):

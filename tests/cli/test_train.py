@@ -232,6 +232,10 @@ def _subclass(rank, path):
         def build_evaluator(cls, cfg, name):
             return []
 
+        @classmethod
+        def build_train_loader(cls, cfg):
+            return instantiate(cfg.dataloader.train)
+
     cfg = load_config(path, [f"train.output_dir={path}.run", "train.holdout=0.4"])
     cfg.dataloader.test.dataset.names = "train"
     stock = L(PascalVOCDetectionEvaluator)(dataset_name="train")
@@ -247,6 +251,7 @@ def _subclass(rank, path):
 def test_a_subclass_and_a_stock_evaluator_with_a_lazy_config(lazy):
     [(norm, log, error)] = run_ranks(1, _subclass, str(lazy))
     assert norm is SyncBatchNorm and "build_evaluator is not called" in log
+    assert "PreciseBN reads train.precise_bn.data_loader, not your build_train_loader" in log
     assert "against the entire split" in error
 
 
