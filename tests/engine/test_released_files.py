@@ -1,4 +1,6 @@
-"""The files in tests/released were written by commit 49beb50, or as version_2* by b27d4a8."""
+"""The files in tests/released are those of releases: version_2* were written by commit b27d4a8,
+version_3* by 131376b, and the others by 49beb50.
+"""
 
 import json
 import pickle
@@ -115,7 +117,7 @@ print(list(kept["sampler"]), kept["report"].batches, [cls.__name__ for cls in ke
     assert result.stdout == expected, result.stderr
 
 
-def _resumed_version_2(rank, name, data, folder):
+def _resumed_release(rank, name, data, folder):
     options = ["OUTPUT_DIR", str(folder), "DATASETS.VOC.ROOT", str(data)]
     trainer = train_with(
         [counter := Counter()], load_config(str(RELEASED / name / "config.yaml"), options)
@@ -123,12 +125,14 @@ def _resumed_version_2(rank, name, data, folder):
     return trainer.start_iter, counter.steps, losses(trainer)
 
 
-@pytest.mark.parametrize("name, world", [("version_2_ddp", 2), ("version_2_virtual", 1)])
-def test_a_run_of_version_2_goes_on_as_it_did_then(shapes, tmp_path, name, world):
+@pytest.mark.parametrize(
+    "name, world", [("version_2_ddp", 2), ("version_2_virtual", 1), ("version_3_virtual", 2)]
+)
+def test_a_released_run_goes_on_as_it_did_then(shapes, tmp_path, name, world):
     """The second step's loss depends on the optimizer's state and each rank's normaliser."""
     folder = shutil.copytree(RELEASED / name, tmp_path / "run")
     expected = json.loads((folder / "losses.json").read_text())[2:]
-    for result in run_ranks(world, _resumed_version_2, name, shapes, folder):
+    for result in run_ranks(world, _resumed_release, name, shapes, folder):
         assert result == (2, 4, pytest.approx(expected, rel=1e-4))
 
 
@@ -142,3 +146,10 @@ def test_pickles_and_a_lazy_dump_of_version_2_open():
     recipe = load_recipe(str(RELEASED / "version_2_lazy_holdout.yaml")).for_inference()
     assert type(recipe.build_model().roi_heads.res5.norm) is d2_syncbn.SyncBatchNorm
     assert recipe.datasets().names("test")[0].endswith("(held out)")
+
+
+def test_a_released_checkpoint_from_among_the_hooks_resumes(shapes, tmp_path):
+    folder = shutil.copytree(RELEASED / "version_3_among_hooks", tmp_path / "run")
+    expected = json.loads((folder / "losses.json").read_text())[2:]
+    start, _, found = _resumed_release(0, "version_3_among_hooks", shapes, folder)
+    assert start == 2 and found == pytest.approx(expected, rel=1e-4)
