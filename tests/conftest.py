@@ -12,6 +12,8 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 torch.set_num_threads(1)
 
+IS_SIMULATED = "SIMULATED_CUDA_GPUS" in os.environ
+
 if find_spec("detectron2") is None:
     collect_ignore = [path for path in Path(__file__).parent.iterdir() if path.name != "core"]
 
@@ -32,7 +34,13 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU, and D2_SYNCBN_PYTHON set to a Python whose torch has CUDA")
+        pytest.skip("needs a GPU; `./run test --gpus 2` simulates two")
+    if item.get_closest_marker("hardware") and IS_SIMULATED:
+        pytest.skip("needs a real GPU")
+    if item.get_closest_marker("simulated") and not IS_SIMULATED:
+        pytest.skip("reads the counters of the simulated device")
+    if item.get_closest_marker("two_gpus") and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
 
 
 @pytest.fixture(scope="session")

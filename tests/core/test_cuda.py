@@ -43,6 +43,7 @@ def test_equals_torchs_sync_batch_norm_and_repeats_its_bits():
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.hardware
 def test_the_profiler_sees_the_launch_budget_and_no_host_sync(dtype, layout):
     pytest.importorskip("triton")
     layer, (x, grad) = SyncBatchNorm(64).cuda(), _batch((2, 64, 30, 41), dtype, layout)
@@ -59,6 +60,7 @@ def test_the_profiler_sees_the_launch_budget_and_no_host_sync(dtype, layout):
             assert len(device_events(lambda: layer(x))) == 5
 
 
+@pytest.mark.hardware
 def test_new_image_sizes_compile_nothing():
     runtime = pytest.importorskip("triton.knobs").runtime
     layer, compiled = SyncBatchNorm(64).cuda(), []
@@ -76,6 +78,7 @@ def test_new_image_sizes_compile_nothing():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.hardware
 def test_a_tensor_of_more_than_2_to_the_31_values(layout):
     if torch.cuda.mem_get_info()[0] < 24 * 2**30:
         pytest.skip("needs 24 GiB of free GPU memory")

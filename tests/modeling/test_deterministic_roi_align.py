@@ -99,6 +99,7 @@ def test_work_that_exceeds_the_memory_limit_is_split(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 def test_the_gradient_keeps_its_bits_where_torchvisions_does_not():
     torch.manual_seed(0)
     features = torch.randn(2, 256, 50, 75).cuda()

@@ -1,0 +1,81 @@
+"""Operators that the CPU lacks, or that must draw from the device's generator."""
+
+import torch
+
+_aten = torch.library.Library("aten", "IMPL")
+
+
+def operator(function):
+    _aten.impl(function.__name__, function, "CUDA")
+
+
+def wide(x):
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def others(x):
+    return [0, *range(2, x.dim())]
+
+
+def per_channel(vector, x):
+    return vector.view(1, -1, *[1] * (x.dim() - 2))
+
+
+@operator
+def native_dropout(x, p, train):
+    share = 1 if train is False else 1 - p
+    keep = torch.empty_like(x).bernoulli_(share)
+    return x * keep / share, keep.bool()
+
+
+@operator
+def batch_norm_update_stats(x, running_mean, running_var, momentum):
+    """CUDA's kernel is accurate, and the CPU's is not."""
+    moments = torch.var_mean(x.double(), others(x), correction=0)
+    var, mean = (value.to(wide(x).dtype) for value in moments)
+    if running_mean is not None:
+        count = x.numel() / x.shape[1]
+        running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+        running_var.lerp_((var * count / (count - 1)).to(running_var.dtype), momentum)
+    return mean, var
+
+
+@operator
+def batch_norm_stats(x, eps):
+    var, mean = torch.var_mean(wide(x), others(x), correction=0)
+    return mean, (var + eps).rsqrt()
+
+
+@operator
+def batch_norm_gather_stats_with_counts(
+    x, means, invstds, running_mean, running_var, momentum, eps, counts
+):
+    counts = counts.to(means.dtype)[:, None]
+    total = counts.sum()
+    mean = (means * counts).sum(0) / total
+    var = ((invstds**-2 - eps + (means - mean) ** 2) * counts).sum(0) / total
+    if running_mean is not None:
+        running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+        running_var.lerp_((var * total / (total - 1)).to(running_var.dtype), momentum)
+    return mean, (var + eps).rsqrt()
+
+
+@operator
+def batch_norm_elemt(x, weight, bias, mean, invstd, eps):
+    y = (x - per_channel(mean, x)) * per_channel(invstd if weight is None else invstd * weight, x)
+    return (y if bias is None else y + per_channel(bias, x)).to(x.dtype)
+
+
+@operator
+def batch_norm_backward_reduce(dy, x, mean, invstd, weight, input_g, weight_g, bias_g):
+    sum_dy = wide(dy).sum(others(x))
+    sum_dy_xmu = (dy * (x - per_channel(mean, x))).sum(others(x))
+    return sum_dy, sum_dy_xmu, sum_dy_xmu * invstd, sum_dy.clone()
+
+
+@operator
+def batch_norm_backward_elemt(dy, x, mean, invstd, weight, sum_dy, sum_dy_xmu, counts):
+    total = counts.sum()
+    slope = per_channel(invstd**2 * sum_dy_xmu / total, x)
+    dx = dy - per_channel(sum_dy / total, x) - (x - per_channel(mean, x)) * slope
+    return (dx * per_channel(invstd if weight is None else invstd * weight, x)).to(x.dtype)

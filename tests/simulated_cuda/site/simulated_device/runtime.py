@@ -1,0 +1,152 @@
+"""What ``torch.cuda`` needs of a CUDA build: devices, streams, events, memory and storages."""
+
+import os
+import time
+import types
+
+import _simulated_cuda as native
+import torch
+
+MEMORY = int(float(os.environ.get("SIMULATED_CUDA_GIB", 80)) * 2**30)
+counters = native.counters
+cuda = torch.cuda
+native.set_limit(MEMORY)
+
+
+def nothing(*args, **kwargs):
+    return None
+
+
+def device_count():
+    return len(native.visible())
+
+
+def exchange_device(index):
+    if index < 0:
+        return -1
+    previous = native.current_device()
+    native.set_device(index)
+    return previous
+
+
+def index_of(device):
+    return cuda._get_device_index(device, optional=True)
+
+
+class Stream(torch.Stream):
+    cuda_stream = 0
+
+    def __new__(cls, device=None, priority=0, **fields):
+        index = fields.get("device_index", index_of(device))
+        return super().__new__(cls, stream_id=0, device_index=index, device_type=1)
+
+    wait_stream = wait_event = nothing
+
+    def record_event(self, event=None):
+        return event or Event()
+
+
+class Event:
+    def __init__(self, *args, **kwargs):
+        self.record()
+
+    def record(self, stream=None):
+        self.time = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return 1000 * (end.time - self.time)
+
+    def query(self):
+        return True
+
+    wait = synchronize = nothing
+
+
+def properties(device=None):
+    cuda._lazy_init()
+    index = index_of(device)
+    assert 0 <= index < device_count(), "Invalid device id"
+    return types.SimpleNamespace(
+        name="Simulated GPU",
+        major=8,
+        minor=0,
+        total_memory=MEMORY,
+        multi_processor_count=108,
+        uuid=f"simulated-{native.visible()[index]}",
+    )
+
+
+def memory_stats(device=None):
+    now = counters()
+    sizes = {"all": {"current": now["allocated"], "peak": now["peak"]}}
+    return {
+        "allocated_bytes": sizes,
+        "reserved_bytes": sizes,
+        "num_ooms": now["ooms"],
+        "num_alloc_retries": 0,
+    }
+
+
+def mark_fork():
+    if cuda._initialized:
+        cuda._is_in_bad_fork = lambda: True
+
+
+os.register_at_fork(after_in_child=mark_fork)
+vars(torch._C).update(
+    _nccl_version=lambda: 0,
+    _nccl_version_suffix=lambda: b"",
+    _cuda_init=nothing,
+    _cuda_getDeviceCount=device_count,
+    _cuda_getDevice=native.current_device,
+    _cuda_setDevice=native.set_device,
+    _cuda_getCurrentStream=lambda index: (0, index, 1),
+    _cuda_getDefaultStream=lambda index: (0, index, 1),
+    _cuda_getCurrentRawStream=lambda index: 0,
+    _cuda_setStream=nothing,
+    _cuda_synchronize=nothing,
+    _cuda_emptyCache=nothing,
+    _cuda_memoryStats=memory_stats,
+    _cuda_resetPeakMemoryStats=lambda device: native.reset_peak(),
+    _cuda_setMemoryFraction=lambda fraction, device: native.set_limit(int(fraction * MEMORY)),
+    _cuda_set_sync_debug_mode=native.set_sync_debug_mode,
+    _cuda_get_sync_debug_mode=lambda: counters()["sync_debug_mode"],
+    _cuda_getArchFlags=lambda: "sm_80",
+)
+vars(cuda).update(
+    _cudart=types.SimpleNamespace(),
+    _exchange_device=exchange_device,
+    _maybe_exchange_device=exchange_device,
+    _device_count_nvml=device_count,
+    default_generators=tuple(
+        map(native.default_generator, range(int(os.environ["SIMULATED_CUDA_GPUS"])))
+    ),
+    get_device_properties=properties,
+    is_current_stream_capturing=lambda: False,
+    is_bf16_supported=lambda *args, **kwargs: True,
+    mem_get_info=lambda device=None: (MEMORY - counters()["allocated"], MEMORY),
+    Stream=Stream,
+    Event=Event,
+)
+cuda._lazy_seed_tracker = type(cuda._lazy_seed_tracker)()
+cuda._queued_calls.clear()  # the checks of the card's architecture
+
+
+# A CPU build refuses to make or resize a storage on "cuda".
+def new_storage(cls, *args, device=None, **kwargs):
+    if device is not None and torch.device(device).type == "cuda":
+        return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
+    if device is not None:
+        kwargs["device"] = device
+    return torch._C.StorageBase.__new__(cls, *args, **kwargs)
+
+
+def resize_storage(storage, size):
+    if storage.device.type != "cuda":
+        return torch._C.StorageBase.resize_(storage, size)
+    native.resize_storage(storage, size)
+    return storage
+
+
+torch.UntypedStorage.__new__ = staticmethod(new_storage)
+torch.UntypedStorage.resize_ = resize_storage
