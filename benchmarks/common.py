@@ -70,6 +70,13 @@ def on_ranks(ranks: int, device: str, function: Callable[..., Any], *arguments: 
         return pickle.loads(path.read_bytes())
 
 
+def on_simulated_gpus(count: int, *arguments: str) -> None:
+    """Run Python with these arguments in a process that has simulated devices."""
+    sys.stdout.flush()
+    starter = Path(__file__).parents[1] / "tests/simulated_cuda/with_gpus.py"
+    subprocess.run([sys.executable, starter, str(count), *arguments], check=True)
+
+
 def now() -> float:
     """The time once all ranks and their devices are idle."""
     if torch.cuda.is_initialized():

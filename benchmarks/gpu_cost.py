@@ -164,6 +164,8 @@ def host_times(rounds: int = 41, calls: int = 50) -> dict[str, Timing]:
 def run(args: argparse.Namespace) -> None:
     from detectron2.layers import NaiveSyncBatchNorm
 
+    from .common import on_simulated_gpus
+
     channels, headers = SHAPE[1], ["layer", "launches", "passes", "host syncs", "collectives"]
     ours = {"ours": True, PORTABLE: False}
     costs = {name: count(SyncBatchNorm(channels), triton=on) for name, on in ours.items()}
@@ -178,3 +180,4 @@ def run(args: argparse.Namespace) -> None:
     times = host_times()
     row = [*(f"{t.median * 1e6:.0f}" for t in times.values()), times["ours"].over(times[TORCH])]
     show("The host's µs for one forward and backward", [*times, "ratio"], [row])
+    on_simulated_gpus(2, "-m", "benchmarks.step_cost")

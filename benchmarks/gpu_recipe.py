@@ -1,5 +1,6 @@
 """The VOC recipe on one GPU: a step in three ways, and whether a longer run repeats its bits."""
 
+import gc
 import itertools
 import logging
 import statistics
@@ -43,10 +44,12 @@ def _recipe(tiny: bool) -> Iterator[CfgNode]:
 
 
 class _Trainer(SyncBNTrainer):
+    size = (800, 1200)
+
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:
         """One decoded batch, again and again."""
-        size = (64, 96) if cfg.MODEL.DEVICE == "cpu" else (800, 1200)
+        size = (64, 96) if cfg.MODEL.DEVICE == "cpu" else cls.size
         mapper, cache = DatasetMapper(cfg, True, augmentations=[T.Resize(size)]), []
 
         def same_image(record: Any) -> Any:
@@ -79,6 +82,21 @@ def _measure(cfg: CfgNode, way: str, passes: int) -> None:
     if comm.is_main_process():
         headers = ["s a step", "host GiB", "GPU GiB allocated", "reserved", "in use on the GPU"]
         show(way, headers[: 1 + len(sizes)], [[f"{statistics.median(times[2:]):.2f}", *sizes]])
+
+
+def peak_of_a_step(count: int, size: tuple[int, int], rois: int, *, recompute: bool) -> int:
+    """The peak of allocated bytes in a float32 step of ``count`` threads, once momentum exists."""
+    with _recipe(tiny=False) as cfg:
+        cfg.SOLVER.update(VIRTUAL_RANKS=count, IMS_PER_BATCH=2 * count, RECOMPUTE=recompute)
+        cfg.SOLVER.AMP.ENABLED = False
+        cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = rois
+        gc.collect()
+        trainer = type("Sized", (_Trainer,), {"size": size})(cfg)
+        with EventStorage():
+            for _ in range(2):
+                torch.cuda.reset_peak_memory_stats()
+                trainer._trainer.run_step()
+    return torch.cuda.max_memory_allocated()
 
 
 def _on_gpu() -> bool:

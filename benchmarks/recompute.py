@@ -30,11 +30,13 @@ from .common import (
     interleaved,
     load_config,
     on_ranks,
+    on_simulated_gpus,
     peak_mib,
     voc_recipe,
 )
 from .gpu_cost import DryKernels
 from .gpu_layer import on_path
+from .gpu_recipe import peak_of_a_step
 from .report import show
 from .thin import in_every_rank
 
@@ -118,15 +120,19 @@ def _counted_peak(ranks: VirtualRanks, like: Tensor) -> int:
     return live.peak
 
 
-def _peak_gib(count: int, *, recompute: bool, amp: bool) -> str:
-    ranks = _hosted(count, "meta", recompute=recompute)
+def _peak_gib(
+    count: int, *, recompute: bool, amp: bool, images: Any = IMAGES, rois: int = 512
+) -> str:
+    ranks = _hosted(
+        count, "meta", "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", rois, recompute=recompute
+    )
     if amp:
         _cast_as_autocast_does(ranks.model)
     dtype, path = torch.float16 if amp else torch.float32, Fused(DryKernels(lambda args: None))
     with on_path(path, torch.device("meta"), dtype):
-        peak = _counted_peak(ranks, torch.empty(IMAGES, dtype=dtype, device="meta"))
+        peak = _counted_peak(ranks, torch.empty(images, dtype=dtype, device="meta"))
     weights_and_momentum = 2 * sum(p.nbytes for p in ranks.model.parameters())
-    return f"{(peak + weights_and_momentum) / GIB:.1f}"
+    return f"{(peak + weights_and_momentum) / GIB:.2f}"
 
 
 def _against_resident_memory(*, recompute: bool) -> list[str]:
@@ -139,6 +145,18 @@ def _against_resident_memory(*, recompute: bool) -> list[str]:
     real.model.zero_grad()
     resident = peak_mib(lambda: _step(real, like), "cpu")
     return [str(recompute), f"{counted:.0f}", f"{resident:.0f}", f"{resident / counted:.2f}"]
+
+
+def against_a_real_step() -> None:
+    """The trainer's second step on a simulated GPU, with its proposals, losses and optimizer."""
+    count, size, rois = 4, (320, 480), 64
+    rows = []
+    for recompute in (False, True):
+        counted = _peak_gib(count, recompute=recompute, amp=False, images=(2, 3, *size), rois=rois)
+        real = peak_of_a_step(count, size, rois, recompute=recompute) / GIB
+        rows.append([recompute, counted, f"{real:.2f}", f"{real / float(counted):.2f}"])
+    headers = ["RECOMPUTE", "counted", "simulated GPU", "ratio"]
+    show(f"Peak GiB of {count} ranks with images of {size} and {rois} ROIs", headers, rows)
 
 
 def _step_times(cfg: CfgNode) -> dict[str, Timing]:
@@ -176,3 +194,4 @@ def run(args: argparse.Namespace) -> None:
     rows = [_against_resident_memory(recompute=on) for on in (False, True)]
     headers = ["RECOMPUTE", "counted", "resident", "ratio"]
     show("Peak MiB that a step of 4 smaller ranks adds on the CPU", headers, rows)
+    on_simulated_gpus(1, "-c", "from benchmarks import recompute; recompute.against_a_real_step()")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from detectron2.engine import HookBase, hooks
 
-from ..core.comm.context import USE_REAL_RANKS
+from ..core.comm.context import USE_PROCESSES
 from ..core.errors import InputError
 from ..engine.hooks.checkpoints import SaveCheckpoints
 from ..engine.trainer import SyncBNTrainer
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     print("\n".join([*agreements, *faults]))
     print(
         "Threads and processes differ. Look for state outside the model, such as a global variable "
-        f"or a class attribute, and move it into the model. {USE_REAL_RANKS}"
+        f"or a class attribute, and move it into the model. {USE_PROCESSES}"
         if faults
         else "Threads and processes computed the same bits."
     )

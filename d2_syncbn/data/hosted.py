@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..core.comm.context import USE_REAL_RANKS, current
+from ..core.comm.context import USE_PROCESSES, current
 from ..core.errors import InputError
 from ..core.sampling.seeds import preserved_rng
 from ..core.virtual.ranks import VirtualRanks
@@ -69,7 +69,7 @@ def unused_ranks(count: int) -> InputError:
         f"SOLVER.VIRTUAL_RANKS is {count}, but this script takes its steps without the virtual "
         "ranks, so the result would depend on the number of processes. Use SyncBNTrainer's own "
         "run_step, and do any other work in hooks. In a loop of your own, pass batch.shares() to "
-        f"VirtualRanks.backward. {USE_REAL_RANKS}"
+        f"VirtualRanks.backward. {USE_PROCESSES}"
     )
 
 

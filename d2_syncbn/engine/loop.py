@@ -11,7 +11,7 @@ from detectron2.utils.events import EventStorage
 
 from ..compat import get_logger, period_of, registered_hooks, write_now
 from ..core.batch_norm.debug import HookCheck, watching_layers
-from ..core.comm.context import USE_REAL_RANKS, current
+from ..core.comm.context import USE_PROCESSES, current
 from ..core.errors import InputError
 from ..recipe.settings import Settings
 from .hooks.checkpoints import KeepBest, SaveCheckpoints
@@ -30,7 +30,7 @@ def _refuse_layer(layer: object) -> None:
     raise InputError(
         f"The hook {current.hook} runs synced BN layers in training mode. Hooks see processes, not "
         "virtual ranks, so the statistics would depend on their number. Put the layers in eval "
-        f"mode there, or use TEST.VAL_LOSS. {USE_REAL_RANKS}"
+        f"mode there, or use TEST.VAL_LOSS. {USE_PROCESSES}"
     )
 
 

@@ -19,11 +19,13 @@ def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
 
 
-def use_device_of(model: nn.Module) -> None:
-    """Make the model's GPU the current one, which is the one whose generator gets seeded."""
-    if (device := device_of(model)).type == "cuda":
-        check_own_gpus(all_gather_objects((device.index, torch.cuda.current_device())), machines())
-        torch.cuda.set_device(device)
+def use_device(device: torch.device) -> None:
+    """Start CUDA on ``device`` if that is a GPU, so that seeds reach its generator."""
+    if device.type == "cuda":
+        given = torch.cuda.current_device()
+        index = given if device.index is None else device.index
+        check_own_gpus(all_gather_objects((index, given)), machines())
+        torch.cuda.set_device(index)
 
 
 def check_own_gpus(indices: list[tuple[int, int]], by_machine: list[list[int]]) -> None:

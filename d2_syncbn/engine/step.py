@@ -19,7 +19,7 @@ from ..core.batch_norm.debug import watching_layers
 from ..core.batch_norm.kinds import unwrap
 from ..core.batch_norm.layer import SyncBatchNorm
 from ..core.comm import collectives as comm
-from ..core.comm.context import USE_REAL_RANKS, LayerNames
+from ..core.comm.context import USE_PROCESSES, LayerNames
 from ..core.errors import InputError
 from ..core.sampling.seeds import derive_seed, seed_rng
 from ..core.virtual.ranks import VirtualRanks
@@ -230,7 +230,7 @@ class VirtualStep(Step):
             if not hasattr(batch, "shares"):
                 raise InputError(
                     "The trainer's loader was replaced by one that shares its batches between "
-                    f"processes. Return it from build_train_loader instead. {USE_REAL_RANKS}"
+                    f"processes. Return it from build_train_loader instead. {USE_PROCESSES}"
                 )
             shares = batch.shares()
 

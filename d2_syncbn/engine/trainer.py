@@ -18,9 +18,10 @@ from ..compat import get_logger, period_of
 from ..core.batch_norm.debug import debug_sync_batchnorm
 from ..core.batch_norm.kinds import unwrap
 from ..core.comm.collectives import broadcast_object, get_rank
-from ..core.comm.context import USE_REAL_RANKS, current
+from ..core.comm.context import USE_PROCESSES, current
 from ..core.errors import Check, InputError
 from ..core.sampling.seeds import seed_rng, shared_seed
+from ..core.state.definition import own_state
 from ..core.virtual.scheduler import build_on_ranks
 from ..data.test_loader import build_test_loader
 from ..data.train_loader import build_for_ranks
@@ -34,10 +35,10 @@ from .hooks.precise_bn import AuditBN, DistributedPreciseBN
 from .hooks.schedule import hooks_of, precise_bn_hooks
 from .hooks.validation import ProgressPrinter, ValidationLoss
 from .loop import Loop
-from .parallel import parallelize, use_device_of
+from .parallel import device_of, parallelize, use_device
 from .saving.checkpoint import SafeCheckpointer
 from .saving.folder import RunFolder, differences, software
-from .saving.rank_state import changes, digests, load_own_state, own_state, with_buffers_of_rank_0
+from .saving.rank_state import changes, digests, load_own_state, with_buffers_of_rank_0
 from .saving.saver import Saver
 from .saving.state import RunState, check_class_order, our_entry
 from .saving.weights import load_weights
@@ -51,6 +52,7 @@ def with_shared_seed(recipe: Recipe) -> Recipe:
     seed = shared_seed(recipe.settings.seed)
     if seed != recipe.settings.seed:
         logger.info(f"The config has no seed, so this run uses {seed}. Set that to repeat it.")
+    use_device(torch.device(recipe.settings.device))
     seed_rng(seed + (0 if recipe.settings.virtual_ranks else get_rank()), device=True)
     return recipe.changed(seed=seed)
 
@@ -124,7 +126,7 @@ class SyncBNTrainer(Loop, DefaultTrainer):
             recompute_blocks(model)
         if settings.sync_bn_debug and not count:  # virtual ranks always make that check
             debug_sync_batchnorm(model)
-        use_device_of(model)
+        use_device(device_of(model))
         wrapped = model if count else parallelize(model, settings.parallel, **(settings.ddp or {}))
         with recipe.building("optimizer"):
             optimizer = self.build_optimizer(self.cfg, model)
@@ -228,7 +230,7 @@ class SyncBNTrainer(Loop, DefaultTrainer):
             elif self.settings.virtual_ranks:
                 raise InputError(
                     f"The hook {type(hook).__name__} sees processes, not virtual ranks. Use "
-                    f"DistributedPreciseBN. {USE_REAL_RANKS}"
+                    f"DistributedPreciseBN. {USE_PROCESSES}"
                 )
         own, weights = [f"{name}.pth" for name in self.checkpointer.written], self.settings.weights
         own += ["last_checkpoint"] if own else []

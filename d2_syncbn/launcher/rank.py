@@ -6,7 +6,6 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import threading
 import time
@@ -23,7 +22,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from ..compat import forget_groups, set_local_group
+from ..compat import forget_groups, gpu_uuid, set_local_group
 from ..core.comm.collectives import current_job, quiet_gloo
 from ..core.comm.groups import new_sync_group, ranks_by_machine
 from ..core.errors import InputError
@@ -178,8 +177,7 @@ def _take_device(task: Task, place: Place) -> str:
     if task.device != "cuda":
         return f"{place.machine}/{index}"
     torch.cuda.set_device(index)
-    visible = f"{socket.gethostname()}/{os.environ.get('CUDA_VISIBLE_DEVICES')}/{index}"
-    return str(getattr(torch.cuda.get_device_properties(index), "uuid", visible))
+    return gpu_uuid(index)
 
 
 def _join(task: Task, place: Place, store: dist.Store) -> None:

@@ -45,7 +45,7 @@ def folder(shapes, tmp_path):
     return tmp_path
 
 
-def follow(page, folder):
+def follow(page, folder, device="cpu"):
     outputs = []
     for line in commands_of(ROOT / page):
         if line.startswith("./run "):
@@ -59,12 +59,21 @@ def follow(page, folder):
             words += [*tiny_options(folder / "voc", "")[2:], *SMALL]
         elif "bccd" in line:
             words += SHORT
-        outputs.append(Command(*words, prepare=partial(os.chdir, folder)).finish().output)
+        if device == "cuda" and words[0] == "train":
+            words = on_two_gpus(words)
+        outputs.append(Command(*words, prepare=partial(os.chdir, folder)).finish(0, 300).output)
     return outputs
 
 
-def test_the_readme(folder):
-    follow("README.md", folder)
+def on_two_gpus(words):
+    if "--num-gpus" in words:
+        words[words.index("--num-gpus") + 1] = min(2, torch.cuda.device_count())
+    backbone = "build_resnet_backbone" if "tiny_resnet" in words else "build_resnet_fpn_backbone"
+    return [*words, "MODEL.DEVICE", "cuda", "MODEL.BACKBONE.NAME", backbone]
+
+
+def test_the_readme(folder, device):
+    follow("README.md", folder, device)
     assert metrics(folder / "output")["bn_audit/differing_layers"] == 0
     assert (folder / "drawn/a.jpg").exists() and (folder / "model/model.pth").exists()
 

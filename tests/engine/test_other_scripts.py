@@ -116,7 +116,10 @@ def _ways_around(rank, data, output):
 def test_a_step_or_a_loop_of_ones_own_is_refused(shapes, tmp_path):
     for errors, wrapped in run_ranks(2, _ways_around, shapes, tmp_path):
         for error in errors:
-            assert "takes its steps without the virtual ranks" in error and "--num-ranks" in error
+            assert (
+                "takes its steps without the virtual ranks" in error
+                and "VIRTUAL_RANKS_AS processes" in error
+            )
         assert wrapped == [1, 1]
 
 

@@ -129,19 +129,16 @@ def test_virtual_ranks_compute_what_real_ranks_do(shapes, tmp_path, options):
 
 
 class Overflow(HookBase):
-    """Makes one gradient of the last process infinite in step 1, as a float16 overflow does."""
+    """Makes the gradients of rank 1 infinite in step 1, as a float16 overflow does."""
 
     def before_train(self):
         self.weights, self.scales = [], []
-        self.parameter = next(self.trainer.model.parameters())
-        self.parameter.register_hook(self.spoil)
+        head = getattr(self.trainer.model, "module", self.trainer.model).roi_heads.box_predictor
+        head.cls_score.register_forward_hook(self.watch)
 
-    def spoil(self, gradient):
-        return (
-            gradient * torch.inf
-            if (self.trainer.iter, torch.distributed.get_rank()) == (1, 1)
-            else gradient
-        )
+    def watch(self, module, args, output):
+        if (self.trainer.iter, torch.distributed.get_rank()) == (1, 1):
+            output.register_hook(lambda gradient: gradient * torch.inf)
 
     def after_step(self):
         self.weights.append(list(self.trainer.model.parameters())[-1].detach().cpu().clone())

@@ -14,6 +14,7 @@ from commands import Command, free_port, torchrun
 from detectors import ROOT
 from ranks import error_of
 
+from d2_syncbn.compat import gpu_uuid
 from d2_syncbn.engine.parallel import check_own_gpus
 from d2_syncbn.launcher.launch import launch_problems
 from d2_syncbn.launcher.rank import local_groups
@@ -159,6 +160,19 @@ def test_ranks_share_one_gpu_under_our_launcher_and_under_srun():
     ours = under_our_launcher("tell_place", ranks=2, env=env | {"JOB_GPUS": "1"})
     assert places(*ours) == [(0, 0, "gloo")] * 4
     assert places(*under_srun("tell_place", env=env)) == [(0, 0, "gloo")] * 2
+
+
+def _print_uuid(argv):
+    print(gpu_uuid(0))
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+def test_torch_2_4_tells_apart_the_gpus_that_srun_calls_0():
+    env = {"SIMULATED_CUDA_LIKE_TORCH_2_4": "1", "CUDA_VISIBLE_DEVICES": "0"}
+    tasks = [env | {"SIMULATED_CUDA_FIRST_CARD": card} for card in "001"]
+    a, b, c = (Command(entry=_print_uuid, env=task).finish().last_line for task in tasks)
+    assert a == b != c
 
 
 TORCHRUN = "RANK=0 LOCAL_RANK=0 WORLD_SIZE="

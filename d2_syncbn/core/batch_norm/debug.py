@@ -1,6 +1,6 @@
 """Turning "ranks call different synced layers" into an error that names the layers."""
 
-import sys
+import json
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +18,6 @@ from .kinds import unwrap
 from .layer import SyncBatchNorm
 
 _POLL = timedelta(seconds=1)
-_POLLS_TO_BE_SURE = 5  # one poll could catch a rank in a collective that is about to finish
 
 
 def debug_sync_batchnorm(model: nn.Module, *, timeout: float = 60.0) -> None:
@@ -80,35 +79,44 @@ def watching_layers(function: Callable[[SyncBatchNorm], None] | None) -> Iterato
 class HookCheck:
     """Raises an error when the ranks of a hook call different synced layers. It has no timeout.
 
-    A rank that has run out of batches often goes on to a collective of the hook's own, and never
-    comes to `meet`. So a thread notes in the job's store when its rank is stuck in
-    ``torch.distributed``, and ranks that wait in a layer read those notes.
+    Before each layer, the ranks meet on the host. One that has run out of batches often goes on to
+    a collective of the hook's own instead, and never comes. So a thread of each rank posts how many
+    collectives that rank has begun. A rank that is ahead on another group, and has not come to the
+    meeting, has taken another way. That holds wherever it waits, which under NCCL is not inside
+    ``torch.distributed``.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._name_of = LayerNames(unwrap(model))
-        self._current = vars(current)  # the main thread's state, which `_note` reads
+        self._current = vars(current)  # the main thread's state, which `_post` reads
+        self._thread: threading.Thread | None = None
         if comm.get_world_size() > 1:
-            self._store = dist.PrefixStore("stuck", dist.distributed_c10d._get_default_store())
-            self._store.set(str(comm.get_rank()), "")
+            self._host = comm.host_group()
+            self._store = dist.PrefixStore("begun", dist.distributed_c10d._get_default_store())
+            self._key = str(comm.get_rank())
+            self._store.set(self._key, json.dumps(["", {}, 0]))
             self._ended = threading.Event()
-            arguments = self._store, str(comm.get_rank()), threading.get_ident()
-            self._thread = threading.Thread(target=self._note, args=arguments, daemon=True)
+            self._thread = threading.Thread(target=self._post, daemon=True)
             self._thread.start()
 
     def close(self) -> None:
-        if hasattr(self, "_thread"):
+        if self._thread is not None:
             self._ended.set()
             self._thread.join()
 
-    def _note(self, store: dist.Store, key: str, watched: int) -> None:
-        noted = ""
+    def _begun(self) -> tuple[dict[str, int], int]:
+        """The collectives on each group by name, and on the host's group, which is read last."""
+        names = dict(dist.distributed_c10d._world.pg_names)
+        counts = {name: _count(group) for group, name in names.items() if group is not self._host}
+        return counts, _count(self._host)
+
+    def _post(self) -> None:
         while not self._ended.wait(_POLL.total_seconds()):
-            module = sys._current_frames()[watched].f_globals.get("__name__", "")
-            hook = self._current.get("hook", "") if module.startswith("torch.distributed") else ""
-            if hook != noted:
-                with suppress(RuntimeError):  # the launcher reports a lost store
-                    store.set(key, noted := hook)
+            hook = self._current.get("hook")
+            if hook:
+                # The launcher reports a lost store, and a new group is not in all tables at once.
+                with suppress(RuntimeError, ValueError):
+                    self._store.set(self._key, json.dumps([hook, *self._begun()]))
 
     def __call__(self, layer: SyncBatchNorm) -> None:
         if layer._monitor is None and layer._group.is_world():
@@ -116,17 +124,25 @@ class HookCheck:
             comm.meet(place, wait=lambda work: self._wait(work, place))
 
     def _wait(self, work: Any, place: str) -> None:
-        polls = 0
-        while polls < _POLLS_TO_BE_SURE:
+        strays: list[comm.Whereabouts] = []
+        while not strays:
             with suppress(RuntimeError):  # this wait has timed out, or the collective has failed
                 work.wait(_POLL)
             if work.is_completed():
                 return work.wait()
-            hooks = self._store.multi_get([str(rank) for rank in range(comm.get_world_size())])
-            polls = polls + 1 if any(hooks) else 0
-        stuck = [
-            comm.Whereabouts(rank, f"another collective, in the hook {hook.decode()}")
-            for rank, hook in enumerate(hooks)
-            if hook
-        ]
-        raise comm.error_for([comm.Whereabouts.of(comm.get_rank(), place), *stuck])
+            strays = self._strays()
+        raise comm.error_for([comm.Whereabouts.of(comm.get_rank(), place), *strays])
+
+    def _strays(self) -> list[comm.Whereabouts]:
+        own, own_meetings = self._begun()
+        posts = self._store.multi_get([str(rank) for rank in range(comm.get_world_size())])
+        strays = []
+        for rank, (hook, counts, meetings) in enumerate(map(json.loads, posts)):
+            is_ahead = any(count > own.get(name, count) for name, count in counts.items())
+            if is_ahead and meetings < own_meetings:
+                strays.append(comm.Whereabouts(rank, f"another collective, in the hook {hook}"))
+        return strays
+
+
+def _count(group: ProcessGroup) -> int:
+    return sum(counter() for counter in comm.collective_counters(group))

@@ -79,6 +79,17 @@ def host_group(group: ProcessGroup | None = None) -> ProcessGroup:
     return job.groups["host"]
 
 
+def collective_counters(group: ProcessGroup) -> list[Callable[[], int]]:
+    """For each of the group's backends, a function that tells how many collectives it has begun."""
+    devices = {}
+    for entry in dist.get_backend_config(group).split(","):
+        device, _, backend = entry.partition(":")
+        if backend in ("gloo", "nccl"):  # others may not count
+            devices.setdefault(backend, torch.device(device))
+    backends: list[Any] = [group._get_backend(device) for device in devices.values()]
+    return [backend._get_sequence_number_for_group for backend in backends]
+
+
 def _on_device_of(group: ProcessGroup, values: Tensor) -> Tensor:
     return values.to("cpu" if "gloo" in dist.get_backend_config(group) else "cuda", copy=True)
 

@@ -11,8 +11,8 @@ from torch import nn
 from ..errors import InputError
 
 # Ends each refusal of something that virtual ranks cannot do.
-USE_REAL_RANKS = (
-    "Or use real ranks, which can share a GPU: leave out SOLVER.VIRTUAL_RANKS and pass --num-ranks."
+USE_PROCESSES = (
+    "Or make each rank a process, with SOLVER.VIRTUAL_RANKS_AS processes or `d2-syncbn run`."
 )
 
 

@@ -59,9 +59,9 @@ def update_bn_stats(
 
         mean = sum(n_i * m_i) / sum(n_i),    var = sum(n_i * (v_i + (m_i - mean)^2)) / sum(n_i).
 
-    The buffers are written in place and end bit-identical on all ranks. All other buffers, frozen
-    parameters, attributes that a forward assigns, and the random generators are put back as they
-    were. After an error nothing has changed.
+    The buffers are written in place and end bit-identical on all ranks. The rest of the
+    model's state, such as its other buffers and its attributes, and the random generators are put
+    back as they were. After an error nothing has changed.
 
     Args:
         data_loader: this rank's batches. Ranks may have different numbers of them, or none.

@@ -13,9 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..batch_norm.kinds import (
     BatchNorm,
     group_of,
-    has_base,
     has_known_forward,
-    is_sharded,
     is_synced,
     live_bn_layers,
     weighting_of,
@@ -25,7 +23,8 @@ from ..batch_norm.moments import Moments, stats_dtype
 from ..batch_norm.paths import choose_path
 from ..batch_norm.portable import Local, Portable
 from ..comm.collectives import get_world_size, sum_over
-from ..sampling.seeds import preserved_rng
+from ..sampling.seeds import on_device_of, preserved_rng
+from ..state.snapshot import Snapshot
 
 
 class Recorder:
@@ -56,8 +55,9 @@ class Recorder:
     def attached(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
+            stack.enter_context(on_device_of(self._model))
             stack.enter_context(preserved_rng(device=True))
-            stack.enter_context(_preserved_state(self._model))
+            stack.callback(Snapshot(self._model).restore)
             if hasattr(torch.compiler, "set_stance"):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))  # run our hooks
             for module in self._model.modules():
@@ -99,24 +99,3 @@ class Recorder:
             self.moments[layer] = Moments.empty(len(local.mean), local.mean.device)
             self.non_finite[layer] = local.mean.new_zeros((), dtype=torch.int64)
         path.accumulate(self.moments[layer], self.non_finite[layer], local)
-
-
-@contextmanager
-def _preserved_state(model: nn.Module) -> Iterator[None]:
-    """Put back the modules' attributes, buffers and frozen parameters, as the same objects."""
-    modules = [m for m in model.modules() if not has_base(m, "FullyShardedDataParallel")]
-    attributes = [(vars(module), dict(vars(module))) for module in modules]
-    buffers = [(m, *named) for m in modules for named in m.named_buffers(recurse=False)]
-    frozen = [] if is_sharded(model) else [p for p in model.parameters() if not p.requires_grad]
-    values = [(tensor, tensor.clone()) for tensor in (*model.buffers(), *frozen)]
-    try:
-        yield
-    finally:
-        for current, old in attributes:
-            current.clear()
-            current.update(old)
-        for module, name, buffer in buffers:
-            setattr(module, name, buffer)
-        for tensor, value in values:
-            if not torch.equal(tensor, value):
-                tensor.resize_as_(value).copy_(value)

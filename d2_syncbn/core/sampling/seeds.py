@@ -1,10 +1,11 @@
 """Seeding and restoring the global random generators."""
 
 import hashlib
+import itertools
 import random
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -30,8 +31,15 @@ def precise_bn_seed(seed: int | None) -> int:
     return derive_seed(shared_seed(seed), "precise_bn") % 2**31
 
 
+def on_device_of(model: torch.nn.Module | None) -> AbstractContextManager[object]:
+    """Make the model's GPU the current one, whose generator the functions below work on."""
+    tensors = () if model is None else itertools.chain(model.parameters(), model.buffers())
+    first = next(iter(tensors), None)
+    return torch.cuda.device(first.device) if first is not None and first.is_cuda else nullcontext()
+
+
 def seed_rng(seed: int, *, device: bool = False) -> None:
-    """Seed Python, NumPy and torch's CPU generator, and with ``device`` this rank's GPU."""
+    """Seed Python, NumPy and torch's CPU generator, and with ``device`` the current GPU."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)

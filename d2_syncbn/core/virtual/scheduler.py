@@ -18,7 +18,7 @@ from torch import nn
 from ..comm.collectives import get_rank, get_world_size
 from ..comm.context import LayerNames, Request, VirtualRank, current, hosted_ranks
 from ..errors import InputError, PeerError
-from ..sampling.seeds import derive_seed, preserved_rng
+from ..sampling.seeds import derive_seed, on_device_of, preserved_rng
 from .gradients import GradientSum
 from .link import Link
 from .state import RankStates
@@ -52,7 +52,9 @@ class Scheduler:
         if len(hosted) > 1:  # torch reads this at the first convolution
             limit = max(_CUDNN_PLANS // len(hosted), 1000)
             os.environ.setdefault("TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT", str(limit))
-        self.link, self.name_of = Link(self.layout, hosted), LayerNames(model)
+        self._model = model
+        self.link = Link(self.layout, hosted)
+        self.name_of = LayerNames(model)
         self.states = RankStates(model if len(hosted) > 1 else None, len(hosted))
         self.workers = {slot: Worker(number) for slot, number in enumerate(hosted) if slot}
         self.generators = [Generators() for _ in hosted]
@@ -63,9 +65,13 @@ class Scheduler:
         """What ``work`` returns for each hosted rank. The caller's generators do not change."""
         if current.rank is not None:
             raise InputError("Virtual ranks cannot be started from inside a virtual rank.")
-        run, own_bits = Run(self, work, seed), np.random.get_bit_generator()
+        with on_device_of(self._model), preserved_rng(device=True):
+            return self._run(Run(self, work, seed), gradients)
+
+    def _run(self, run: "Run", gradients: GradientSum | None) -> list[Any]:
+        own_bits = np.random.get_bit_generator()
         self.link.begin(gradients)
-        with preserved_rng(device=True), run.world.registered():
+        with run.world.registered():
             try:
                 results = run.lead()
             except BaseException as error:
@@ -114,13 +120,14 @@ class Run:
     def lead(self) -> list[Any]:
         """Run the first rank, and return all results or raise the first error."""
         states = self._scheduler.states
-        states.before_run()
         try:
-            self._live(0)
+            states.before_run()
+            with states.read_only.guarded():
+                self._live(0)
             if self._error is None:
                 return self._replies
             self._unwind()
-            raise self._error
+            raise states.read_only.explained(self._error)
         finally:
             self._is_over, current.rank, dist.group.WORLD = True, None, self.world.real
             self._ranks, self._error = [], None  # with `_work`, they form reference cycles
@@ -133,10 +140,12 @@ class Run:
         rank = self._ranks[slot]
         try:
             self._unfinished.add(slot)
-            self._scheduler.generators[slot].seed(derive_seed(*self._seed, rank.number))
-            with self.settings.applied():
+            with self.settings.applied():  # first, since it chooses the GPU that gets seeded
+                self._scheduler.generators[slot].seed(derive_seed(*self._seed, rank.number))
                 self.world.enter(rank)
                 result = self._work(self)
+            if slot == len(self._ranks) - 1:
+                self._scheduler.states.read_only.check()
             self._unfinished.remove(slot)
             self._meet(slot, Request("end", "the end of its work", result))
         except BaseException as error:

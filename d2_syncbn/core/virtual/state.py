@@ -1,67 +1,83 @@
 """Each hosted virtual rank's own state of one model.
 
 All ranks run the same module objects, so closures, hooks and scripted modules keep working. A
-hand-over swaps what those objects hold. Between runs the model has the first hosted rank's state,
-and what is then written into it is written into the other ranks' states too.
+hand-over swaps what those objects hold. Between runs the model has the first hosted rank's state.
+A write to it then reaches the other ranks if their state was equal, and is refused if it was not.
 """
 
 import copy
 import operator
 import pickle
-import warnings
-from collections import deque
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
-from ..comm.context import USE_REAL_RANKS
-from ..errors import InputError, describe
-from .snapshot import Attribute, Part, Snapshot, are_equal, copy_of, follow, overwrite, pickled
+from ..comm.context import USE_PROCESSES
+from ..errors import InputError, describe, some
+from ..state.definition import GENERATORS
+from ..state.snapshot import Part, Snapshot, follow, replace_at
+from ..state.values import copy_of, overwrite, unequal
+from .read_only import ReadOnlyData
 
 Root = dict[tuple[int, str], Any]
 
 _requires_grad = operator.attrgetter("requires_grad")
+_ABSENT = object()
+# The modules that have been given a state dict since their ranks last ran.
+_loaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-class _OwnInt(int):
-    """Stands in, between steps, for an int that differs between ranks.
-
-    Writes are found by object identity. With a plain int, resetting a counter to the value that the
-    first rank already has would go unnoticed, since Python shares its small ints.
-    """
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
+def _note_loading(module: nn.Module, incompatible_keys: object) -> None:
+    _loaded.update(module.modules())
 
 
-def _differ(a: Any, b: Any) -> bool:
-    if a is b:
-        return False
-    if isinstance(a, Tensor | np.ndarray) and type(a) is type(b):
-        return not are_equal(a, b)
-    if isinstance(a, list | tuple | deque) and isinstance(b, list | tuple | deque):
-        return len(a) != len(b) or any(map(_differ, a, b))
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() != b.keys() or any(_differ(a[key], b[key]) for key in a)
-    return a != b if isinstance(a, int | float) else pickled(a) != pickled(b)
+class _Write(NamedTuple):
+    """A change that was made between runs."""
+
+    path: tuple[Any, ...]
+    old: Any
+    new: Any
+    in_place: bool
+
+
+def _writes_of(part: Part) -> list[_Write]:
+    """Each key of a dict is state of its own, as each attribute of a module is."""
+    value = part.value
+    if isinstance(value, dict):
+        old = dict(part.old)
+        pairs = {key: (old.get(key, _ABSENT), value.get(key, _ABSENT)) for key in old | value}
+        return [_Write((*part.path, k), a, b, False) for k, (a, b) in pairs.items() if a is not b]
+    if isinstance(part.old, bytes):
+        return [_Write(part.path, pickle.loads(part.old), value, isinstance(value, GENERATORS))]
+    if isinstance(value, Tensor):
+        was_shared = part.old is None
+        in_place = part.version[1] == value.requires_grad
+        return [_Write(part.path, value if was_shared else part.old, value, in_place)]
+    return [_Write(part.path, set(part.old) if isinstance(value, set) else part.old, value, True)]
 
 
 class RankStates:
     """Holds each hosted rank's state, and swaps it into the model, if there is one."""
 
     def __init__(self, model: nn.Module | None, count: int) -> None:
-        self._model, self._slot = model, 0
+        self._model = model
+        self._slot = 0
         self._roots: list[Root] = [{} for _ in range(count)]
         self._dicts: list[list[tuple[Any, str, Any]]] = [[] for _ in range(count)]
         self._loose: Root = {}  # the slots that a rank's code can rebind, with their owners
-        self._marked: list[tuple[dict[Any, Any], Any]] = []
         self._parameters: list[nn.Parameter] = []  # the shared ones, which a rank may freeze
         self._trains: list[list[bool]] = [[] for _ in range(count)]
-        if model is not None:
-            self._snapshot = Snapshot(model)
-            self._add_slots(self._snapshot, [self._memo(self._snapshot) for _ in range(count - 1)])
+        self.read_only = ReadOnlyData()
+        if model is None:
+            return
+        for module in model.modules():
+            if not isinstance(module, ScriptModule):
+                handle = module.register_load_state_dict_post_hook(_note_loading)
+                weakref.finalize(self, handle.remove)
+        self._snapshot = Snapshot(model, with_hooks=True, is_read_only=self.read_only.adopt)
+        self._add_slots(self._snapshot, [self._memo(self._snapshot) for _ in range(count - 1)])
 
     def switch_to(self, slot: int) -> None:
         if slot != self._slot:
@@ -77,24 +93,9 @@ class RankStates:
             self._slot = slot
 
     def after_run(self) -> None:
-        if self._model is None:
-            return
-        self._snapshot = snapshot = Snapshot(self._model)
-        for part in snapshot.parts:
-            if type(part.old) is dict:
-                self._mark_own_numbers(part)
-
-    def _mark_own_numbers(self, part: Part) -> None:
-        if numbers := [(key, n) for key, n in part.old.items() if type(n) in (int, float)]:
-            twins = [
-                t for root in self._roots[1:] if isinstance(t := follow(root, part.path), dict)
-            ]
-            for key, number in numbers:
-                if any(twin.get(key) is not number for twin in twins):
-                    # An equal number that is a new object, so that any assignment replaces it.
-                    distinct = _OwnInt(number) if type(number) is int else -(-number)  # noqa: B002
-                    part.value[key] = part.old[key] = distinct
-                    self._marked.append((part.value, key))
+        if self._model is not None:
+            is_read_only = self.read_only.holds
+            self._snapshot = Snapshot(self._model, with_hooks=True, is_read_only=is_read_only)
 
     def before_run(self) -> None:
         """Give the other ranks what has been written into the model since the last run."""
@@ -103,33 +104,82 @@ class RankStates:
         old = self._snapshot
         self._parameters = list(filter(_requires_grad, self._model.parameters()))
         self._trains = [[True] * len(self._parameters)] * len(self._roots)
-        changes, new_slots = old.changes(), old.slots.keys() - self._roots[-1].keys()
-        rebound = [
-            key
-            for key, (owner, name) in old.slots.items()
-            if name != "__dict__" and _differ(getattr(owner, name), old.root[key])
-        ]
-        if changes or rebound or new_slots:
-            new, memos = Snapshot(self._model), []
-            changed = {id(part.value) for part in changes}
-            for root in self._roots[1:]:
-                memos.append(memo := self._memo(new))
-                for part in old.parts:  # an unchanged object under a new name is not copied
-                    if id(part.value) not in changed:
-                        memo[id(part.value)] = follow(root, part.path)
-                        if type(memo[id(part.value)]) is not type(part.value):
-                            del memo[id(part.value)]
-                for key in rebound:
-                    root[key] = self._copy(getattr(*old.slots[key]), memo, (key,))
-                for part in changes:
-                    if part.path[0] in root and follow(new.root, part.path) is part.value:
-                        self._write(part, root, memo)
-            self._add_slots(new, memos)
-        for holder, key in self._marked:
-            if type(holder.get(key)) is _OwnInt:
-                holder[key] = int(holder[key])
-        self._marked = []
+        changes = old.changes()
+        writes = [write for part in changes for write in _writes_of(part)]
+        writes += self._rebindings()
+        loaded = {id(module) for module in _loaded if id(module) in old.shared}
+        _loaded.difference_update([old.shared[key] for key in loaded])
+        refused = self._over_differing_state([w for w in writes if w.path[0][0] not in loaded])
+        if writes or old.slots.keys() - self._roots[-1].keys():
+            self._pass_on([write for write in writes if write.path not in refused], changes)
         old.parts = []  # they would keep a second copy of each tensor that the run writes to
+        if refused:
+            raise InputError(
+                f"The virtual ranks differ in {some(map(self._name, refused), 3)}, and code that "
+                "runs once in a process has written to that between steps. Make the change in "
+                f"VirtualRanks.each, which runs as every rank. {USE_PROCESSES}"
+            )
+
+    def _rebindings(self) -> list[_Write]:
+        """The writes to closures' variables and to the attributes of scripted modules."""
+        old = self._snapshot
+        candidates = [
+            _Write((key,), old.root[key], getattr(owner, name), False)
+            for key, (owner, name) in old.slots.items()
+            if name != "__dict__"
+        ]
+        changed = unequal([(write.old, write.new) for write in candidates])
+        return [write for write, has_changed in zip(candidates, changed) if has_changed]
+
+    def _over_differing_state(self, writes: list[_Write]) -> list[tuple[Any, ...]]:
+        paths = []
+        pairs = []
+        for root in self._roots[1:]:
+            for write in writes:
+                if write.path[0] in root:
+                    paths.append(write.path)
+                    pairs.append(
+                        (None if write.old is _ABSENT else write.old, follow(root, write.path))
+                    )
+        return list(dict.fromkeys(path for path, differs in zip(paths, unequal(pairs)) if differs))
+
+    def _pass_on(self, writes: list[_Write], changes: list[Part]) -> None:
+        assert self._model is not None
+        old = self._snapshot
+        changed = {id(part.value) for part in changes}
+        known = {id(part.value) for part in old.parts}
+
+        def is_read_only(value: Any) -> bool:
+            return id(value) not in known and self.read_only.adopt(value)
+
+        new = Snapshot(self._model, with_hooks=True, is_read_only=is_read_only)
+        self.read_only.keep_only(new.shared.keys())
+        memos = []
+        for root in self._roots[1:]:
+            memo = self._memo(new)
+            memos.append(memo)
+            for part in old.parts:  # an unchanged object under a new name is not copied
+                twin = follow(root, part.path)
+                if id(part.value) not in changed and type(twin) is type(part.value):
+                    memo[id(part.value)] = twin
+            for write in writes:
+                if write.path[0] in root:
+                    self._write(write, new, root, memo)
+        self._add_slots(new, memos)
+
+    def _write(self, write: _Write, new: Snapshot, root: Root, memo: dict[int, Any]) -> None:
+        """Make the same change in another rank's state."""
+        path = write.path
+        if write.new is _ABSENT:
+            (follow(root, path[:-1]) or {}).pop(path[-1], None)
+        elif len(path) > 1 and follow(new.root, path) is not write.new:
+            return  # the model no longer holds what was written to
+        elif write.in_place and type(follow(root, path)) is type(write.new):
+            is_tensor = isinstance(write.new, Tensor)
+            content = write.new if is_tensor else self._copy(write.new, memo, path)
+            overwrite(follow(root, path), content)
+        else:
+            replace_at(root, path, self._copy(write.new, memo, path))
 
     def _add_slots(self, snapshot: Snapshot, memos: list[dict[int, Any]]) -> None:
         self._roots[0] = dict(snapshot.root)
@@ -169,95 +219,5 @@ class RankStates:
             raise InputError(
                 f"Each virtual rank needs its own copy of {self._name(path) or 'the model'}, and "
                 f"copy.deepcopy failed with {describe(error)}. Take that object out of the model. "
-                f"{USE_REAL_RANKS}"
+                f"{USE_PROCESSES}"
             ) from error
-
-    def _write(self, part: Part, root: Root, memo: dict[int, Any]) -> None:
-        """Make the change of ``part`` in another rank's state."""
-        path, value, old, version = part
-        twin = follow(root, path)
-
-        def copied(item: Any) -> Any:
-            return self._copy(item, memo, path)
-
-        is_alike = type(twin) is type(value)
-        has_same_flag = not version or version[1] == value.requires_grad
-        if is_alike and isinstance(value, dict):
-            old = dict(old)
-            for key in old.keys() - value.keys():
-                twin.pop(key, None)
-            for key, item in value.items():
-                if key not in old or old[key] is not item:
-                    self._warn_if(key in old and _differ(old[key], twin.get(key)), (*path, key))
-                    twin[key] = copied(item)
-        elif is_alike and isinstance(value, set):
-            twin -= set(old) - value
-            twin |= value - set(old)
-        elif is_alike and isinstance(value, list | deque):
-            is_full = len(value) == getattr(value, "maxlen", None)
-            for dropped in range(len(old) if is_full else 1):  # a full deque drops as it appends
-                kept = old[dropped:]
-                if len(value) >= len(kept) and all(map(operator.is_, value, kept)):
-                    return twin.extend(copied(list(value)[len(kept) :]))
-            if len(value) == len(old) == len(twin) and not is_full:
-                for index in (n for n, item in enumerate(value) if item is not old[n]):
-                    self._warn_if(_differ(old[index], twin[index]), (*path, index))
-                    twin[index] = copied(value[index])
-            else:
-                self._warn_if(_differ(old, twin), path)
-                overwrite(twin, copied(list(value)))
-        elif is_alike and isinstance(old, Tensor | np.ndarray) and has_same_flag:
-            overwrite(twin, self._merged(part, twin))
-        else:
-            self._warn_if(isinstance(old, bytes) and pickled(twin) != old, path)
-            _replace(root, path, copied(value))
-        return None
-
-    def _merged(self, part: Part, twin: Any) -> Any:
-        """Another rank's tensor or array after the write: only the changed elements are replaced.
-
-        A fill, a reshape or a write of equal values replaces all of them.
-        """
-        new, old = part.value, part.old
-        if are_equal(twin, old):
-            return new
-        self._warn_if(True, part.path)
-        is_fill = bool((new == new.reshape(-1)[:1]).all())
-        if is_fill or not new.shape == old.shape == twin.shape or are_equal(new, old):
-            return new
-        return (torch if isinstance(new, Tensor) else np).where(new != old, new, twin)
-
-    def _warn_if(self, differed: bool, path: tuple[Any, ...]) -> None:
-        if differed:
-            warnings.warn(
-                f"Virtual ranks differed in {self._name(path)}, and a write between steps gave all "
-                "of them the first one's new value. That is right for a reset or for loading. If "
-                "the new value depends on the old one, compute it in the forward or in "
-                "VirtualRanks.each.",
-                stacklevel=1,
-            )
-
-
-def _replace(root: Root, path: tuple[Any, ...], value: Any) -> None:
-    parent, step = follow(root, path[:-1]), path[-1]
-    if isinstance(parent, tuple):
-        items = [*parent[:step], value, *parent[step + 1 :]]
-        _replace(root, path[:-1], getattr(parent, "_make", tuple)(items))
-    elif type(step) is Attribute and parent is not None:
-        setattr(parent, step, value)
-    elif parent is not None:
-        parent[step] = value
-
-
-def undo(snapshot: Snapshot) -> None:
-    """Give the model back the state that it had at ``snapshot``."""
-    for key, (owner, name) in snapshot.slots.items():
-        if name != "__dict__":
-            setattr(owner, name, snapshot.root[key])
-    for part in snapshot.changes():
-        if part.old is not None and not isinstance(part.old, bytes):
-            overwrite(part.value, part.old)
-    # An opaque object is restored by replacing it, so look up the one that the model holds now.
-    for part in snapshot.parts:
-        if isinstance(part.old, bytes) and pickled(follow(snapshot.root, part.path)) != part.old:
-            _replace(snapshot.root, part.path, pickle.loads(part.old))

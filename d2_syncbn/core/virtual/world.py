@@ -19,7 +19,8 @@ import torch.distributed.nn.functional as differentiable
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
-from ..comm.context import USE_REAL_RANKS, Request, VirtualRank, current
+from ..comm.collectives import collective_counters
+from ..comm.context import USE_PROCESSES, Request, VirtualRank, current
 from ..errors import InputError
 
 _OPERATIONS: dict[str, Any] = {
@@ -43,7 +44,7 @@ for _function in vars(differentiable).values():
 def _refuse(name: str) -> NoReturn:
     raise InputError(
         f"Virtual ranks do not have torch.distributed's {name}. Use all_reduce, a gather, "
-        f"broadcast, scatter or all_to_all on the default group. {USE_REAL_RANKS}"
+        f"broadcast, scatter or all_to_all on the default group. {USE_PROCESSES}"
     )
 
 
@@ -51,7 +52,7 @@ def _rank() -> VirtualRank:
     if current.rank is None:
         raise InputError(
             "The process group of virtual ranks was used outside them, or from another thread. "
-            f"Pass group=None, in the thread of the forward. {USE_REAL_RANKS}"
+            f"Pass group=None, in the thread of the forward. {USE_PROCESSES}"
         )
     return current.rank
 
@@ -185,6 +186,28 @@ class _World(_Collectives, _Refusals, ProcessGroup):  # type: ignore[misc]
         self.count = count
 
 
+class _LocalGroup(_Refusals, ProcessGroup):  # type: ignore[misc]
+    """detectron2's group of one machine. Its rank is the number of the GPU, as scripts expect.
+
+    It has no collectives, since their results would depend on where the ranks run.
+    """
+
+    def __init__(self, gpu: int, gpus: int) -> None:
+        ProcessGroup.__init__(self, gpu, gpus)  # type: ignore[arg-type, call-arg]
+        self._gpus = gpus
+
+    def size(self) -> int:
+        return self._gpus
+
+
+def _local_place(real: ProcessGroup | None) -> tuple[int, int]:
+    """The number of this process's GPU, and how many GPUs its machine has in the job."""
+    gpu = 0 if real is None else dist.get_rank(real)
+    if torch.cuda.is_initialized():
+        gpu = torch.cuda.current_device()
+    return gpu, max(gpu + 1, 1 if real is None else real.size())
+
+
 _world_of_size = cache(_World)  # a model may keep the world that it saw in an earlier step
 
 
@@ -227,8 +250,7 @@ class StandIn:
     def __init__(self, count: int) -> None:
         self._world, self.real = _world_of_size(count), dist.group.WORLD
         self._tables: Any = dist.distributed_c10d._world
-        groups: list[Any] = list(filter(_counts, self._tables.pg_map))
-        self._counters = [group._get_sequence_number_for_group for group in groups]
+        self._counters = [c for group in self._tables.pg_map for c in collective_counters(group)]
         self._collectives = 0
 
     @contextmanager
@@ -247,9 +269,14 @@ class StandIn:
             put(tables.pg_map, world, _BackendAndStore())
             put(tables.pg_backend_config, world, "cpu:gloo,cuda:gloo")
             put(tables.pg_group_ranks, world, {number: number for number in range(world.count)})
-            if comm := sys.modules.get("detectron2.utils.comm"):  # all ranks are on one machine
+            comm = sys.modules.get("detectron2.utils.comm")
+            if comm is not None:
+                gpu, gpus = _local_place(comm._LOCAL_PROCESS_GROUP if self.real else None)
+                local = _LocalGroup(gpu, gpus)
+                put(tables.pg_map, local, _BackendAndStore())
+                put(tables.pg_group_ranks, local, dict.fromkeys(range(world.count), gpu))
                 put(vars(comm), "_get_global_gloo_group", lambda: world)
-                put(vars(comm), "_LOCAL_PROCESS_GROUP", world)
+                put(vars(comm), "_LOCAL_PROCESS_GROUP", local)
             if events := sys.modules.get("detectron2.utils.events"):
                 storages = _StorageStack(events._CURRENT_STORAGE_STACK)
                 put(vars(events), "_CURRENT_STORAGE_STACK", storages)
@@ -266,10 +293,5 @@ class StandIn:
         if sum(count() for count in self._counters) != self._collectives:
             raise InputError(
                 "A virtual rank ran a collective on a process group that was made outside it, "
-                f"which sees processes and not virtual ranks. Pass group=None. {USE_REAL_RANKS}"
+                f"which sees processes and not virtual ranks. Pass group=None. {USE_PROCESSES}"
             )
-
-
-def _counts(group: ProcessGroup) -> bool:
-    """Whether the group's backend counts its collectives."""
-    return dist.get_backend(group) in ("gloo", "nccl") or ":" in dist.get_backend(group)

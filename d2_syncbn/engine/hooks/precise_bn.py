@@ -16,7 +16,7 @@ from torch import nn
 from ...compat import get_logger, registered_hooks
 from ...config import HOOK_REGISTRY, check_num_iter, editable_copy
 from ...core.comm.collectives import all_gather_objects, failing_together, get_rank
-from ...core.comm.context import USE_REAL_RANKS
+from ...core.comm.context import USE_PROCESSES
 from ...core.errors import InputError
 from ...core.precise_bn.audit import audit_bn
 from ...core.precise_bn.estimator import PreciseBNReport, length_of, update_bn_stats
@@ -203,7 +203,7 @@ class DistributedPreciseBN(HookBase):
         if (step := self._step()) is not None and self._virtual_ranks != step.rank_count:
             raise InputError(
                 "PreciseBN's loader shares its batches between processes, not virtual ranks. Leave "
-                f"out data_loader=, so that the hook builds one for each rank. {USE_REAL_RANKS}"
+                f"out data_loader=, so that the hook builds one for each rank. {USE_PROCESSES}"
             )
 
     @property

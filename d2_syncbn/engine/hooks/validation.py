@@ -17,10 +17,9 @@ from ...core.batch_norm.kinds import unwrap
 from ...core.comm.collectives import broadcast_object, failing_together, get_rank
 from ...core.comm.gather import gather_samples
 from ...core.errors import InputError, describe
-from ...core.sampling.seeds import derive_seed, seed_rng, seeded_rng
+from ...core.sampling.seeds import derive_seed, on_device_of, seed_rng, seeded_rng
+from ...core.state.snapshot import Snapshot
 from ...core.virtual.scheduler import Scheduler
-from ...core.virtual.snapshot import Snapshot
-from ...core.virtual.state import undo
 from ...data.spec import image_key, without_part
 from ...data.test_loader import build_test_loader
 from ...recipe import Recipe, recipe_of
@@ -67,7 +66,8 @@ class ValidationLoss(hooks.EvalHook):
         records = [(name, n, r) for name, each in self._sets.items() for n, r in enumerate(each)]
         workers = self._recipe.get(self._recipe.key("workers")) or 0
         loader = build_test_loader(records, mapper=partial(_map, self._mapper), num_workers=workers)
-        with failing_together(), self._recipe.repeatable_threads(), EventStorage(1):
+        threads = self._recipe.repeatable_threads()
+        with failing_together(), threads, on_device_of(model), EventStorage(1):
             twin = partial(self._recipe.complete_model, build)
             [own] = Scheduler(1, alone=True).run(lambda _: _losses(_filled(twin(), state), loader))
         losses = gather_samples(own)
@@ -146,7 +146,7 @@ def _losses(model: nn.Module, loader: Iterable[Any]) -> dict[Any, dict[str, floa
                 losses = model([{**sample, "sample_seed": seed}])
             losses = {"total_loss": losses} if isinstance(losses, Tensor) else losses
             results[key] = {name: float(loss) for name, loss in losses.items()}
-            undo(before)  # such as RetinaNet's moving normaliser, so that order does not matter
+            before.restore()  # so that RetinaNet's moving normaliser cannot make order matter
     return results
 
 

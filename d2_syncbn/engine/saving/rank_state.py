@@ -4,23 +4,25 @@ import hashlib
 import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from operator import methodcaller
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ...compat import get_logger
 from ...core.comm.collectives import broadcast_object, get_rank
 from ...core.precise_bn.audit import digest_of
-from ...core.virtual.snapshot import attributes_of, is_shared, overwrite, pickled
-from ..parallel import device_of, is_shard
+from ...core.state.definition import is_shared, is_wrappers_own
+from ...core.state.values import overwrite, pickled
+from ..parallel import device_of
 
 logger = get_logger(__name__)
 
-_TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
+# A saved tensor goes back to the model's device, unless it stands in a dict under this key.
+_ON_HOST = "d2_syncbn.on_host"
 
 
 class _Hasher(pickle.Pickler):
@@ -34,7 +36,7 @@ class _Hasher(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, type) or type(value) in (int, float, str, tuple, dict, list):
             return None
-        if is_shard(value) or type(value).__module__.startswith("torch.distributed"):
+        if is_wrappers_own(value):
             return "FSDP's"
         if is_shared(value):
             self.has_shared |= isinstance(value, nn.Module | nn.Parameter)
@@ -59,22 +61,6 @@ def digest(value: Any) -> object:
     return repr(value) if type(value) in (type(None), bool, int, float, str) else _hashed(value)[0]
 
 
-def own_state(model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """By dotted path: the rank's own tensors that the state dict has, and all its other state."""
-    listed, others = {}, {}
-    for prefix, module in model.named_modules():
-        dot, buffers = f"{prefix}." if prefix else "", dict(module.named_buffers(recurse=False))
-        parameters = dict(module.named_parameters(recurse=False))
-        for name, value in (attributes_of(module) | buffers | parameters).items():
-            is_tensor = name in buffers or name in parameters
-            if is_tensor and name not in module._non_persistent_buffers_set:
-                if not is_shared(value):
-                    listed[dot + name] = value
-            elif name not in _TORCHS_OWN:
-                others[dot + name] = value
-    return listed, others
-
-
 def digests(state: Mapping[str, Any]) -> dict[str, object]:
     return {path: digest(value) for path, value in state.items()}
 
@@ -93,7 +79,7 @@ def changes(
         if hasher.has_activation:  # the next forward computes it again
             continue
         if not hasher.has_shared and pickled(value) is not None:
-            found[path] = tree_map_only(Tensor, lambda t: t.detach().to("cpu", copy=True), value)
+            found[path] = tree_map_only(Tensor, _saved, value)
         elif path not in warned:
             warned.add(path)
             logger.warning(
@@ -101,6 +87,21 @@ def changes(
                 "starts it afresh. Keep that state in numbers, tensors, arrays or generators."
             )
     return found
+
+
+def _saved(tensor: Tensor) -> Any:
+    copy = tensor.detach().to("cpu", copy=True)
+    return {_ON_HOST: copy} if tensor.is_cpu and torch.cuda.is_initialized() else copy
+
+
+def _is_marked(value: Any) -> bool:
+    return type(value) is dict and _ON_HOST in value
+
+
+def _restored(device: torch.device | str, value: Any) -> Any:
+    if _is_marked(value):
+        return value[_ON_HOST].clone()
+    return value.to(device, copy=True) if isinstance(value, Tensor) else value
 
 
 def load_own_state(model: nn.Module, state: Mapping[str, Any]) -> None:
@@ -111,8 +112,12 @@ def load_own_state(model: nn.Module, state: Mapping[str, Any]) -> None:
         except AttributeError:  # a module without weights has been removed from the model
             continue
         old: Any = getattr(module, name, None)
-        device = old.device if isinstance(old, Tensor) else device_of(model)
-        value = tree_map_only(Tensor, methodcaller("to", device, copy=True), value)
+        tensors = [leaf for leaf in tree_leaves(old) if isinstance(leaf, Tensor)]
+        # A run on the CPU marks nothing, so there the newly built model is the only guide.
+        is_on_host = bool(tensors) and all(tensor.is_cpu for tensor in tensors)
+        has_marks = any(map(_is_marked, tree_leaves(value, _is_marked)))
+        device = "cpu" if is_on_host and not has_marks else device_of(model)
+        value = tree_map(partial(_restored, device), value, is_leaf=_is_marked)
         if isinstance(old, nn.Parameter):
             old.data = value
         elif type(old) is type(value) and type(old) in (list, dict):  # a closure may hold it too

@@ -16,13 +16,14 @@ from ...core.batch_norm.kinds import unwrap
 from ...core.batch_norm.paths import kernels_in_use
 from ...core.comm import collectives as comm
 from ...core.errors import InputError, check_version, some
+from ...core.state.definition import own_state
 from ...data.checks import has_moved_class
 from ...data.hosted import RankLoaders
 from ...data.train_loader import TrainLoader
 from ..hooks.average import AverageWeights
 from .optimizer import OptimizerState
 from .plan import Progress
-from .rank_state import changes, digest, digests, load_own_state, own_state
+from .rank_state import changes, digest, digests, load_own_state
 
 logger = get_logger(__name__)
 

@@ -1,6 +1,7 @@
 """What real models do, each as a layer from (N, 4) to (N, 4). Nothing here knows of virtual ranks.
 
-``between_steps`` is what a hook of the training loop does to the layer.
+``between_steps`` is what a hook of the training loop does to the layer, and ``on_each_rank`` is
+what it does to state that differs between ranks.
 """
 
 import collections
@@ -23,6 +24,9 @@ class Habit(nn.Module):
         HABITS[cls.__name__] = cls
 
     def between_steps(self, step):
+        pass
+
+    def on_each_rank(self, step):
         pass
 
 
@@ -185,9 +189,11 @@ class ChangedInPlace(Habit):
 
     def between_steps(self, step):
         self.weights[step] = 0.5
-        self.recent.append(float(step))
         self.generators[0].manual_seed(step)
         self.generators[1].random(step)
+
+    def on_each_rank(self, step):
+        self.recent.append(float(step))
 
 
 class OneKeyOfADict(Habit):
@@ -218,7 +224,7 @@ class CountersThatAreReset(Habit):
         self.histogram[0] += 1
         return x / (1 + self.count + self.total + self.histogram.sum())
 
-    def between_steps(self, step):
+    def on_each_rank(self, step):
         self.count, self.total = 0, 0.0
         self.histogram.zero_()
 
@@ -278,4 +284,4 @@ if find_spec("detectron2"):
             comm.synchronize()
             count = sum(map(len, comm.all_gather("x" * (1 + comm.get_rank()))))
             mean = torch.cat(differentiable_all_gather(x)).mean(0)
-            return self.norm(x[..., None, None]).flatten(1) * mean / count + comm.get_local_rank()
+            return self.norm(x[..., None, None]).flatten(1) * mean / count

@@ -1,7 +1,6 @@
 """Models with the habits of real ones compute on virtual ranks what they do on real ranks."""
 
 import random
-import sys
 import warnings
 
 import pytest
@@ -38,22 +37,21 @@ def train(names, make_step):
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     model = nn.Sequential(nn.Linear(4, 4), *(HABITS[name]() for name in names))
-    step, optimizer, losses = make_step(model), torch.optim.SGD(model.parameters(), 0.02), []
+    step, each = make_step(model)
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.02), []
     for number in range(STEPS):
         optimizer.zero_grad()
         losses.append(step(number))
         optimizer.step()
         for habit in model[1:]:
             habit.between_steps(number)
+        each(lambda model, n=number: [habit.on_each_rank(n) for habit in model[1:]])
     return losses, {
         name: value.flatten()[:20].clone() for name, value in model.state_dict().items()
     }
 
 
 def _on_real_ranks(rank):
-    if comm := sys.modules.get("detectron2.utils.comm"):
-        comm._LOCAL_PROCESS_GROUP = dist.group.WORLD
-
     def make_step(model):
         def step(number):
             seed_rng(derive_seed(number, rank))
@@ -62,7 +60,7 @@ def _on_real_ranks(rank):
                 dist.all_reduce(gradient.div_(RANKS))
             return {rank: loss.detach()}
 
-        return step
+        return step, lambda function: function(model)
 
     warnings.simplefilter("ignore")  # torch 2.14 deprecates its differentiable collectives
     return [train(names, make_step) for names in MODELS]
@@ -79,7 +77,7 @@ def _on_virtual_ranks(rank):
             batches = [batch_of(hosted, number) for hosted in ranks.hosted]
             return dict(zip(ranks.hosted, ranks.backward(loss_of, batches, seed=(number,))))
 
-        return step
+        return step, ranks.each
 
     warnings.simplefilter("ignore")
     return [train(names, make_step) for names in MODELS]
@@ -104,15 +102,6 @@ def test_each_habit_and_drawn_mixes_of_them(results):
         assert_close(alone, real, atol=1e-10, rtol=1e-10, msg=lambda text, n=names: f"{n}: {text}")
         assert identical(others, [alone] * 2), names
         assert len({loss.item() for loss in real[0][-1].values()}) == RANKS
-
-
-def test_a_write_over_state_that_differs_is_warned_of():
-    model = HABITS["CountersThatAreReset"]()
-    ranks = VirtualRanks(model, 2)
-    ranks.each(lambda model: model(torch.ones(1)))
-    model.count += 1  # which real ranks would each do to their own
-    with pytest.warns(UserWarning, match="differed in count"):
-        assert ranks.each(lambda model: (model.count, type(model.count))) == [(1, int)] * 2
 
 
 def test_a_frozen_encoder_is_in_memory_once():

@@ -4,7 +4,6 @@ import signal
 import threading
 import time
 import traceback
-import types
 import weakref
 
 import pytest
@@ -134,24 +133,6 @@ def test_changes_to_the_model_reach_every_replica():
     for _ in range(2):  # gradients accumulate, as with Tensor.backward
         assert_close(torch.stack(ranks.backward(cubes, data)), expected)
     assert_close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
-
-
-def test_changes_inside_an_attribute_and_through_data_reach_every_replica():
-    model = nn.Linear(1, 1)
-    model.options, seen = types.SimpleNamespace(limits=[[1]]), []
-    model.register_buffer("teacher", torch.zeros(2))
-
-    def loss_fn(replica, number):
-        replica.teacher[0] += number
-        seen.append((replica.options.limits[0][0], replica.teacher.tolist()))
-        return replica.bias.sum()
-
-    ranks = VirtualRanks(model, 2)
-    ranks.backward(loss_fn, [1, 2])
-    model.options.limits[0][0], model.teacher.data[1] = 5, 7
-    with pytest.warns(UserWarning, match="differed in teacher"):
-        ranks.backward(loss_fn, [1, 2])
-    assert seen[2:] == [(5, [2, 7]), (5, [4, 7])]
 
 
 class Positioned(nn.Module):
@@ -333,28 +314,7 @@ def _own_group(rank):
 
 def test_a_collective_on_a_group_of_processes_is_refused():
     for error in run_ranks(2, _own_group):
-        assert "made outside it" in error and "--num-ranks" in error
-
-
-def test_a_trained_tensor_outside_the_model_is_refused():
-    ranks, inputs = VirtualRanks(nn.Linear(1, 1), 2), [torch.ones(1), torch.ones(1)]
-    for outside in (nn.Parameter(torch.ones(1)), torch.ones(1, requires_grad=True)):
-        error = error_of(ranks.backward, lambda m, x, t=outside: (m(x) / t).sum(), inputs)
-        assert "not a parameter of the model" in error
-    ranks.backward(lambda model, x: model(x.requires_grad_()).sum(), inputs)
-    assert identical(inputs[1].grad, ranks.model.weight[0].detach())
-
-
-@pytest.mark.parametrize("through_data", [False, True])
-def test_a_forward_that_writes_to_a_trainable_parameter_is_refused(through_data):
-    def loss_fn(model, x):
-        with torch.no_grad():
-            (model[0].weight.data if through_data else model[0].weight).mul_(0.9)
-        return cubes(model, x.requires_grad_())
-
-    ranks = VirtualRanks(convert_sync_batchnorm(network()), 2)
-    assert "writes to 0.weight" in error_of(ranks.backward, loss_fn, [batch(0), batch(1)])
-    assert "writes to 0.weight" in error_of(ranks.each, lambda model: loss_fn(model, batch(0)))
+        assert "made outside it" in error and "VIRTUAL_RANKS_AS processes" in error
 
 
 def test_each_runs_as_every_rank_and_backward_returns_pairs():
@@ -373,7 +333,7 @@ def test_an_object_that_cannot_be_copied_is_named():
     model = network()
     model[1].lock = threading.Lock()
     error = error_of(VirtualRanks, model, 2)
-    assert "own copy of 1," in error and "--num-ranks" in error
+    assert "own copy of 1," in error and "VIRTUAL_RANKS_AS processes" in error
 
 
 def test_running_out_of_memory_says_what_helps():

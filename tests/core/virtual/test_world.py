@@ -93,7 +93,7 @@ def test_collectives_that_some_versions_of_gloo_lack():
 )
 def test_anything_else_is_refused_by_name(name, call):
     error = error_of(VirtualRanks(nn.Linear(1, 1), 2).each, lambda model: call())
-    assert f"torch.distributed's {name}." in error and "--num-ranks" in error
+    assert f"torch.distributed's {name}." in error and "VIRTUAL_RANKS_AS processes" in error
     assert not dist.is_initialized()
 
 

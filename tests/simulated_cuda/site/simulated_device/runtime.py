@@ -66,14 +66,16 @@ def properties(device=None):
     cuda._lazy_init()
     index = index_of(device)
     assert 0 <= index < device_count(), "Invalid device id"
-    return types.SimpleNamespace(
-        name="Simulated GPU",
-        major=8,
-        minor=0,
-        total_memory=MEMORY,
-        multi_processor_count=108,
-        uuid=f"simulated-{native.visible()[index]}",
-    )
+    found = {"name": "Simulated GPU", "major": 8, "minor": 0, "multi_processor_count": 108}
+    if "SIMULATED_CUDA_LIKE_TORCH_2_4" not in os.environ:
+        found["uuid"] = card_uuids()[native.visible()[index]]
+    return types.SimpleNamespace(total_memory=MEMORY, **found)
+
+
+def card_uuids():
+    """SIMULATED_CUDA_FIRST_CARD hides the cards before it, as the cgroup of a SLURM task does."""
+    first = int(os.environ.get("SIMULATED_CUDA_FIRST_CARD", 0))
+    return [f"simulated-{first + n}" for n in range(int(os.environ["SIMULATED_CUDA_GPUS"]))]
 
 
 def memory_stats(device=None):
@@ -118,6 +120,7 @@ vars(cuda).update(
     _exchange_device=exchange_device,
     _maybe_exchange_device=exchange_device,
     _device_count_nvml=device_count,
+    _raw_device_uuid_nvml=card_uuids,
     default_generators=tuple(
         map(native.default_generator, range(int(os.environ["SIMULATED_CUDA_GPUS"])))
     ),

@@ -1,18 +1,11 @@
-"""What a rank's own state of a model is, and finding what has changed in it.
+"""Remembering a model's state, finding what has changed in it, and putting it back."""
 
-It is all that the model's modules hold, however deeply, apart from what `is_shared` lists: buffers,
-frozen parameters, attributes, hooks, and the variables that those hooks close over.
-"""
-
-import io
-import logging
 import operator
 import pickle
-import random
 import types
 import weakref
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,29 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_LARGE = 1 << 14  # values; smaller tensors are copied at once, since lazy copies cannot be resized
-_ATOMS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
+from .definition import GENERATORS, attributes_of, is_shared, is_wrappers_own
+from .values import copy_of, is_plain, overwrite, pickled, unequal
+
+ATOMS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
 _HOLLOW = {dict, OrderedDict, set, list}  # most of a module's containers are empty ones of these
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, logging.Logger)
-_GLOBAL_GENERATORS = (torch.default_generator, np.random.mtrand._rand, random.seed.__self__)  # type: ignore[attr-defined]
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-
-
-def is_shared(value: object) -> bool:
-    """Whether all ranks have this very object: modules, trainable parameters and code."""
-    if type(value) in weakref.ProxyTypes or isinstance(value, (nn.Module, *_CODE)):
-        return True
-    if isinstance(value, nn.Parameter):
-        return value.requires_grad
-    generators = (*_GLOBAL_GENERATORS, *torch.cuda.default_generators)
-    return isinstance(value, _GENERATORS) and any(value is known for known in generators)
-
-
-def attributes_of(module: Any) -> dict[str, Any]:
-    """A module's ``__dict__``, or a copy of what TorchScript keeps in its place."""
-    if not isinstance(module, torch.jit.ScriptModule):
-        return vars(module)
-    return {name: getattr(module, name) for name in module._concrete_type.get_attributes()}
+# The insides of these packages' objects mirror threads, processes and files, which cannot go back.
+_LIVE = ("torch.utils.data", "threading", "queue", "multiprocessing", "_io", "logging")
 
 
 class Attribute(str):
@@ -60,51 +37,16 @@ def follow(value: Any, path: tuple[Any, ...]) -> Any:
     return value
 
 
-def copy_of(tensor: Tensor) -> Tensor:
-    """A detached copy. That of a large tensor shares its memory until either is written to."""
-    if tensor.numel() >= _LARGE and _is_plain(tensor) and tensor.untyped_storage().resizable():
-        with suppress(RuntimeError):  # torch did not allocate the memory
-            return torch._lazy_clone(tensor.detach())
-    return tensor.detach().clone()
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta)
-    return is_dense and type(tensor) in (Tensor, nn.Parameter)
-
-
-def are_equal(a: Any, b: Any) -> bool:
-    """Whether two tensors or two arrays have the same values. NaN equals itself here."""
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
-        return False
-    if isinstance(a, np.ndarray):
-        return a.tobytes() == b.tobytes()
-    if not _is_plain(a):
-        return True  # a write to it is still found by its version counter
-    if a.device != b.device:
-        return False
-    if a.numel() >= _LARGE and torch._C._data_address(a) == torch._C._data_address(b):  # type: ignore[attr-defined]
-        return True
-    return torch.equal(a, b) or (a.is_floating_point() and torch.allclose(a, b, 0, 0, True))
-
-
-def _generator(device: torch.device, state: np.ndarray) -> torch.Generator:
-    return torch.Generator(device).set_state(torch.from_numpy(state))
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Generator):  # its own pickle holds an address, which varies
-            return _generator, (value.device, value.get_state().numpy())
-        return NotImplemented
-
-
-def pickled(value: object) -> bytes | None:
-    """Bytes that change when ``value`` does, or None if it cannot be pickled."""
-    with suppress(Exception):
-        _Pickler(buffer := io.BytesIO()).dump(value)
-        return buffer.getvalue()
-    return None
+def replace_at(root: Any, path: tuple[Any, ...], value: Any) -> None:
+    parent = follow(root, path[:-1])
+    step = path[-1]
+    if isinstance(parent, tuple):
+        items = [*parent[:step], value, *parent[step + 1 :]]
+        replace_at(root, path[:-1], getattr(parent, "_make", tuple)(items))
+    elif type(step) is Attribute and parent is not None:
+        setattr(parent, step, value)
+    elif parent is not None:
+        parent[step] = value
 
 
 class Part(NamedTuple):
@@ -116,7 +58,9 @@ class Part(NamedTuple):
     version: Any = None  # of a tensor
 
     def has_changed(self) -> bool:
-        value, old = self.value, self.old
+        """Whether a change shows without reading a tensor's values."""
+        value = self.value
+        old = self.old
         if type(old) is tuple:  # it was empty
             return bool(value)
         if isinstance(value, dict | list | deque | set):
@@ -127,10 +71,12 @@ class Part(NamedTuple):
                 return not same_values or value.keys() != old.keys()
             return value != old if isinstance(value, set) else any(map(operator.is_not, value, old))
         if isinstance(value, Tensor):
-            if old is None or self.version[1] != value.requires_grad:
+            if old is None:
                 return self.version[1] != value.requires_grad
-            return self.version != _version_of(value) or not are_equal(value, old)
-        return not are_equal(value, old) if isinstance(value, np.ndarray) else pickled(value) != old
+            return self.version != _version_of(value)
+        if isinstance(value, np.ndarray):
+            return unequal([(value, old)])[0]
+        return pickled(value) != old
 
 
 def _version_of(tensor: Tensor) -> tuple[int, bool]:
@@ -143,50 +89,92 @@ class Snapshot:
     The state is kept by slot. A slot is an attribute of an object that all ranks share, such as a
     module's ``__dict__``. Giving each slot another value gives the model another rank's state.
 
+    Args:
+        with_hooks: also take in the variables of the model's hooks and stored functions.
+        is_read_only: picks the containers and arrays that are shared, and so not looked into.
+
     Attributes:
         slots: each slot's owner and attribute name, by its key.
         root: each slot's value, by its key. Paths start here.
         shared: the objects that are not part of the state, by their id.
         parts: parents come before their children.
+        kinds: the classes of the state's objects, apart from plain data.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        with_hooks: bool = False,
+        is_read_only: Callable[[Any], bool] = lambda value: False,
+    ) -> None:
         self.slots: dict[tuple[int, str], tuple[Any, str]] = {}
         self.root: dict[tuple[int, str], Any] = {}
         self.shared: dict[int, Any] = {}
         self.parts: list[Part] = []
+        self.kinds: set[type] = set()
+        self._is_read_only = is_read_only
         self._seen: set[int] = set()
         self._callables: list[tuple[Any, tuple[Any, ...]]] = []
         self._visit(model, (), True)
-        for function, path in self._callables:  # last, as they may refer to the modules' state
-            self._visit_callable(function, path)
+        if with_hooks:
+            for function, path in self._callables:  # last, as they may refer to the modules' state
+                self._visit_callable(function, path)
 
     def changes(self) -> list[Part]:
-        return [part for part in self.parts if part.has_changed()]
+        """The parts that have changed. This costs at most one host sync for each device."""
+        changed = [part.has_changed() for part in self.parts]
+        # A write through ``data`` leaves a tensor's version as it was.
+        unsure = [n for n, part in enumerate(self.parts) if isinstance(part.old, Tensor)]
+        unsure = [n for n in unsure if not changed[n]]
+        pairs = [(self.parts[n].value, self.parts[n].old) for n in unsure]
+        for n, differs in zip(unsure, unequal(pairs)):
+            changed[n] = differs
+        return [part for part, has_changed in zip(self.parts, changed) if has_changed]
+
+    def restore(self) -> None:
+        """Give the model back the state that it had, in the same objects where that is possible."""
+        for key, (owner, name) in self.slots.items():
+            if name != "__dict__":
+                setattr(owner, name, self.root[key])
+        for part in self.changes():
+            if isinstance(part.value, GENERATORS):
+                overwrite(part.value, pickle.loads(part.old))
+            elif part.old is not None and not isinstance(part.old, bytes):
+                overwrite(part.value, part.old)
+        # An opaque object is restored by replacing it, so look up the one that the model holds now.
+        for part in self.parts:
+            if isinstance(part.old, bytes) and pickled(follow(self.root, part.path)) != part.old:
+                replace_at(self.root, part.path, pickle.loads(part.old))
 
     def unique_tensors(self) -> Iterator[Tensor]:
         """The state's plain tensors that share their memory with no other."""
         found = {id(p.value): p.value for p in self.parts if isinstance(p.old, Tensor)}
-        tensors = [tensor for tensor in found.values() if _is_plain(tensor)]
+        tensors = [tensor for tensor in found.values() if is_plain(tensor)]
         counts = Counter(tensor.untyped_storage() for tensor in tensors)
         return (tensor for tensor in tensors if counts[tensor.untyped_storage()] == 1)
 
     def _add_slot(self, owner: Any, name: str, deep: bool) -> None:
-        self.shared[id(owner)], key = owner, (id(owner), name)
+        self.shared[id(owner)] = owner
+        key = id(owner), name
         if key not in self.slots:
             with suppress(ValueError):  # a closure's variable has no value yet
-                self.root[key], self.slots[key] = getattr(owner, name), (owner, name)
+                self.root[key] = getattr(owner, name)
+                self.slots[key] = owner, name
                 self._visit(self.root[key], (key,), deep)
 
     def _visit(self, value: Any, path: tuple[Any, ...], deep: bool) -> None:
         """Without ``deep``, objects other than containers, tensors and generators are shared."""
+        self.kinds.add(type(value))
         if is_shared(value):
             self._visit_shared(value, path)
+        elif self._is_read_only(value):
+            self.shared[id(value)] = value
         elif isinstance(value, Tensor):
             self.parts.append(Part(path, value, copy_of(value), _version_of(value)))
         elif isinstance(value, np.ndarray):
             self.parts.append(Part(path, value, value.copy()))
-        elif isinstance(value, _GENERATORS):
+        elif isinstance(value, GENERATORS):
             self.parts.append(Part(path, value, pickled(value)))
         elif isinstance(value, types.MethodType | partial):
             self._callables.append((value, path))
@@ -196,6 +184,8 @@ class Snapshot:
             self._visit_container(value, path, deep)
         elif not deep:
             self.shared[id(value)] = value
+        elif type(value).__module__.startswith(_LIVE):
+            return
         elif hasattr(value, "__dict__"):
             self._seen.add(id(value))
             self._visit(vars(value), (*path, Attribute("__dict__")), deep)
@@ -212,14 +202,19 @@ class Snapshot:
             kind = type(item)
             if kind in _HOLLOW and not item:
                 self.parts.append(Part((*path, key), item, ()))
-            elif kind not in _ATOMS and not (kind is tuple and _ATOMS.issuperset(map(type, item))):
+            elif kind not in ATOMS and not (kind is tuple and ATOMS.issuperset(map(type, item))):
                 self._visit(item, (*path, key), deep)
 
     def _visit_shared(self, value: Any, path: tuple[Any, ...]) -> None:
-        is_new, self.shared[id(value)] = id(value) not in self.shared, value
+        is_new = id(value) not in self.shared
+        self.shared[id(value)] = value
         if type(value) in weakref.ProxyTypes:
             return
-        if isinstance(value, nn.Parameter):
+        if is_wrappers_own(value):
+            if is_new and isinstance(value, nn.Module):
+                for child in value.children():
+                    self._visit_shared(child, path)
+        elif isinstance(value, nn.Parameter):
             self.parts.append(Part(path, value, None, _version_of(value)))  # it may be frozen later
             if vars(value):
                 self._add_slot(value, "__dict__", True)
@@ -248,7 +243,7 @@ class Snapshot:
                 self._visit_owner(self.root.get(key), (key,))
 
     def _visit_owner(self, owner: Any, path: tuple[Any, ...]) -> None:
-        if type(owner) not in _ATOMS:
+        if type(owner) not in ATOMS:
             self._visit(owner, path, False)
         is_object = id(owner) in self.shared and not is_shared(owner) and hasattr(owner, "__dict__")
         if is_object and not _is_library(type(owner)):
@@ -258,16 +253,3 @@ class Snapshot:
 def _is_library(code: Any) -> bool:
     name = getattr(code, "__globals__", {}).get("__name__") or code.__module__ or ""
     return name.partition(".")[0] in ("torch", "d2_syncbn", "builtins", "_io", "threading", "queue")
-
-
-def overwrite(target: Any, new: Any) -> None:
-    """Give a container, a tensor or an array the content of ``new``, in place."""
-    if isinstance(target, Tensor) and target.shape == new.shape and target.numel() < _LARGE:
-        target.detach().copy_(new)  # which keeps its views
-    elif isinstance(target, Tensor):
-        target.data = copy_of(new)
-    elif isinstance(target, np.ndarray):
-        target[...] = new
-    else:
-        target.clear()
-        (target.update if isinstance(target, dict | set) else target.extend)(new)

@@ -1,0 +1,1 @@
+"""A rank's own state of a model: what it is, comparing it, and putting it back."""

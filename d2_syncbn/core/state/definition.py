@@ -1,0 +1,64 @@
+"""What a rank's own state of a model is. PreciseBN, checkpoints and virtual ranks all follow this.
+
+It is all that the model's modules hold, however deeply, apart from what `is_shared` lists. So it is
+their buffers, their frozen parameters and their attributes.
+"""
+
+import logging
+import random
+import types
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, logging.Logger)
+_GLOBAL_GENERATORS = (torch.default_generator, np.random.mtrand._rand, random.seed.__self__)  # type: ignore[attr-defined]
+# Objects of these packages wrap or compile a model, and keep their own books.
+_WRAPPERS = ("torch.distributed.", "torch._C._distributed", "torch._dynamo.")
+_TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
+
+
+def is_wrappers_own(value: object) -> bool:
+    """Whether the value belongs to FSDP or the like, as a shard or a process group does."""
+    return type(value).__module__.startswith(_WRAPPERS)
+
+
+def is_shared(value: object) -> bool:
+    """Whether all ranks have this very object: modules, trainable parameters and code."""
+    if type(value) in weakref.ProxyTypes or isinstance(value, (nn.Module, *_CODE)):
+        return True
+    if is_wrappers_own(value):
+        return True
+    if isinstance(value, nn.Parameter):
+        return value.requires_grad
+    generators = (*_GLOBAL_GENERATORS, *torch.cuda.default_generators)
+    return isinstance(value, GENERATORS) and any(value is known for known in generators)
+
+
+def attributes_of(module: Any) -> dict[str, Any]:
+    """A module's ``__dict__``, or a copy of what TorchScript keeps in its place."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        return vars(module)
+    return {name: getattr(module, name) for name in module._concrete_type.get_attributes()}
+
+
+def own_state(model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """By dotted path: the rank's own tensors that the state dict has, and all its other state."""
+    listed = {}
+    others = {}
+    for prefix, module in model.named_modules():
+        dot = f"{prefix}." if prefix else ""
+        tensors = dict(module.named_buffers(recurse=False))
+        tensors.update(module.named_parameters(recurse=False))
+        for name, value in (attributes_of(module) | tensors).items():
+            if name in tensors and name not in module._non_persistent_buffers_set:
+                if not is_shared(value):
+                    listed[dot + name] = value
+            elif name not in _TORCHS_OWN:
+                others[dot + name] = value
+    return listed, others

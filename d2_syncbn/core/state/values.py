@@ -1,0 +1,143 @@
+"""Copying, comparing and overwriting the values of a model's state."""
+
+import io
+import pickle
+import random
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .definition import is_shared
+
+LARGE = 1 << 14  # values; smaller tensors are copied at once, since lazy copies cannot be resized
+
+TensorPair = tuple[int, Tensor, Tensor]  # the number of the pair of values that it is part of
+
+
+def is_plain(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta)
+    return is_dense and type(tensor) in (Tensor, nn.Parameter)
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """A detached copy. That of a large tensor shares its memory until either is written to."""
+    if tensor.numel() >= LARGE and is_plain(tensor) and tensor.untyped_storage().resizable():
+        with suppress(RuntimeError):  # torch did not allocate the memory
+            return torch._lazy_clone(tensor.detach())
+    return tensor.detach().clone()
+
+
+def _generator(device: torch.device, state: np.ndarray) -> torch.Generator:
+    return torch.Generator(device).set_state(torch.from_numpy(state))
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Generator):  # its own pickle holds an address, which varies
+            return _generator, (value.device, value.get_state().numpy())
+        return NotImplemented
+
+
+def pickled(value: object) -> bytes | None:
+    """Bytes that change when ``value`` does, or None if it cannot be pickled."""
+    buffer = io.BytesIO()
+    with suppress(Exception):
+        _Pickler(buffer).dump(value)
+        return buffer.getvalue()
+    return None
+
+
+def unequal(pairs: Sequence[tuple[Any, Any]]) -> list[bool]:
+    """Whether the two values of each pair differ in any bit.
+
+    However many tensors they hold, this costs one host sync for each device.
+    """
+    tensors: dict[torch.device, list[TensorPair]] = defaultdict(list)
+
+    def differ(number: int, a: Any, b: Any) -> bool:
+        if a is b:
+            return False
+        if isinstance(a, Tensor) and isinstance(b, Tensor):
+            if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+                return True
+            if is_plain(a) and a.numel() and not _share_memory(a, b):
+                tensors[a.device].append((number, a, b))
+            return False
+        if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+            return (a.shape, a.dtype, a.tobytes()) != (b.shape, b.dtype, b.tobytes())
+        if isinstance(a, list | tuple | deque) and isinstance(b, list | tuple | deque):
+            return len(a) != len(b) or any(differ(number, *items) for items in zip(a, b))
+        if isinstance(a, dict) and isinstance(b, dict):
+            return a.keys() != b.keys() or any(differ(number, a[key], b[key]) for key in a)
+        if type(a) is not type(b) or is_shared(a):
+            return True
+        if isinstance(a, set):
+            return a != b
+        if hasattr(a, "__dict__") and vars(a) and pickled(a) != pickled(b):
+            return pickled(a) is None or differ(number, vars(a), vars(b))
+        return pickled(a) != pickled(b)
+
+    results = [differ(number, a, b) for number, (a, b) in enumerate(pairs)]
+    for on_device in tensors.values():
+        for number in _unequal_tensors(on_device):
+            results[number] = True
+    return results
+
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    """Whether one is a lazy copy of the other, and neither has been written to."""
+    return a.numel() >= LARGE and torch._C._data_address(a) == torch._C._data_address(b)  # type: ignore[attr-defined]
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A vector of the tensor's bytes, which is a view if the tensor is contiguous."""
+    flat = tensor.detach().resolve_conj().reshape(-1)
+    if flat.stride(0) != 1:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8)
+
+
+def _unequal_tensors(pairs: list[TensorPair]) -> list[int]:
+    """Small tensors are compared all together, and each large one adds a single flag."""
+    small = [pair for pair in pairs if pair[1].numel() < LARGE]
+    large = [pair for pair in pairs if pair[1].numel() >= LARGE]
+    flags = [(as_bytes(a) != as_bytes(b)).any().view(1) for _, a, b in large]
+    if small:
+        left = torch.cat([as_bytes(a) for _, a, _ in small])
+        right = torch.cat([as_bytes(b) for _, _, b in small])
+        flags.append(left != right)
+    sizes = [1] * len(large) + [a.nbytes for _, a, _ in small]
+    starts = np.cumsum([0, *sizes[:-1]])
+    found = np.logical_or.reduceat(torch.cat(flags).cpu().numpy(), starts)
+    return [number for (number, _, _), differs in zip(large + small, found) if differs]
+
+
+def overwrite(target: Any, new: Any) -> None:
+    """Give a container, a tensor, an array or a generator the content of ``new``, in place."""
+    if isinstance(target, Tensor) and target.shape == new.shape and target.numel() < LARGE:
+        target.detach().copy_(new)  # which keeps its views
+    elif isinstance(target, Tensor):
+        target.data = copy_of(new)
+    elif isinstance(target, np.ndarray):
+        target[...] = new
+    elif isinstance(target, torch.Generator | np.random.RandomState):
+        target.set_state(new.get_state())
+    elif isinstance(target, np.random.Generator):
+        target.bit_generator.state = new.bit_generator.state
+    elif isinstance(target, random.Random):
+        target.setstate(new.getstate())
+    elif isinstance(target, dict):
+        target.clear()
+        for key in new:  # a Counter's update would add
+            target[key] = new[key]
+    elif isinstance(target, set):
+        target.clear()
+        target.update(new)
+    else:
+        target.clear()
+        target.extend(new)
