@@ -105,7 +105,7 @@ def main() -> None:
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         draw_dataset(Path(folder), {"train": 16})
-        cfg = load_config("demo_R_50_C4_narrow.yaml", ["OUTPUT_DIR", f"{folder}/run"])
+        cfg = load_config("demo_R_50_C4_narrow.yaml", ["OUTPUT_DIR", folder])
         cfg.MODEL.DEVICE = "cuda"
         cfg.MODEL.ROI_HEADS.NUM_CLASSES = 3
         cfg.DATASETS.VOC.ROOT = folder

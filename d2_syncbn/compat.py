@@ -4,11 +4,9 @@ import ctypes
 import inspect
 import logging
 import socket
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from detectron2.config import CfgNode
@@ -108,6 +106,11 @@ def restart_loader(step: Any) -> None:
     setattr(step, name, iter(step.data_loader))
 
 
+def records_of(mapped: Any) -> Any:
+    """The data set under a ``MapDataset``."""
+    return mapped._dataset
+
+
 def period_of(hook: object, default: int = 0) -> int:
     """The period of a PreciseBN, evaluation or writing hook, which detectron2 keeps private."""
     return getattr(hook, "_period", default)
@@ -119,23 +122,19 @@ def write_now(hook: Any) -> None:
         writer.write()
 
 
-def numpy_allowed_in_checkpoints() -> AbstractContextManager[Any]:
-    """Let ``torch.load(weights_only=True)`` read NumPy's numbers and arrays, where it can."""
-    if not hasattr(torch.serialization, "safe_globals"):
-        return nullcontext()
-    makers: list[Any] = [value.__reduce__()[0] for value in (np.float64(0), np.zeros(0))]
-    makers += [np.ndarray, np.dtype]
-    dtypes = {type(np.dtype(code)) for code in "?efd" + np.typecodes["AllInteger"]}
-    allowed = torch.serialization.get_safe_globals()  # leaving the block would remove these too
-    return torch.serialization.safe_globals([x for x in (*makers, *dtypes) if x not in allowed])
+def names_torch_allows() -> set[str]:
+    """What ``torch.load(weights_only=True)`` takes, also through ``add_safe_globals``."""
+    from torch import _weights_only_unpickler as unpickler
+
+    return {*unpickler._get_allowed_globals(), *unpickler._get_user_allowed_globals()}
 
 
-def saved_step_state(trainer_state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Where a checkpoint keeps the optimizer, if it does: 0.6's DefaultTrainer drops it.
-
-    Main nests it under "_trainer", as we do. The lazy training scripts keep it at the top.
-    """
-    return trainer_state.get("_trainer", trainer_state)
+def loading_options(checkpointer: Any) -> dict[str, bool]:
+    """What the query of a checkpoint's path asks for. Only detectron2's main takes one."""
+    query = getattr(getattr(checkpointer, "_parsed_url_during_load", None), "query", "")
+    if query not in ("", "matching_heuristics=True", "matching_heuristics=False"):
+        raise ValueError(f"Unsupported query: {query}")
+    return {"matching_heuristics": True} if query.endswith("True") else {}
 
 
 def fully_shard() -> Callable[..., Any]:

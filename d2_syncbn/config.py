@@ -11,9 +11,10 @@ _DEFAULTS: dict[str, Any] = {
     # The entry of HOOK_REGISTRY that runs when TEST.PRECISE_BN.ENABLED is set. "PreciseBN" is
     # detectron2's own hook, which leaves each rank with different statistics.
     "TEST.PRECISE_BN.NAME": "DistributedPreciseBN",
-    # A metric such as "bbox/AP". The checkpoint with its highest value, or for a loss its lowest,
-    # is kept as model_best.pth.
+    # A metric such as "bbox/AP". The checkpoint with its best value is kept as model_best.pth.
     "TEST.BEST_METRIC": "",
+    # Whether its "max" or its "min" is best. "auto" knows losses and our evaluators' scores.
+    "TEST.BEST_MODE": "auto",
     # Log the losses on DATASETS.TEST at each evaluation, as val/total_loss and so on.
     "TEST.VAL_LOSS": False,
     # End the run after this many evaluations without a better TEST.BEST_METRIC. 0 is off.

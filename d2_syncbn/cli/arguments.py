@@ -25,7 +25,13 @@ def _add_run(parser: argparse.ArgumentParser, output_help: str) -> None:
     _add_import(parser)
 
 
+def _add_trust(parser: argparse.ArgumentParser) -> None:
+    text = "run code that is stored in a config, a checkpoint or a run's folder"
+    parser.add_argument("--trust", action="store_true", help=text)
+
+
 def _add_import(parser: argparse.ArgumentParser) -> None:
+    _add_trust(parser)
     parser.add_argument(
         "--import",
         dest="imports",
@@ -79,6 +85,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     train = command("train", "Train or evaluate a detector, with detectron2's flags.")
     train.add_argument("--resume", action="store_true", help="continue from OUTPUT_DIR")
+    train.add_argument("--resume-from", metavar="FILE", help="continue from this checkpoint")
     train.add_argument("--eval-only", action="store_true", help="evaluate without training")
     _add_launch(train)
     _add_config(train)
@@ -113,15 +120,18 @@ def build_parser() -> argparse.ArgumentParser:
     export = command("export", "Write a trained model as files that stock detectron2 loads.")
     _add_run(export, "where to write config.yaml, model.pth and classes.json")
 
-    add = command("compare", "Tell whether two runs computed the same bits.").add_argument
-    add("runs", nargs=2, metavar="RUN", help="the OUTPUT_DIR of a training run")
+    compare = command("compare", "Tell whether two runs computed the same bits.")
+    compare.add_argument("runs", nargs=2, metavar="RUN", help="the OUTPUT_DIR of a training run")
+    _add_trust(compare)
 
     verify = command("verify", "Compare a few steps of virtual ranks as threads and as processes.")
     verify.add_argument("--steps", type=_positive, default=3, help="default: %(default)s")
     verify.add_argument("--num-gpus", type=_positive, default=1, help="default: %(default)s")
     _add_config(verify)
 
-    add = command("convert-weights", "Convert a MoCo, torchvision or timm ResNet.").add_argument
+    convert = command("convert-weights", "Convert a MoCo, torchvision or timm ResNet.")
+    _add_trust(convert)
+    add = convert.add_argument
     add("source", help="a .pth, .pth.tar or .safetensors file, or a Hugging Face name")
     add("output", help="the .pth or .pkl file to write")
     add("--prefix", help="the keys' prefix, if the file holds several ResNets")

@@ -17,7 +17,8 @@ from torch import nn
 
 from ..compat import silence_iopath
 from ..core.errors import InputError, some
-from ..engine.saving.state import check_class_order, our_entry
+from ..engine.saving.state import check_class_order
+from ..engine.saving.upgrade import our_entry
 from ..engine.saving.weights import load_weights
 from ..launcher.launch import DEFAULT_TIMEOUT, start
 from ..launcher.rank import Task
@@ -37,7 +38,8 @@ class Job:
 
     @cached_property
     def recipe(self) -> Recipe:
-        return load_recipe(self.args.config_file, self.args.opts, self.args.imports)
+        args = self.args
+        return load_recipe(args.config_file, args.opts, args.imports, trust=args.trust)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Job, (self.args,)  # a spawned rank is a new interpreter, which loads it again
@@ -80,7 +82,7 @@ def device_type(device: object) -> str:
 
 
 def load_trained(
-    recipe: Recipe, path: str, key: str, *, for_test_sets: bool = False
+    recipe: Recipe, path: str, key: str, *, trust: bool, for_test_sets: bool = False
 ) -> tuple[nn.Module, dict[str, Any]]:
     """The recipe's model, all filled from a checkpoint, and that file's other entries.
 
@@ -89,7 +91,7 @@ def load_trained(
         for_test_sets: refuse a model whose classes are in another order than theirs.
     """
     model = recipe.complete_model()
-    rest = load_weights(model, path, key, complete=True)
+    rest = load_weights(model, path, key, complete=True, trust=trust)
     if for_test_sets:
         check_class_order(
             our_entry(rest).get("class_names"), recipe.class_names("test"), "Cannot evaluate"

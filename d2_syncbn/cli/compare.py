@@ -1,24 +1,26 @@
 """d2-syncbn compare."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-import torch
-
-from ..compat import numpy_allowed_in_checkpoints
 from ..core.errors import InputError, some
-from ..engine.saving.checkpoint import last_checkpoint_in, progress_of
 from ..engine.saving.folder import STEPS, differences, read_record, read_rows
 from ..engine.saving.rank_state import digest
+from ..engine.saving.saver import read_checkpoint
+from ..engine.saving.search import damage_of, last_checkpoint_in, progress_of
+
+Finding = tuple[bool, str]  # whether the runs agree, and a sentence that says in what
 
 
 def run(args: argparse.Namespace) -> int:
     folders = [Path(name) for name in args.runs]
-    if missing := [folder for folder in folders if not folder.is_dir()]:
-        raise InputError(f"There is no folder {missing[0]}. Give the OUTPUT_DIR of a training run.")
-    faults, agreements = compare_runs(folders)
-    records = [read_record(folder) for folder in folders]
+    for folder in folders:
+        if not folder.is_dir():
+            raise InputError(f"There is no folder {folder}. Give the OUTPUT_DIR of a training run.")
+    records = [read_record(folder, trust=args.trust) for folder in folders]
+    faults, agreements = compare_runs(folders, trust=args.trust)
     for part in ("config", "data", "software"):
         lines = differences(records[0], records[1], part)
         if lines:
@@ -28,54 +30,94 @@ def run(args: argparse.Namespace) -> int:
     return int(bool(faults))
 
 
-def compare_runs(folders: Sequence[Path]) -> tuple[list[str], list[str]]:
-    """Sentences on what differs between two runs' steps and checkpoints, and on what does not."""
-    saved = _common_checkpoints(folders)
-    found = _compare_steps(folders) + ([_compare_weights(folders, saved[-1])] if saved else [])
-    if not found:
-        raise InputError(
-            f"{folders[0]} and {folders[1]} have no {STEPS} and no checkpoint in common. Give the "
-            "OUTPUT_DIRs of two training runs."
-        )
-    newest = {last_checkpoint_in(folder) for folder in folders} - {"", *saved}
-    if newest and all(same for same, _ in found):
-        raise InputError(
-            f"The weights cannot be compared: {max(newest)} is missing or unreadable in one of the "
-            "runs, or is of another iteration. Restore it, or finish that run with --resume."
-        )
+def compare_runs(folders: Sequence[Path], *, trust: bool) -> tuple[list[str], list[str]]:
+    """Sentences on what differs between two runs' steps and checkpoints, and on what does not.
+
+    Raises:
+        InputError: nothing is known to differ, and the runs' last weights cannot be compared.
+    """
+    saved = [_intact_checkpoints(folder) for folder in folders]
+    found = _compare_steps(folders)
+    common = saved[0].keys() & saved[1].keys()
+    if common:
+        found += _compare_checkpoints([own[max(common)] for own in saved], trust)
+    if all(same for same, _ in found):
+        _check_ends(folders, saved)
+        ends = [max(own) for own in saved]
+        if ends[0] != ends[1]:
+            found.append(
+                (False, f"Only {folders[ends[1] > ends[0]]} has iteration {min(ends) + 1}.")
+            )
     return [text for same, text in found if not same], [text for same, text in found if same]
 
 
-def _compare_steps(folders: Sequence[Path]) -> list[tuple[bool, str]]:
+def _intact_checkpoints(folder: Path) -> dict[int, Path]:
+    """By iteration. Of two files with one iteration, it is the one that last_checkpoint names."""
+    named = last_checkpoint_in(folder)
+    found = {}
+    for path in sorted(folder.glob("*.pth"), key=lambda path: (path.name == named, path.name)):
+        progress = progress_of(path)
+        is_kept = progress is not None and not path.name.startswith("model_best")
+        if is_kept and damage_of(path) is None:
+            found[progress.iteration] = path  # type: ignore[union-attr]
+    return found
+
+
+def _check_ends(folders: Sequence[Path], saved: Sequence[Mapping[int, Path]]) -> None:
+    for folder, own in zip(folders, saved):
+        named = last_checkpoint_in(folder)
+        steps = [row["iteration"] for row in read_rows(folder / STEPS)]
+        if named and folder / named not in own.values():
+            cause = f"{named} is missing or unreadable in {folder}. Restore it"
+        elif not own:
+            cause = f"{folder} has no checkpoint. Give the OUTPUT_DIRs of two training runs"
+        elif max(steps, default=0) > max(own):
+            cause = f"{folder} has gone on since its last checkpoint. Finish it with --resume"
+        else:
+            continue
+        raise InputError(f"The weights cannot be compared: {cause}.")
+
+
+def _compare_steps(folders: Sequence[Path]) -> list[Finding]:
+    """Only the steps that both logs have. A kill may have torn a log's last line."""
     a, b = ({row["iteration"]: row for row in read_rows(folder / STEPS)} for folder in folders)
-    if not (a and b):
-        return []
-    for step in sorted(a.keys() & b.keys()):
+    common = sorted(a.keys() & b.keys())
+    for step in common:
         if a[step]["hash"] != b[step]["hash"]:  # each covers all steps up to its own
             losses = a[step]["total_loss"], b[step]["total_loss"]
             if losses[0] == losses[1]:
                 return [(False, f"They differ before iteration {step}, the first that both have.")]
             return [(False, f"They first differ at iteration {step}, with the losses {losses}.")]
-    if (end := min(max(a), max(b)) + 1) <= max(*a, *b):
-        return [(False, f"Only {folders[max(b) > max(a)]} has iteration {end}.")]
-    return [(True, f"The losses of all {end} steps are the same.")]
+    return [(True, f"The losses of all {common[-1] + 1} steps are the same.")] if common else []
 
 
-def _common_checkpoints(folders: Sequence[Path]) -> list[str]:
-    """The files that both runs saved at the same iteration, with the newest last."""
-    common = []
-    for name in {path.name for path in folders[0].glob("*.pth")} - {"model_best.pth"}:
-        a, b = (progress_of(folder / name, trusted=False) for folder in folders)
-        if a and b and a.iteration == b.iteration:
-            common.append((a.iteration, name))
-    return [name for _, name in sorted(common)]
+def _optimizer_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Each value by its parameter's name, which does not depend on how the groups are formed."""
+    optimizer = state["_trainer"].get("optimizer", {})
+    names = state["d2_syncbn"].get("optimizer", {}).get("parameters")
+    values = {"the gradient scaler": state["_trainer"].get("grad_scaler") or None}
+    for group in optimizer.get("param_groups", ()):
+        for number in group["params"]:
+            name = names[number] if names else f"parameter {number}"
+            own = {"lr": group["lr"], **optimizer["state"].get(number, {})}
+            values |= {f"{key} of {name}": value for key, value in own.items()}
+    trained = state["hooks"].get("AverageWeights", {}).get("trained", {})
+    return values | {f"the trained {name}": value for name, value in trained.items()}
 
 
-def _compare_weights(folders: Sequence[Path], name: str) -> tuple[bool, str]:
-    with numpy_allowed_in_checkpoints():
-        first, second = (torch.load(f / name, "cpu", weights_only=True)["model"] for f in folders)
-    keys = list(first | second)
-    if differing := [key for key in keys if digest(first.get(key)) != digest(second.get(key))]:
-        count = f"{len(differing)} of {len(keys)}"
-        return False, f"In {name}, {count} tensors differ: {some(differing)}."
-    return True, f"In {name}, all {len(keys)} tensors are the same."
+def _compare_checkpoints(paths: Sequence[Path], trust: bool) -> list[Finding]:
+    first, second = (read_checkpoint(str(path), trust=trust) for path in paths)
+    parts = {
+        "tensors": (first["model"], second["model"]),
+        "values of the optimizer": tuple(_optimizer_state(c["trainer"]) for c in (first, second)),
+    }
+    found = []
+    for what, (a, b) in parts.items():
+        keys = list(a | b)
+        differing = [key for key in keys if digest(a.get(key)) != digest(b.get(key))]
+        if differing:
+            text = f"{len(differing)} of {len(keys)} {what} differ: {some(differing)}"
+        else:
+            text = f"all {len(keys)} {what} are the same"
+        found.append((not differing, f"In {paths[0].name}, {text}."))
+    return found

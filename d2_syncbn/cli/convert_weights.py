@@ -6,7 +6,7 @@ import pickle
 import torch
 
 from ..core.errors import InputError
-from ..engine.saving.checkpoint import write_atomically
+from ..core.files import write_atomically
 from ..modeling.weights import convert_weights
 from .common import check_other_file
 
@@ -15,7 +15,7 @@ def run(args: argparse.Namespace) -> None:
     if not args.output.endswith((".pth", ".pkl")):
         raise InputError(f"The output is {args.output}. Give a name that ends in .pth or .pkl.")
     check_other_file(args.source, args.output)
-    weights = convert_weights(args.source, args.prefix)
+    weights = convert_weights(args.source, args.prefix, trust=args.trust)
     # With this flag detectron2 matches names by suffix, so one file serves both C4 and FPN models.
     checkpoint = {"model": weights.tensors, "__author__": "d2_syncbn", "matching_heuristics": True}
     if args.output.endswith(".pkl"):

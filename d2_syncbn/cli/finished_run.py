@@ -13,11 +13,12 @@ from ..compat import get_logger
 from ..core.errors import InputError
 from ..data.checks import load_records
 from ..data.spec import Records
-from ..engine.hooks.checkpoints import BEST
-from ..engine.saving.checkpoint import newest_intact_checkpoint
-from ..engine.saving.state import our_entry
+from ..engine.hooks.best import BEST, saved_best
+from ..engine.saving.search import newest_intact_checkpoint
+from ..engine.saving.upgrade import our_entry
 from ..recipe import Recipe
 from ..recipe.files import load_dumped_recipe
+from ..recipe.settings import Settings
 from .common import device_type, load_trained
 
 logger = get_logger(__name__)
@@ -35,23 +36,24 @@ class FinishedRun:
 def open_run(args: argparse.Namespace, device: str | None) -> FinishedRun:
     """Load ``args.run``. Without a ``device``, it is the run's own if this machine has that."""
     folder, has_gpu = Path(args.run), torch.cuda.is_available()
-    recipe = load_dumped_recipe(folder, args.imports)
-    checkpoint = Path(
-        args.checkpoint or _choose_checkpoint(folder, recipe.settings.checkpoint_prefix)
-    )
+    recipe = load_dumped_recipe(folder, args.imports, trust=args.trust)
+    checkpoint = Path(args.checkpoint or _choose_checkpoint(folder, recipe.settings))
     device = device or ("cuda" if has_gpu and recipe.settings.device.startswith("cuda") else "cpu")
     if device_type(device) == "cuda" and not has_gpu:
         raise InputError("No GPU is available. Use --device cpu.")
     recipe = recipe.changed(device=device).for_inference()
-    model, rest = load_trained(recipe, str(checkpoint), "--checkpoint")
+    model, rest = load_trained(recipe, str(checkpoint), "--checkpoint", trust=args.trust)
     return FinishedRun(recipe, model.eval(), checkpoint, *_names(recipe, model, our_entry(rest)))
 
 
-def _choose_checkpoint(folder: Path, prefix: str) -> Path:
-    if (best := folder / f"{BEST}.pth").is_file():
+def _choose_checkpoint(folder: Path, settings: Settings) -> Path:
+    """A best file does not count if the run has since gone on without keeping it up to date."""
+    best = folder / f"{BEST}.pth"
+    if best.is_file() and saved_best(best).get("metric") in (None, settings.best_metric):
         return best
     with suppress(InputError):
-        if last := newest_intact_checkpoint(folder, prefix):
+        last = newest_intact_checkpoint(folder, settings.checkpoint_prefix, to_resume=False)
+        if last is not None:
             return last
     raise InputError(f"{folder} has no intact checkpoint. Train first, or give --checkpoint.")
 

@@ -22,10 +22,10 @@ from pycocotools import mask as rle
 
 from ..compat import get_logger
 from ..core.errors import InputError
+from ..core.files import write_atomically
 from ..data.findings import MAX_ERRORS, Findings, with_progress
 from ..data.images import IMAGE_SUFFIXES, ImageHeader, find_files, read_header
 from ..data.text import brief, file_names
-from ..engine.saving.checkpoint import write_atomically
 from ..recipe.settings import check_writable
 from .common import check_replaceable, note_written
 from .finished_run import open_run

@@ -15,12 +15,12 @@ from ..core.batch_norm.kinds import live_bn_layers, running_stats
 from ..core.batch_norm.moments import distance
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.errors import InputError
+from ..core.files import write_atomically
 from ..data.hosted import own_shares
 from ..data.samplers import PaddedTrainingSampler, aspect_ratio_groups
 from ..data.spec import without_part
 from ..data.train_loader import TrainLoader
 from ..engine.hooks.precise_bn import recalibrate
-from ..engine.saving.checkpoint import write_atomically
 from ..engine.saving.weights import check_weights
 from ..engine.trainer import with_shared_seed
 from ..recipe import Recipe
@@ -80,7 +80,9 @@ def _main(job: Job) -> None:
 
 def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
     (batches, budget), count = _data(recipe, args), recipe.settings.virtual_ranks
-    model, rest = load_trained(recipe, args.checkpoint, "--checkpoint", for_test_sets=args.evaluate)
+    model, rest = load_trained(
+        recipe, args.checkpoint, "--checkpoint", trust=args.trust, for_test_sets=args.evaluate
+    )
     if not live_bn_layers(model):
         raise InputError(
             "The model has no BN layer to recalibrate. Set its NORM keys to 'SyncBN' and "

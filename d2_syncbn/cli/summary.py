@@ -12,9 +12,10 @@ from ..compat import get_logger
 from ..core.batch_norm.kinds import is_synced, live_bn_layers, own_type, unwrap
 from ..core.comm.collectives import get_world_size
 from ..core.errors import some
-from ..engine.hooks.checkpoints import BEST, is_loss
+from ..engine.hooks.best import BEST
 from ..engine.saving.folder import METRICS, read_rows
 from ..engine.trainer import SyncBNTrainer
+from ..recipe.metrics import known_mode
 
 logger = get_logger(__name__)
 
@@ -61,7 +62,9 @@ def log_summary(trainer: SyncBNTrainer) -> None:
     shown = [name for name in curves if _HEADLINE.search(name) or name == settings.best_metric]
     lines = [f"Finished {trainer.max_iter} iterations."]
     for name in shown:
-        curve, sign = curves[name], -1 if is_loss(name) else 1
+        curve = curves[name]
+        mode = settings.mode_of_best() if name == settings.best_metric else known_mode(name)
+        sign = -1 if mode == "min" else 1
         best = max(
             curve, key=lambda steps: -math.inf if math.isnan(curve[steps]) else sign * curve[steps]
         )

@@ -12,10 +12,10 @@ from detectron2.utils.events import EventStorage, JSONWriter
 from ..compat import get_logger
 from ..core.comm.collectives import failing_together, get_rank, on_rank_0
 from ..core.errors import Check, InputError
-from ..engine.hooks.checkpoints import is_loss
 from ..engine.hooks.validation import ValidationLoss
-from ..engine.saving.checkpoint import SafeCheckpointer, checkpoints_in
+from ..engine.saving.checkpoint import SafeCheckpointer
 from ..engine.saving.folder import METRICS, new_subfolder
+from ..engine.saving.search import POINTER, checkpoints_in
 from ..engine.saving.weights import check_weights
 from ..engine.trainer import SyncBNTrainer
 from ..recipe import Recipe
@@ -53,7 +53,8 @@ class _Trainer(SyncBNTrainer):
 
 def _train(job: Job) -> None:
     trainer = _Trainer(job)
-    trainer.resume_or_load(job.args.resume)
+    args = job.args
+    trainer.resume_or_load(args.resume, resume_from=args.resume_from, trust=args.trust)
     trainer.train()
     if get_rank() == 0 and is_local(trainer.settings.output_dir):
         log_summary(trainer)
@@ -65,11 +66,14 @@ def _evaluate(job: Job) -> None:
     recipe.check(training=False, more=[*_weights_checks(recipe, args), has_sets])
     validation = ValidationLoss(recipe.cfg) if settings.val_loss else None
     finder = SafeCheckpointer(None, settings.output_dir)
-    weights = (
-        args.resume and finder.find_resume_file(settings.checkpoint_prefix)
-    ) or settings.weights
+    weights = args.resume_from
+    if args.resume and not weights:
+        weights = finder.find_resume_file(settings.checkpoint_prefix, to_resume=False)
+    weights = weights or settings.weights
     with recipe.applied():
-        model, rest = load_trained(recipe, weights, recipe.key("weights"), for_test_sets=True)
+        model, rest = load_trained(
+            recipe, weights, recipe.key("weights"), trust=args.trust, for_test_sets=True
+        )
         folder = evaluation_folder(settings.output_dir)
         recipe = recipe.changed(output_dir=folder)
         _start_log(log, recipe, args)
@@ -93,7 +97,7 @@ def _evaluate(job: Job) -> None:
 def _check_best_metric(recipe: Recipe) -> None:
     """Refuse a validation loss as the best metric if the run would never log it."""
     metric = recipe.settings.best_metric
-    if "/val/" in f"/{metric}" and is_loss(metric) and not recipe.settings.val_loss:
+    if "/val/" in f"/{metric}" and "loss" in metric and not recipe.settings.val_loss:
         raise InputError(
             f"{recipe.key('best_metric')} is {metric!r}, which is logged only with "
             f"{recipe.key('val_loss')}. Set that to True."
@@ -108,9 +112,11 @@ def check_test_set(recipe: Recipe, flag: str) -> None:
 def _weights_checks(recipe: Recipe, args: argparse.Namespace) -> list[Check]:
     """A run that has a checkpoint to resume from does not need its initial weights."""
     settings, folder = recipe.settings, Path(recipe.settings.output_dir)
+    if args.resume_from is not None:
+        return [partial(_check_resume_file, args.resume_from)]
     if args.resume and (
         not is_local(settings.output_dir)
-        or os.path.exists(folder / "last_checkpoint")
+        or os.path.exists(folder / POINTER)
         or checkpoints_in(folder, settings.checkpoint_prefix)
     ):
         return []
@@ -119,9 +125,14 @@ def _weights_checks(recipe: Recipe, args: argparse.Namespace) -> list[Check]:
     ]
 
 
+def _check_resume_file(path: str) -> None:
+    if "://" not in path and not os.path.isfile(path):
+        raise InputError(f"--resume-from is {path!r}, which is not a file. Give a checkpoint.")
+
+
 def evaluation_folder(folder: str) -> str:
     """OUTPUT_DIR, or a new subfolder of it if an evaluation would replace anything there."""
-    used = (*_OWN_FILES, METRICS, "inference", "last_checkpoint", ".lock")
+    used = (*_OWN_FILES, METRICS, "inference", POINTER, ".lock")
 
     def choose() -> str:
         is_used = is_local(folder) and any(Path(folder, name).exists() for name in used)

@@ -36,7 +36,7 @@ def _train(job: Job, folder: Path) -> None:
             trainer.request_stop()
 
     trainer.register_hooks([hooks.CallbackHook(after_step=stop)])
-    trainer.resume_or_load(resume=False)
+    trainer.resume_or_load(resume=False, trust=job.args.trust)
     trainer.train()
 
 
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
                 flush=True,
             )
             start_here(_train, (job, folder), processes, device, args.num_gpus)
-        faults, agreements = compare_runs(folders)
+        faults, agreements = compare_runs(folders, trust=True)  # it has just written them
     print("\n".join([*agreements, *faults]))
     print(
         "Threads and processes differ. Look for state outside the model, such as a global variable "

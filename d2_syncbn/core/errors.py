@@ -10,6 +10,10 @@ class InputError(ValueError):
     """Bad input. The message gives the cause and the way out, so commands print no traceback."""
 
 
+class Diverged(InputError, FloatingPointError):
+    """The loss or the weights are not finite. detectron2's trainers raise the second base."""
+
+
 class PeerError(RuntimeError):
     """Raised on the other ranks when one rank has failed."""
 

@@ -52,6 +52,11 @@ class RankLoaders:
         """Outside a virtual rank, it is the first hosted rank's."""
         return self._loaders[current.rank.number if current.rank else min(self._loaders)]
 
+    def restart(self) -> None:
+        """Drop the running rank's iterator."""
+        assert current.rank is not None
+        self._running.pop(current.rank.number, None)
+
     def __iter__(self) -> "RankLoaders":
         return self
 

@@ -14,7 +14,7 @@ from detectron2.data import (
     build_detection_train_loader,
     get_detection_dataset_dicts,
 )
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from ..compat import get_logger, stock_sampler_names
 from ..config import editable_copy, look_up
@@ -27,7 +27,8 @@ from .catalog import Datasets
 from .hosted import HostedBatch, RankLoaders, expect_virtual_step
 from .mappers import build_train_mapper
 from .samplers import SAMPLER_REGISTRY, PaddedTrainingSampler, aspect_ratio_groups, check_batch_size
-from .workers import ShieldedLoader, map_record, shielding
+from .stock import StockLoader
+from .workers import ShieldedLoader, map_record
 
 logger = get_logger(__name__)
 
@@ -172,7 +173,8 @@ class TrainLoader:
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         check_version(state, _STATE_VERSION, "a training loader")
         if "next_batch" not in state:
-            logger.warning("The run was saved with another sampler, so the data order restarts.")
+            logger.warning("The run was saved with another sampler, so its order is not continued.")
+            self.seek(state.get("batches", 0))
             return
         now = self.state_dict()
         for key in ("total_batch_size", "num_images"):
@@ -183,37 +185,6 @@ class TrainLoader:
                 )
         self.sampler.reseed(state["seed"])
         self.seek(state["next_batch"])
-
-
-class StockLoader:
-    """detectron2's own loader, for samplers that shard themselves. It cannot resume."""
-
-    def __init__(self, loader: Iterable[Any], seed: int) -> None:
-        self._loader, self._seed = loader, seed
-        self._running: Iterator[Any] | None = None
-
-    def __iter__(self) -> "StockLoader":
-        return self
-
-    def __next__(self) -> Any:
-        if self._running is not None:
-            return next(self._running)
-        inner: Any = self._loader
-        while not isinstance(inner, DataLoader):  # aspect-ratio grouping wraps it, and is lazy
-            inner = inner.dataset
-        with seeded_rng(derive_seed(self._seed, "workers", get_rank())), shielding(inner):
-            self._running = iter(self._loader)
-            return next(self._running)
-
-    def state_dict(self) -> dict[str, int]:
-        return {"version": _STATE_VERSION}
-
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
-        check_version(state, _STATE_VERSION, "a training loader")
-        logger.warning(
-            "This sampler cannot resume, so the data order restarts. Set DATALOADER.SAMPLER_TRAIN "
-            "to PaddedTrainingSampler, with d2_syncbn's build_train_loader, to resume exactly."
-        )
 
 
 def training_dicts(cfg: CfgNode) -> list[dict[str, Any]]:
@@ -285,7 +256,8 @@ def build_train_loader(
 
     Args:
         sampler: a sized sampler of indices, or a `PaddedTrainingSampler`; the default shuffles.
-            An endless sampler such as detectron2's gets detectron2's loader, and none of the above.
+            An endless sampler such as detectron2's gets detectron2's loader. That resumes at
+            its place too, but with other augmentations.
         seed: the same on all ranks. If None or negative, all ranks draw one together.
         virtual_ranks: if not 0, a batch has the samples of all the virtual ranks that this process
             hosts, and its ``shares()`` gives the batches for `VirtualRanks.backward`.
@@ -327,13 +299,13 @@ def build_for_ranks(virtual_ranks: int, seed: int, build: Callable[[], Any]) -> 
 
     Each virtual rank builds its own, as a real rank would. Only one of ours can serve them all.
     """
-    if not virtual_ranks:
-        return build()
 
     def build_own() -> Any:
-        seed_rng(seed + get_rank())
-        return build()
+        with seeded_rng(seed + get_rank()):  # detectron2's samplers draw their seed
+            return build()
 
+    if not virtual_ranks:
+        return build_own()
     loaders = build_on_ranks(virtual_ranks, build_own, lambda made: isinstance(made, TrainLoader))
     if isinstance(loaders[0], TrainLoader):
         loaders[0].host(virtual_ranks)

@@ -14,13 +14,15 @@ from ..core.batch_norm.debug import HookCheck, watching_layers
 from ..core.comm.context import USE_PROCESSES, current
 from ..core.errors import InputError
 from ..recipe.settings import Settings
-from .hooks.checkpoints import KeepBest, SaveCheckpoints
+from .hooks.average import AverageWeights
+from .hooks.best import KeepBest
+from .hooks.checkpoints import SaveCheckpoints
 from .hooks.schedule import hooks_of, is_due, long_pass_is_due, precise_bn_hooks
 from .saving.checkpoint import SafeCheckpointer
 from .saving.folder import METRICS, STEPS, RunFolder
 from .saving.plan import Goal, Plan, plan_resume
-from .saving.saver import Saver
-from .saving.state import RunState, hooks_by_key
+from .saving.saver import Saver, Upcoming
+from .saving.state import RunState
 from .step import Step
 
 logger = get_logger(__name__)
@@ -51,6 +53,7 @@ class Loop(TrainerBase):
     _saver: Saver
     _folder: RunFolder
     _scores_at_end = True
+    _has_resumed = False
     _check: HookCheck | None = None  # None unless our own loop is running
 
     def request_stop(self) -> None:
@@ -75,6 +78,8 @@ class Loop(TrainerBase):
                 plan = self._plan_start()
                 self.before_train()
                 self._carry_out(plan)
+                if self._has_resumed and self.start_iter < self.max_iter:
+                    self._saver.anchor()
                 while state.progress.iteration + 1 < self.max_iter:
                     self._iteration(state.progress.iteration + 1)
             except BaseException as error:
@@ -93,7 +98,7 @@ class Loop(TrainerBase):
 
     def _iteration(self, number: int) -> None:
         state, saver, self.iter = self._state, self._saver, number
-        saver.before_iteration()
+        saver.before_iteration(is_last=number + 1 == self.max_iter)
         self._step.reseed(self.seed, "step", number)
         self.before_step()
         self._step.supervise(self.run_step)
@@ -115,7 +120,9 @@ class Loop(TrainerBase):
             self._write_metrics()
         if self.max_iter <= self.iter + 1 < end:  # a hook has lowered max_iter
             self.request_stop()
-        self._saver.end_iteration()
+        saves = [hook.period for hook in hooks_of(self, hooks.PeriodicCheckpointer)]
+        saves_next = any(is_due(self.iter + 1, period, self.max_iter) for period in saves)
+        self._saver.end_iteration(Upcoming(long_pass_is_due(self, 1), saves_next), self.max_iter)
         if state.progress.stopped:
             logger.info(f"The run stops early, after {self.iter + 1} iterations.")
             self._saver.save_unfinished()
@@ -137,24 +144,38 @@ class Loop(TrainerBase):
         """Decide what is left of a resumed run, and drop the records of what it will repeat."""
         state, done = self._state, self.start_iter
         if state.progress.iteration + 1 != done:  # a script has set start_iter
-            state.progress = replace(state.progress, iteration=done - 1, hooks_left=None)
-        state.load_hooks(last_chance=True)
+            state.progress = replace(state.progress, iteration=done - 1)
+        state.load_hooks()
         plan = plan_resume(state.progress, self._goal(self.max_iter))
+        self._end_averaging(is_training=plan.end > done)
+        state.drop_unclaimed()
         if plan.end < self.max_iter:
             more = "patience" if state.progress.stopped == "patience" else "number of iterations"
             logger.info(f"This run has stopped early, and goes on only if its {more} is raised.")
         else:
             state.note(stopped="", max_iter=self.max_iter, patience=self.settings.patience)
-        first = done - ("later hooks" in plan.work)
 
         def is_repeated(row: dict[str, Any]) -> bool:
             # Keep the final evaluation of a run that is extended. Its row has no loss.
             is_history = row["iteration"] == done < plan.end and "total_loss" not in row
-            return row["iteration"] >= first and not is_history
+            return row["iteration"] >= done and not is_history
 
         self._folder.drop_rows(METRICS, is_repeated)
         self._folder.drop_rows(STEPS, lambda row: row["iteration"] >= done)
         return plan
+
+    def _end_averaging(self, *, is_training: bool) -> None:
+        """Deal with the average of a saved run, if this run keeps none."""
+        saved = self._state.unclaimed.pop(AverageWeights.__name__, None)
+        if not saved:
+            return
+        average = AverageWeights(0.0)
+        average.trainer = self
+        average.load_state_dict(saved)
+        if is_training:
+            average.apply(False)
+        else:  # what is scored must be the model in the file
+            self.register_hooks([average])
 
     def _carry_out(self, plan: Plan) -> None:
         state, saver = self._state, self._saver
@@ -164,9 +185,7 @@ class Loop(TrainerBase):
         self.iter = self.storage.iter = state.progress.iteration
         self._step.reseed(self.seed, "hooks", self.iter)
         saver.signals.set_all_saved(True)
-        if "later hooks" in plan.work:
-            self._run_later_hooks()
-        state.note(phase="between", pending=None)
+        state.note(phase="between", work_left=())
         listed = {
             "precise_bn": precise_bn_hooks(self),
             "checkpoint": hooks_of(self, SaveCheckpoints),
@@ -177,15 +196,6 @@ class Loop(TrainerBase):
             if "final checkpoint" in plan.work:
                 saver.save(f"{self.settings.checkpoint_prefix}_final")
         saver.signals.set_all_saved(False)
-
-    def _run_later_hooks(self) -> None:
-        """Finish the iteration of a checkpoint that was written in the middle of its hooks."""
-        keys = self._state.progress.hooks_left or ()
-        self._state.note(hooks_left=None)
-        for name, (value, hint) in self._state.scalars.items():
-            self.storage.put_scalar(name, value, smoothing_hint=hint)
-        self._call([hook for key, hook in hooks_by_key(self).items() if key in keys], "after_step")
-        self._end_iteration()
 
     def _call(self, chosen: Iterable[HookBase], method: str) -> None:
         """Call a method of each hook. Writers go last, or they would miss what later hooks log."""

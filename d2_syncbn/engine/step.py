@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
@@ -15,12 +15,13 @@ from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..compat import restart_loader
 from ..core.batch_norm.debug import watching_layers
+from ..core.batch_norm.identity import check_meetings
 from ..core.batch_norm.kinds import unwrap
-from ..core.batch_norm.layer import SyncBatchNorm
 from ..core.comm import collectives as comm
-from ..core.comm.context import USE_PROCESSES, LayerNames
-from ..core.errors import InputError
+from ..core.comm.context import USE_PROCESSES
+from ..core.errors import Diverged, InputError
 from ..core.sampling.seeds import derive_seed, seed_rng
 from ..core.virtual.ranks import VirtualRanks
 from ..data.hosted import RankLoaders, unused_ranks
@@ -30,20 +31,11 @@ T = TypeVar("T")
 _MAX_LOSSES = 60  # with more losses, or other names on some rank, the reports are pickled
 
 
-class Diverged(InputError, FloatingPointError):
-    """The loss is not finite. detectron2's trainers raise a ``FloatingPointError`` for that."""
-
-
 class StepReport(NamedTuple):
-    """One rank's step.
-
-    Ranks that call different layers of one width pool unrelated statistics, and no collective
-    fails. Comparing their ``calls`` finds that at no cost on the device.
-    """
+    """One rank's step."""
 
     losses: Mapping[str, Tensor]
     data_time: float
-    calls: Sequence[tuple[str, tuple[int, ...]]] = ()  # each layer's name, and its group's ranks
 
 
 def mean_over_ranks(
@@ -55,24 +47,16 @@ def mean_over_ranks(
         reports: by rank, for the ranks that this process runs.
     """
     mine = _as_floats(reports)
-    table = torch.zeros(rank_count, 4 + _MAX_LOSSES, dtype=torch.float64)
-    for rank, (losses, data_time, calls) in reports.items():
-        groups = sorted({ranks for _, ranks in calls if len(ranks) != 1})
-        names = [name for name, ranks in calls if len(ranks) != 1]
-        row = [data_time, *map(comm.checksum, (list(losses), groups, names)), *mine[rank].values()]
+    check_meetings()  # the GPU has caught up, and no weight has changed yet
+    table = torch.zeros(rank_count, 2 + _MAX_LOSSES, dtype=torch.float64)
+    for rank, (losses, data_time) in reports.items():
+        row = [data_time, comm.checksum(list(losses)), *mine[rank].values()]
         table[rank, : len(row)] = torch.tensor(row[: table.shape[1]], dtype=table.dtype)
     rows = comm.all_reduce_host(table).tolist()
-    data_times, loss_names, group_sums, call_sums = list(zip(*rows))[:4]
-    for rank in range(rank_count):  # ranks of the same groups must have called the same layers
-        if call_sums[rank] != call_sums[first := group_sums.index(group_sums[rank])]:
-            called = _gather({n: [name for name, _ in r.calls] for n, r in reports.items()})
-            pairs = itertools.zip_longest(called[first], called[rank], fillvalue="no layer")
-            layers = next(pair for pair in pairs if pair[0] != pair[1])
-            places = (f"the forward of {name!r} at iteration {iteration}" for name in layers)
-            raise comm.error_for(list(map(comm.Whereabouts, (first, rank), places)))
+    data_times, loss_names = list(zip(*rows))[:2]
     own_names = next(iter(mine.values()))
     if len(set(loss_names)) == 1 and len(own_names) <= _MAX_LOSSES:
-        by_rank = [dict(zip(own_names, row[4:])) for row in rows]
+        by_rank = [dict(zip(own_names, row[2:])) for row in rows]
     else:
         by_rank = _gather(mine)
     for rank, own in enumerate(by_rank):
@@ -120,7 +104,7 @@ class Step(SimpleTrainer):
         # Starting a DataLoader draws a random number. detectron2's main would start it inside the
         # first step, and so shift that step's sampling.
         _ = self._data_loader_iter
-        self.rank_count, self._name_of = comm.get_world_size(), LayerNames(unwrap(model))
+        self.rank_count = comm.get_world_size()
         self._device = device_of(model).type
         if amp_dtype == "auto":
             amp_dtype = "bfloat16" if self._device == "cpu" else "float16"
@@ -135,6 +119,13 @@ class Step(SimpleTrainer):
         """Call ``function`` with the model, as each rank that this process runs."""
         return [function(unwrap(self.model))]
 
+    def restart_batches(self) -> Iterator[Any]:
+        """Give the step a new iterator over its loader, whose place has changed, and return it."""
+        if isinstance(self.data_loader, RankLoaders):
+            self.data_loader.restart()
+        restart_loader(self)
+        return self._data_loader_iter
+
     def supervise(self, run_step: Callable[[], None]) -> None:
         """Call the trainer's ``run_step``, which a subclass may have overridden."""
         run_step()
@@ -148,13 +139,11 @@ class Step(SimpleTrainer):
 
     def forward_and_backward(self) -> dict[int, StepReport]:
         """Fill the gradients, and report on each rank that this process runs."""
-        (batch, seconds), layers = _timed_next(self._data_loader_iter), list[SyncBatchNorm]()
-        with watching_layers(layers.append):
-            losses = self.forward(batch)
+        batch, seconds = _timed_next(self._data_loader_iter)
+        losses = self.forward(batch)
         self.optimizer.zero_grad()
         self.scaled_total(losses).backward()
-        calls = [(self._name_of(layer), layer._group.ranks or ()) for layer in layers]
-        return {comm.get_rank(): StepReport(losses, seconds, calls)}
+        return {comm.get_rank(): StepReport(losses, seconds)}
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
         # A scripted loss, such as RetinaNet's, rounds differently once the JIT has warmed up, which

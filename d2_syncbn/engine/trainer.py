@@ -11,13 +11,14 @@ import torch
 from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, default_writers, hooks
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils.events import EventWriter
+from detectron2.utils.file_io import PathManager
 from detectron2.utils.logger import setup_logger
 from torch import nn
 
-from ..compat import get_logger, period_of
+from ..compat import get_logger, period_of, registered_hooks
 from ..core.batch_norm.debug import debug_sync_batchnorm
 from ..core.batch_norm.kinds import unwrap
-from ..core.comm.collectives import broadcast_object, get_rank
+from ..core.comm.collectives import broadcast_object, failing_together, get_rank
 from ..core.comm.context import USE_PROCESSES, current
 from ..core.errors import Check, InputError
 from ..core.sampling.seeds import seed_rng, shared_seed
@@ -30,7 +31,8 @@ from ..evaluation.run import keeping_modes
 from ..modeling.recompute import recompute_blocks
 from ..recipe import Recipe, recipe_of
 from .hooks.average import AverageWeights
-from .hooks.checkpoints import KeepBest, SaveCheckpoints, WriteMetrics
+from .hooks.best import KeepBest
+from .hooks.checkpoints import SaveCheckpoints, WriteMetrics
 from .hooks.precise_bn import AuditBN, DistributedPreciseBN
 from .hooks.schedule import hooks_of, precise_bn_hooks
 from .hooks.validation import ProgressPrinter, ValidationLoss
@@ -38,10 +40,13 @@ from .loop import Loop
 from .parallel import device_of, parallelize, use_device
 from .saving.checkpoint import SafeCheckpointer
 from .saving.folder import RunFolder, differences, software
+from .saving.packing import unpack
 from .saving.rank_state import changes, digests, load_own_state, with_buffers_of_rank_0
-from .saving.saver import Saver
-from .saving.state import RunState, check_class_order, our_entry
-from .saving.weights import load_weights
+from .saving.saver import Saver, read_checkpoint
+from .saving.search import POINTER
+from .saving.state import RunState, check_class_order
+from .saving.upgrade import our_entry, upgrade
+from .saving.weights import load_saved_model, load_weights
 from .step import Step, VirtualStep
 
 logger = get_logger(__name__)
@@ -66,6 +71,7 @@ class SyncBNTrainer(Loop, DefaultTrainer):
     """
 
     run_files: ClassVar[tuple[str, ...]] = ()  # patterns of more files that belong to a run
+    _is_of_folder = True  # False after a resume from another folder's checkpoint
 
     def __init__(self, cfg: Any) -> None:
         TrainerBase.__init__(self)  # DefaultTrainer's would insist on CUDA
@@ -89,8 +95,15 @@ class SyncBNTrainer(Loop, DefaultTrainer):
                 self.model, self.settings.output_dir, trainer=proxy
             )
             self.checkpointer.while_writing = partial(_with_scored_weights, proxy)
-            self._state = RunState(proxy, broadcast_object(data))
-            self._saver = Saver(proxy, self._state)
+            self._state = RunState(
+                self._step,
+                recipe,
+                broadcast_object(data),
+                hooks=lambda: registered_hooks(proxy),
+                scheduler=lambda: proxy.scheduler,
+                runner=lambda: proxy._trainer,
+            )
+            self._saver = Saver(self.checkpointer, self._state, self.settings)
             self.register_hooks(self.build_hooks())
 
     @classmethod
@@ -130,8 +143,7 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         wrapped = model if count else parallelize(model, settings.parallel, **(settings.ddp or {}))
         with recipe.building("optimizer"):
             optimizer = self.build_optimizer(self.cfg, model)
-        with recipe.building("loader"):
-            loader = build_for_ranks(count, self.seed, partial(self.build_train_loader, self.cfg))
+        loader = self._build_loader(recipe)
         parts = wrapped, loader, optimizer, settings.amp_dtype if settings.amp else None
         if not count:
             return Step(*parts)
@@ -139,9 +151,14 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         step.on_each_rank(lambda model: load_own_state(model, next(remaining, {})))
         return step
 
+    def _build_loader(self, recipe: Recipe) -> Any:
+        build = partial(self.build_train_loader, recipe.cfg)
+        with recipe.building("loader"):
+            return build_for_ranks(recipe.settings.virtual_ranks, recipe.settings.seed, build)
+
     def build_hooks(self) -> list[HookBase]:
         settings, trainer = self.settings, weakref.proxy(self)
-        precise_bn = self._precise_bn = self.recipe.build_precise_bn_hook(self.model)
+        precise_bn = self._precise_bn = self._build_precise_bn_hook()
         needs_audit = precise_bn is not None and not isinstance(precise_bn, DistributedPreciseBN)
         test_data = " ".join(digest for what, digest in self._state.data.items() if "test" in what)
         has_own_tta = "test_with_TTA" in self._overridden()
@@ -160,11 +177,16 @@ class SyncBNTrainer(Loop, DefaultTrainer):
             ),
             hooks.EvalHook(settings.eval_period, self._evaluate),
             settings.val_loss and ValidationLoss(self.cfg),
-            settings.best_metric and KeepBest(test_data),
+            settings.best_metric and KeepBest(self.recipe, test_data),
             augments and hooks.EvalHook(0, self._evaluate_with_augmentation),
             get_rank() == 0 and WriteMetrics(lambda: trainer.build_writers(), settings.log_period),
         ]
         return [hook for hook in listed if isinstance(hook, HookBase)]
+
+    def _build_precise_bn_hook(self) -> HookBase | None:
+        has_own_loader = "build_train_loader" in self._overridden()
+        build = self.build_train_loader if has_own_loader else None
+        return self.recipe.build_precise_bn_hook(self.model, build)
 
     def build_writers(self) -> list[EventWriter]:
         printer, *files = default_writers(self.settings.output_dir, self.max_iter)
@@ -188,28 +210,53 @@ class SyncBNTrainer(Loop, DefaultTrainer):
     def _evaluate_with_augmentation(self) -> Any:
         return self._scored(lambda: self.recipe.test_with_augmentation(self.model, type(self)))
 
-    def resume_or_load(self, resume: bool = True) -> None:
-        """Continue from the newest intact checkpoint in OUTPUT_DIR, or else load MODEL.WEIGHTS."""
-        self.restore(self.settings.weights, resume=resume)
+    def resume_or_load(
+        self, resume: bool = True, *, resume_from: str | None = None, trust: bool = False
+    ) -> None:
+        """Continue from the newest intact checkpoint in OUTPUT_DIR, or else load MODEL.WEIGHTS.
 
-    def restore(self, weights: str, *, resume: bool) -> None:
-        """As `resume_or_load`, with other weights than the config's."""
-        path = resume and self.checkpointer.find_resume_file(self.settings.checkpoint_prefix)
-        if not path:
-            rest = load_weights(self.model, weights, self.recipe.key("weights"), complete=False)
-            check_class_order(
-                our_entry(rest).get("class_names"), self.recipe.class_names("train"), None
-            )
+        Args:
+            resume_from: continue from this checkpoint instead.
+            trust: let the files run code that they hold, as a hook's pickled objects need.
+        """
+        self.checkpointer.trust = trust
+        path = resume_from
+        if resume and not path:
+            path = self.checkpointer.find_resume_file(self.settings.checkpoint_prefix)
+        if path:
+            self._resume(str(path), trust)
             return
-        saved, now = self._folder.saved_record(), self._record()
+        key = self.recipe.key("weights")
+        rest = load_weights(self.model, self.settings.weights, key, complete=False, trust=trust)
+        classes = self.recipe.class_names("train")
+        check_class_order(our_entry(rest).get("class_names"), classes, None)
+
+    def _resume(self, path: str, trust: bool) -> None:
+        with failing_together():
+            checkpoint = read_checkpoint(PathManager.get_local_path(path), trust=trust)
+        self._is_of_folder = self._folder.holds(path)
+        if self._is_of_folder:
+            self._report_changes(self._folder.saved_record(trust=trust))
+        with failing_together():
+            load_saved_model(self.checkpointer.model, checkpoint, path)
+        for key, part in self.checkpointer.checkpointables.items():
+            if key in checkpoint:
+                part.load_state_dict(checkpoint[key])
+        self._saver.note_resumed(path)
+        self._has_resumed = True
+        self.start_iter = self.iter + 1
+        logger.info(f"Resuming from {path}.")
+
+    def _report_changes(self, saved: dict[str, Any]) -> None:
+        now = self._record()
         for part in ("config", "software"):
-            if lines := differences(saved, now, part):
+            lines = differences(saved, now, part)
+            if lines:
                 logger.warning("\n  ".join([f"The {part} differs from the saved run's:", *lines]))
         key = "DATASETS.VOC.CLASS_NAMES"
-        if (names := saved.get("config", {}).get(key)) not in (None, now["config"].get(key)):
+        names = saved.get("config", {}).get(key)
+        if names not in (None, now["config"].get(key)):
             self._state.check_classes_of_config(names)
-        self._saver.resume(path)
-        self.start_iter = self.iter + 1
 
     def _record(self) -> dict[str, Any]:
         with self.recipe.applied():
@@ -232,13 +279,15 @@ class SyncBNTrainer(Loop, DefaultTrainer):
                     f"The hook {type(hook).__name__} sees processes, not virtual ranks. Use "
                     f"DistributedPreciseBN. {USE_PROCESSES}"
                 )
-        own, weights = [f"{name}.pth" for name in self.checkpointer.written], self.settings.weights
-        own += ["last_checkpoint"] if own else []
-        if self.start_iter == 0 and (
-            earlier := self._folder.set_aside_earlier_run(self.run_files, own)
-        ):
-            moved = earlier / os.path.basename(weights)
-            weights = str(moved) if moved.is_file() and not os.path.exists(weights) else weights
+        weights = self.settings.weights
+        if self.start_iter and self._is_of_folder:
+            self._folder.set_aside_later_files(self.start_iter - 1)
+        else:
+            own = [f"{name}.pth" for name in self.checkpointer.written]
+            earlier = self._folder.set_aside_earlier_run(self.run_files, own and [*own, POINTER])
+            moved = earlier and earlier / os.path.basename(weights)
+            if moved and moved.is_file() and not os.path.exists(weights):
+                weights = str(moved)
         dumped = self._given.changed(weights=weights)
         self._folder.record(dumped, self._record(), replace_config=bool(self.run_files))
 
@@ -265,7 +314,15 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         return self._state.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._state.load_state_dict(state_dict)
+        state = upgrade(unpack(state_dict, "The state", trust=self.checkpointer.trust))
+        self._state.check_resumable(state, self.max_iter)
+        self.iter = self._trainer.iter = state["iteration"]
+        seed = state["d2_syncbn"].get("seed", self.seed)
+        if seed != self.seed:  # its sampler may have drawn from the other seed
+            with self.recipe.applied():
+                self._step.data_loader = self._build_loader(self.recipe.changed(seed=seed))
+        self._state.load_state_dict(state)
+        self.seed = seed
 
     @classmethod
     def build_model(cls, cfg: Any) -> nn.Module:

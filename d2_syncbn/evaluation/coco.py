@@ -100,9 +100,10 @@ class CountOnceCOCOEvaluator(COCOEvaluator):
         results = super()._derive_coco_results(coco_eval, iou_type)
         if self._limit != _COCO_LIMIT and iou_type != "keypoints":  # keypoints always count 20
             results["max_detections"] = self._limit
-        if coco_eval is None or len(class_names or ()) < 2:
+        if class_names is None or len(class_names) < 2:
             return results
-        assert class_names is not None
+        if coco_eval is None:  # there are no detections
+            return results | {f"AP-{name}": np.nan for name in class_names}
         # The axes are IoU, recall, class, area range and detection limit; -1 is no ground truth.
         by_class = np.moveaxis(coco_eval.eval["precision"][..., 0, -1], -1, 0)
         scores = [float(np.mean(p[p > -1]) * 100) if (p > -1).any() else np.nan for p in by_class]

@@ -1,12 +1,9 @@
 """Translating ResNets from MoCo, torchvision and timm to detectron2's names."""
 
-import argparse
 import json
 import os
-import pickle
 import re
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -18,6 +15,7 @@ from detectron2.modeling import build_resnet_backbone
 from torch import Tensor
 
 from ..core.errors import InputError, some
+from ..trust.pickles import load_torch
 
 _ANCHOR = "layer1.0.conv1.weight"
 _DEPTHS = {
@@ -37,10 +35,12 @@ class ConvertedWeights:
     settings: dict[str, Any]  # the config values that the weights need
 
 
-def convert_weights(source: str, prefix: str | None = None) -> ConvertedWeights:
+def convert_weights(
+    source: str, prefix: str | None = None, *, trust: bool = False
+) -> ConvertedWeights:
     """Convert a file or a Hugging Face model. It fails unless the whole backbone is filled."""
     path, normalisation = _locate(source)
-    state = _flatten(_read(path))
+    state = _flatten(_read(path, trust))
     prefix = _find_prefix(state) if prefix is None else prefix
     own = {k[len(prefix) :]: v for k, v in state.items() if k.startswith(prefix)}
     if _ANCHOR not in own:
@@ -91,19 +91,14 @@ def _locate(source: str) -> tuple[str, Mapping[str, Any]]:
         ) from None
 
 
-def _read(path: str) -> Any:
+def _read(path: str, trust: bool) -> Any:
     load = _optional("safetensors.torch").load_file if path.endswith(".safetensors") else None
     try:
         if load is not None:
             return load(path)
-        allowing = getattr(torch.serialization, "safe_globals", nullcontext)
-        with allowing([argparse.Namespace]):  # training scripts save their arguments
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise InputError(
-            f"{path} is not a checkpoint of plain tensors, and loading anything else could run "
-            "code. If you trust it, load it yourself and save only its state dict."
-        ) from None
+        return load_torch(path, trust=trust)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"{path} cannot be read ({error}). Download it again.") from None
 

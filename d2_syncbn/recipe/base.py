@@ -14,17 +14,20 @@ from typing import Any, ClassVar
 import torch
 from detectron2.data import MetadataCatalog
 from detectron2.engine import HookBase
+from detectron2.utils.file_io import PathManager
 from torch import nn
 
 from ..compat import fix_openmp_thread_count, machines
+from ..core.batch_norm.convert import name_layers
 from ..core.batch_norm.paths import pinned
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.errors import Check, InputError, describe, problems_of
+from ..core.files import write_atomically
 from ..data.catalog import Datasets
 from ..data.checks import DataCheck, Needs
 from ..data.spec import PARTS
 from ..modeling.deterministic import deterministic_kernels, make_deterministic
-from .settings import Settings, check_writable
+from .settings import Settings, check_writable, is_local
 
 Mapper = Callable[[dict[str, Any]], Any]
 
@@ -73,6 +76,15 @@ class Recipe(ABC):
             return {key[1:]: text.replace(",)", ")").replace("(", "[").replace(")", "]")}
 
         return walk(self._as_dict(), "")
+
+    def save(self, path: str) -> None:
+        """Dump the config. A kill or a full disk leaves an earlier dump as it was."""
+        text, pickled = self._dump()
+        _write(path, text)
+        if pickled is not None:
+            _write(f"{path}.pkl", pickled)
+        elif PathManager.exists(f"{path}.pkl"):
+            PathManager.rm(f"{path}.pkl")
 
     def check(
         self, *, training: bool, more: Iterable[Check] = (), overridden: Collection[str] = ()
@@ -191,6 +203,7 @@ class Recipe(ABC):
             model = self.build_model() if build is None else self._convert(build(self.cfg))
         if self.settings.deterministic:
             make_deterministic(model)
+        name_layers(model)
         return model
 
     def test_with_augmentation(self, model: nn.Module, builders: Any = None) -> dict[str, Any]:
@@ -212,7 +225,8 @@ class Recipe(ABC):
     def _as_dict(self) -> Any: ...
 
     @abstractmethod
-    def save(self, path: str) -> None: ...
+    def _dump(self) -> tuple[bytes, bytes | None]:
+        """The config as YAML, and as a pickle too if YAML cannot hold it."""
 
     @abstractmethod
     def datasets(self) -> Datasets: ...
@@ -246,7 +260,10 @@ class Recipe(ABC):
     def build_train_loader(self) -> Any: ...
 
     @abstractmethod
-    def build_precise_bn_hook(self, model: nn.Module) -> HookBase | None: ...
+    def build_precise_bn_hook(
+        self, model: nn.Module, build_loader: Callable[[Any], Any] | None = None
+    ) -> HookBase | None:
+        """``build_loader`` is a trainer's own ``build_train_loader``."""
 
     @abstractmethod
     def test(self, model: nn.Module, evaluators: Any = None, builders: Any = None) -> Any:
@@ -271,6 +288,14 @@ class Recipe(ABC):
         self, model: nn.Module, mask_width: int | None, path: Path, weights: str
     ) -> nn.Module:
         """Write the config for stock detectron2, and return the model that it builds from that."""
+
+
+def _write(path: str, data: bytes) -> None:
+    if is_local(path):
+        write_atomically(path, lambda file: file.write(data))
+    else:
+        with PathManager.open(path, "wb") as remote:
+            remote.write(data)
 
 
 _NAMES = [option.name for option in fields(Settings)]

@@ -2,8 +2,11 @@
 
 import difflib
 import inspect
-import pickle
+import io
+import logging
+import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
@@ -16,6 +19,8 @@ from omegaconf import DictConfig, OmegaConf
 from ..config import editable_copy
 from ..core.errors import InputError
 from ..extensions import extended_defaults, import_extensions, where_raised
+from ..trust.configs import check_proposal_files, check_tags, check_targets
+from ..trust.pickles import load_pickle
 from . import Recipe, recipe_of
 
 MAX_YAML_BYTES = 4 << 20
@@ -27,23 +32,36 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 _MAY_BE_NONE = ("SOLVER.WEIGHT_DECAY_", "SOLVER.BIAS_LR_FACTOR", "SEED")
 
 
-class _YAMLFiles(CfgNode):
-    """Opens a config and its bases as bytes, so that PyYAML follows their byte-order marks."""
+def _read_yaml(path: str, modules: Sequence[ModuleType], trust: bool) -> dict[str, Any]:
+    """A config merged with its bases."""
 
-    @classmethod
-    def _open_cfg(cls, filename: str) -> IO[bytes]:
-        with PathManager.open(filename, "rb") as file:
-            if len(file.read(MAX_YAML_BYTES + 1)) > MAX_YAML_BYTES:
+    class Files(CfgNode):
+        @classmethod
+        def _open_cfg(cls, filename: str) -> IO[bytes]:
+            """As bytes, so that PyYAML follows a byte-order mark."""
+            with PathManager.open(filename, "rb") as file:
+                data = file.read(MAX_YAML_BYTES + 1)
+            if len(data) > MAX_YAML_BYTES:
                 raise InputError(
                     f"{filename} is over the limit of {MAX_YAML_BYTES >> 20} MiB for a config. "
                     "Check that it is the right file."
                 )
-            file.seek(0)
-            root = yaml.compose(file, yaml.SafeLoader)
-        if not isinstance(root, yaml.MappingNode):
-            raise InputError(f"{filename} holds no settings. Write them as lines of KEY: value.")
-        _refuse_repeated_keys(root, filename)
-        return PathManager.open(filename, "rb")
+            root = yaml.compose(data, yaml.SafeLoader)
+            if root is not None and not trust:
+                check_tags(root, filename, modules)
+            if not isinstance(root, yaml.MappingNode):
+                raise InputError(
+                    f"{filename} holds no settings. Write them as lines of KEY: value."
+                )
+            _refuse_repeated_keys(root, filename)
+            return io.BytesIO(data)
+
+    # fvcore warns of the Python tags, which have just been checked.
+    logger = logging.getLogger("fvcore.common.config")
+    with ExitStack() as stack:
+        stack.callback(setattr, logger, "disabled", logger.disabled)
+        logger.disabled = True
+        return Files.load_yaml_with_base(path, allow_unsafe=True)
 
 
 def _refuse_repeated_keys(node: yaml.MappingNode, filename: str) -> None:
@@ -70,25 +88,27 @@ def find_config(name: str) -> str:
     raise InputError(f"The config {name} does not exist. Give a path, or one of {shipped}.")
 
 
-def load_recipe(name: str, overrides: Sequence[Any] = (), imports: Sequence[str] = ()) -> Recipe:
+def load_recipe(
+    name: str, overrides: Sequence[Any] = (), imports: Sequence[str] = (), *, trust: bool = False
+) -> Recipe:
     """Read a YAML config, a .py config, or a run's dump of either.
 
     Any mistake is an `InputError` of one line.
 
     Args:
         imports: the modules that --import names.
+        trust: let a YAML file run code. A .py file is code, and always runs.
     """
     path = find_config(name)
     if flags := [word for word in overrides if str(word).startswith("--")]:
         raise InputError(f"{flags[0]} comes after the config overrides. Put all flags first.")
-    return recipe_of(_read(path, list(overrides), import_extensions(imports)))
+    return recipe_of(_read(path, list(overrides), import_extensions(imports), trust))
 
 
-def _read(path: str, overrides: list[Any], modules: list[ModuleType]) -> Any:
+def _read(path: str, overrides: list[Any], modules: list[ModuleType], trust: bool) -> Any:
     try:
-        loaded = None if path.endswith(".py") else _YAMLFiles.load_yaml_with_base(path, True)
-        is_lazy = loaded is None or {"model", "train"} <= loaded.keys()
-        cfg = LazyConfig.load(path) if is_lazy else _merge_yaml(CfgNode(loaded), path, modules)
+        cfg = LazyConfig.load(path) if path.endswith(".py") else _stored(path, modules, trust)
+        is_lazy = not isinstance(cfg, CfgNode)
     except InputError:
         raise
     except Exception as error:
@@ -114,13 +134,35 @@ def _read(path: str, overrides: list[Any], modules: list[ModuleType]) -> Any:
     return cfg
 
 
-def load_dumped_recipe(folder: Path, imports: Sequence[str] = ()) -> Recipe:
+def _stored(path: str, modules: list[ModuleType], trust: bool) -> Any:
+    """A YAML config, or the dump of a LazyConfig."""
+    if os.path.isfile(f"{path}.pkl"):  # detectron2 pickles a LazyConfig that YAML cannot hold
+        cfg = load_pickle(f"{path}.pkl", trust=trust)
+        if not isinstance(cfg, DictConfig):
+            raise InputError(f"{path}.pkl holds no LazyConfig. Remove it.")
+    else:
+        loaded = _read_yaml(path, modules, trust)
+        if {"model", "train"} <= loaded.keys():
+            cfg = OmegaConf.create(loaded, flags={"allow_objects": True})
+        else:
+            cfg = _merge_yaml(CfgNode(loaded), path, modules)
+    if not trust:
+        if isinstance(cfg, DictConfig):
+            check_targets(cfg, path, modules)
+        check_proposal_files(cfg)
+    return cfg
+
+
+def load_dumped_recipe(folder: Path, imports: Sequence[str], *, trust: bool) -> Recipe:
     if not (folder / "config.yaml").is_file():
         raise InputError(f"{folder} has no config.yaml. Give the OUTPUT_DIR of a training run.")
-    if (pickled := folder / "config.yaml.pkl").is_file():  # a LazyConfig that YAML cannot hold
-        import_extensions(imports)
-        return recipe_of(pickle.loads(pickled.read_bytes()))
-    return load_recipe(str(folder / "config.yaml"), (), imports)
+    return load_recipe(str(folder / "config.yaml"), (), imports, trust=trust)
+
+
+def dumped_values(path: Path, *, trust: bool) -> dict[str, str]:
+    """A dumped config as `Recipe.as_text` gives it, without building or checking its keys."""
+    loaded = _read_yaml(str(path), (), trust)
+    return recipe_of(OmegaConf.create(loaded, flags={"allow_objects": True})).as_text()
 
 
 def _explain(error: Exception) -> str:

@@ -1,7 +1,9 @@
 """The recipe of a LazyConfig, which has the fields of detectron2's lazy training script."""
 
 import copy
-from collections.abc import Collection, Mapping
+import pickle
+import tempfile
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,6 @@ from detectron2.utils.registry import locate
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
-from ..compat import get_logger
 from ..core.comm.collectives import get_world_size
 from ..core.errors import Check, InputError
 from ..core.sampling.seeds import precise_bn_seed
@@ -30,8 +31,6 @@ from ..modeling.export import stock_lazy_model
 from ..modeling.invariant import TWINS
 from .base import Mapper, Recipe
 from .settings import check_minimum
-
-logger = get_logger(__name__)
 
 _LOADERS = ("dataloader.train", "train.precise_bn.data_loader")
 
@@ -76,8 +75,17 @@ class LazyRecipe(Recipe):
     def _as_dict(self) -> Any:
         return OmegaConf.to_container(self.cfg)
 
-    def save(self, path: str) -> None:
-        LazyConfig.save(self.cfg, path)
+    def _dump(self) -> tuple[bytes, bytes | None]:
+        with tempfile.TemporaryDirectory(prefix="d2_syncbn-") as folder:
+            text = Path(folder, "config.yaml")
+            pickled = Path(folder, "config.yaml.pkl")
+            LazyConfig.save(self.cfg, str(text))  # it swallows errors, and then tries a pickle
+            if pickled.exists() and not pickled.read_bytes().endswith(pickle.STOP):
+                raise OSError(f"Could not dump the config in {folder}. Check its free space.")
+            return (
+                text.read_bytes() if text.exists() else b"",
+                pickled.read_bytes() if pickled.exists() else None,
+            )
 
     def _names(self, key: str) -> list[str]:
         names = list(value) if isinstance(value := self.get(key), ListConfig) else [value]
@@ -140,10 +148,6 @@ class LazyRecipe(Recipe):
         return node
 
     def _checks(self, training: bool, overridden: Collection[str]) -> list[Check]:
-        for name in sorted({"build_evaluator", "build_test_loader"}.intersection(overridden)):
-            logger.warning(f"{name} is not called for a .py config. Put its work in `dataloader`.")
-        if "build_train_loader" in overridden and self.get(_LOADERS[1]) is not None:
-            logger.warning(f"PreciseBN reads {_LOADERS[1]}, not your build_train_loader.")
         needed = ["model", *(("dataloader.train", "optimizer", "lr_multiplier") * training)]
         checks: list[Check] = [partial(self._required, key) for key in needed]
         for key in ("dataloader.train.num_workers", "dataloader.test.num_workers"):
@@ -178,23 +182,39 @@ class LazyRecipe(Recipe):
     def build_train_loader(self) -> Any:
         return instantiate(self.cfg.dataloader.train)
 
-    def build_precise_bn_hook(self, model: nn.Module) -> HookBase | None:
+    def build_precise_bn_hook(
+        self, model: nn.Module, build_loader: Callable[[Any], Any] | None = None
+    ) -> HookBase | None:
         seed = precise_bn_seed(self.settings.seed)  # a loader that refers to train.seed gets it
-        node = self.changed(seed=seed).get("train.precise_bn")
+        seeded = self.changed(seed=seed)
+        node = seeded.get("train.precise_bn")
         if node is None or not has_layers_to_update(model):
             return None
-        if (loader := node.get("data_loader")) is not None:
+        loader = node.get("data_loader")
+        if loader is not None:
             build = partial(instantiate, loader)
+            if build_loader is not None and loader == seeded.get("dataloader.train"):
+                build = partial(build_loader, seeded.cfg)
             node.data_loader = build_for_ranks(self.settings.virtual_ranks, seed, build)
         node.model = model
         return instantiate(node)
 
     def test(self, model: nn.Module, evaluators: Any = None, builders: Any = None) -> Any:
-        if (node := self.get("dataloader.evaluator")) is None:
+        own = builders._overridden() if builders is not None else ()
+        node = self.get("dataloader.evaluator")
+        if node is None and "build_evaluator" not in own:
             return {}
-        loader = instantiate(self.cfg.dataloader.test)
         sets = self.datasets().names("test")
-        return run_evaluation(model, loader, evaluators or instantiate(node), sets)
+        name = sets[0] if len(sets) == 1 else "test"
+        if "build_test_loader" in own:
+            loader = builders.build_test_loader(self.cfg, name)
+        else:
+            loader = instantiate(self.cfg.dataloader.test)
+        if not evaluators and "build_evaluator" in own:
+            evaluators = builders.build_evaluator(self.cfg, name)
+        elif not evaluators:
+            evaluators = instantiate(node)
+        return run_evaluation(model, loader, evaluators, sets)
 
     def test_mapper(self) -> Mapper:
         return instantiate(self._required("dataloader.test.mapper"))

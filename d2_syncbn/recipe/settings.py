@@ -14,10 +14,12 @@ from ..core.batch_norm.paths import KERNELS
 from ..core.comm.collectives import get_world_size
 from ..core.comm.context import hosted_ranks
 from ..core.errors import Check, InputError
+from .metrics import known_mode
 
 _CHOICES = {
     "parallel": ("DDP", "FSDP"),
     "amp_dtype": ("auto", "float16", "bfloat16"),
+    "best_mode": ("auto", "max", "min"),
     "kernels": KERNELS,
     "float32_precision": ("", "highest", "high", "medium"),
 }
@@ -40,6 +42,7 @@ class Settings:
     log_period: int = _option(None, "log_period", 20)
     eval_period: int = _option("TEST.EVAL_PERIOD", "eval_period", 0)
     best_metric: str = _option("TEST.BEST_METRIC", "best_metric", "")
+    best_mode: str = _option("TEST.BEST_MODE", "best_mode", "auto")
     patience: int = _option("TEST.PATIENCE", "patience", 0)
     val_loss: bool = _option("TEST.VAL_LOSS", "val_loss", False)
     ema_decay: float = _option("SOLVER.EMA_DECAY", "ema_decay", 0.0)
@@ -67,9 +70,19 @@ class Settings:
         checks += [partial(check_choice, getattr(self, n), v, key(n)) for n, v in _CHOICES.items()]
         return [*checks, compat.fully_shard] if self.parallel == "FSDP" else checks
 
+    def mode_of_best(self) -> str | None:
+        """Whether the best metric's "max" or "min" is best. None if that is not known."""
+        return known_mode(self.best_metric) if self.best_mode == "auto" else self.best_mode
+
     def _check_together(self, key: Callable[[str], str]) -> None:
         if not isinstance(self.ema_decay, int | float) or not 0 <= self.ema_decay < 1:
             raise InputError(f"{key('ema_decay')} is {self.ema_decay!r}. Use 0 to below 1.")
+        if self.best_metric and self.mode_of_best() is None:
+            raise InputError(
+                f"{key('best_metric')} is {self.best_metric!r}, which is neither a loss nor a "
+                f"score such as bbox/AP. Check its spelling, or set {key('best_mode')} to max or "
+                "min."
+            )
         if self.patience and not (self.best_metric and self.eval_period > 0):
             raise InputError(
                 f"{key('patience')} counts evaluations without a better metric. Set "

@@ -12,7 +12,6 @@ import yaml
 from detectron2 import modeling, solver
 from detectron2.engine import DefaultTrainer, HookBase
 from detectron2.evaluation import DatasetEvaluator, verify_results
-from detectron2.utils.file_io import PathManager
 from torch import nn
 
 from ..compat import get_logger
@@ -61,10 +60,13 @@ class YAMLRecipe(Recipe):
         "keypoint_count": "MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS",
         "keypoint_sigmas": "TEST.KEYPOINT_OKS_SIGMAS",
         "detections": "TEST.DETECTIONS_PER_IMAGE",
+        "scaling": "SOLVER.REFERENCE_WORLD_SIZE",
         "test_augmentation": "TEST.AUG.ENABLED",
     }
 
     def get(self, key: str) -> Any:
+        if not key:
+            return None
         return reduce(lambda node, name: node and node.get(name), key.split("."), self.cfg)
 
     def with_values(self, values: Mapping[str, Any]) -> Recipe:
@@ -78,9 +80,8 @@ class YAMLRecipe(Recipe):
     def _as_dict(self) -> Any:
         return self.cfg
 
-    def save(self, path: str) -> None:
-        with PathManager.open(path, "w") as file:
-            file.write(self.cfg.dump())
+    def _dump(self) -> tuple[bytes, bytes | None]:
+        return self.cfg.dump().encode(), None
 
     def datasets(self) -> Datasets:
         return Datasets.of(self.cfg)
@@ -133,7 +134,10 @@ class YAMLRecipe(Recipe):
     def build_train_loader(self) -> Any:
         return build_train_loader(self.cfg)
 
-    def build_precise_bn_hook(self, model: nn.Module, **options: Any) -> HookBase | None:
+    def build_precise_bn_hook(
+        self, model: nn.Module, build_loader: Any = None, **options: Any
+    ) -> HookBase | None:
+        """The hook itself finds the ``build_train_loader`` of the trainer that it is given to."""
         precise = editable_copy(self.cfg).TEST.PRECISE_BN
         if not precise.ENABLED or not has_layers_to_update(model):
             return None

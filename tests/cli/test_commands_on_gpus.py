@@ -100,9 +100,14 @@ def test_detectron2s_trainer_and_launcher_with_each_hook(shapes, tmp_path, uses_
     [hook] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (tmp_path / "train.py").write_text(STOCK_SCRIPT.format(hook=hook if uses_ours else ""))
     options = (*tiny_options(shapes, tmp_path), *CUDA, "DATASETS.TEST", ())
-    options += ("DATALOADER.SAMPLER_TRAIN", "TrainingSampler")
+    options += (
+        "DATALOADER.SAMPLER_TRAIN",
+        "TrainingSampler",
+        "MODEL.RESNETS.RES2_OUT_CHANNELS",
+        32,
+    )
     command = [sys.executable, tmp_path / "train.py", f"tcp://127.0.0.1:{free_port()}", *options]
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
-    assert set(re.findall(r"(\d+) of \d+ layers differ", result.stdout)) == {differing}, (
+    assert set(re.findall(r"(\d+) of 54 layers differ", result.stdout)) == {differing}, (
         result.stdout
     )

@@ -1,8 +1,11 @@
 """compare and verify."""
 
+import shutil
+
 import pytest
+import torch
 from commands import Command
-from detectors import tiny_config, tiny_options, train
+from detectors import saved, tiny_config, tiny_options, train
 
 SHORT = ("DATASETS.TEST", (), "TEST.PRECISE_BN.ENABLED", False, "SOLVER.WARMUP_ITERS", 0)
 COUNTING = """
@@ -35,6 +38,28 @@ def test_compare_names_the_first_step_the_tensors_and_the_keys(shapes, tmp_path)
     assert "model_final.pth is missing or unreadable" in refusal
     assert "OUTPUT_DIRs of two" in Command("compare", tmp_path, tmp_path / "a").finish(1).last_line
     assert "no folder typo" in Command("compare", tmp_path / "a", "typo").finish(1).last_line
+
+
+def test_compare_gives_only_verdicts_that_are_true(shapes, tmp_path):
+    train(tiny_config(shapes, a := tmp_path / "a", *SHORT))
+    b = shutil.copytree(a, tmp_path / "b")
+    (b / "steps.jsonl").write_bytes((a / "steps.jsonl").read_bytes()[:-9])
+    assert "the same bits" in Command("compare", a, b).finish(0).last_line
+
+    checkpoint = saved(a)
+    checkpoint["trainer"]["_trainer"]["optimizer"]["state"][0]["momentum_buffer"] += 1
+    torch.save(checkpoint, b / "model_final.pth")
+    assert "momentum_buffer of backbone" in Command("compare", a, b).finish(1).output
+
+    data = bytearray((a / "model_final.pth").read_bytes())
+    middle = data.index(checkpoint["model"]["backbone.stem.conv1.weight"].numpy().tobytes())
+    data[middle] ^= 1
+    (b / "model_final.pth").write_bytes(data)
+    assert "cannot be compared" in Command("compare", a, b).finish(1).last_line
+
+    for path in (*tmp_path.glob("*/model_final.pth"), *tmp_path.glob("*/last_checkpoint")):
+        path.unlink()
+    assert "has no checkpoint" in Command("compare", a, b).finish(1).last_line
 
 
 @pytest.mark.parametrize("model, status", [("GeneralizedRCNN", 0), ("CountingRCNN", 1)])

@@ -1,6 +1,4 @@
-import io
 import itertools
-import logging
 import os
 import shutil
 import signal
@@ -11,7 +9,6 @@ import pytest
 import torch
 from commands import Command, train_command
 from detectors import ROOT, load_config, metrics, needs_fsdp, saved, tiny_config
-from detectron2.config import LazyCall as L
 from detectron2.config import instantiate
 from detectron2.engine import CallbackHook
 from detectron2.evaluation import DatasetEvaluators, PascalVOCDetectionEvaluator
@@ -223,6 +220,8 @@ def test_a_lazy_loader_without_a_seed_follows_the_runs(lazy):
 
 
 def _subclass(rank, path):
+    seeds = []
+
     class Trainer(SyncBNTrainer):
         @classmethod
         def build_model(cls, cfg):
@@ -230,28 +229,24 @@ def _subclass(rank, path):
 
         @classmethod
         def build_evaluator(cls, cfg, name):
-            return []
+            return DatasetEvaluators([PascalVOCDetectionEvaluator("train")])
 
         @classmethod
         def build_train_loader(cls, cfg):
+            seeds.append(cfg.train.seed)
             return instantiate(cfg.dataloader.train)
 
     cfg = load_config(path, [f"train.output_dir={path}.run", "train.holdout=0.4"])
     cfg.dataloader.test.dataset.names = "train"
-    stock = L(PascalVOCDetectionEvaluator)(dataset_name="train")
-    cfg.dataloader.evaluator = L(DatasetEvaluators)(evaluators=[stock])
-    logging.getLogger("detectron2").addHandler(logging.StreamHandler(log := io.StringIO()))
-    assert "no invariant form" in error_of(Trainer, cfg)
     cfg.train.rank_invariant = False
     trainer = Trainer(cfg)
     error = error_of(trainer.test, trainer.cfg, trainer.model)
-    return type(trainer.model.backbone.stem.conv1.norm), log.getvalue(), error
+    return type(trainer.model.backbone.stem.conv1.norm), seeds, error
 
 
-def test_a_subclass_and_a_stock_evaluator_with_a_lazy_config(lazy):
-    [(norm, log, error)] = run_ranks(1, _subclass, str(lazy))
-    assert norm is SyncBatchNorm and "build_evaluator is not called" in log
-    assert "PreciseBN reads train.precise_bn.data_loader, not your build_train_loader" in log
+def test_a_subclasss_model_loader_and_evaluator_serve_a_lazy_config(lazy):
+    [(norm, seeds, error)] = run_ranks(1, _subclass, str(lazy))
+    assert norm is SyncBatchNorm and len(set(seeds)) == 2  # the second loader is PreciseBN's
     assert "against the entire split" in error
 
 

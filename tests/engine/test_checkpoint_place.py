@@ -83,12 +83,11 @@ class Shrink(HookBase):
         self.steps = state["steps"]
 
 
-def test_a_file_from_among_the_hooks_resumes_with_the_later_ones(shapes, tmp_path):
+def test_a_file_from_among_the_hooks_is_not_resumed_from(shapes, tmp_path):
     a, b = (tiny_config(shapes, tmp_path / n, *PERIODS, "DATASETS.TEST", ()) for n in "ab")
     train_with([Shrink()], a)
     assert "on purpose" in error_of(train_with, [FailAt(1), Shrink()], b)
-    (tmp_path / "b/model_unfinished.pth").unlink()
-    assert train_with([shrink := Shrink()], b).start_iter == 2 and shrink.steps == 4
+    assert train_with([shrink := Shrink()], b).start_iter == 1 and shrink.steps == 4
     assert identical(saved(tmp_path / "a")["model"], saved(tmp_path / "b")["model"])
 
 

@@ -151,9 +151,8 @@ def _branching(rank, data, output):
 
 
 def test_ranks_in_different_layers_are_named_before_the_optimizer_steps(shapes, tmp_path):
-    for error, stepped in run_ranks(2, _branching, shapes, tmp_path):
-        assert "rank 0 is in the forward of 'branches.a'" in error and not stepped
-        assert "rank 1 is in the forward of 'branches.b'" in error
+    for rank, (error, stepped) in enumerate(run_ranks(2, _branching, shapes, tmp_path)):
+        assert f"rank {rank} is in the forward of 'branches.{'ab'[rank]}'" in error and not stepped
 
 
 def test_a_subclasss_own_loader_and_evaluator_get_the_parts_of_a_held_out_set(shapes, tmp_path):

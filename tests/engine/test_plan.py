@@ -4,7 +4,7 @@ import pytest
 
 from d2_syncbn.engine.saving.plan import Goal, Plan, Progress, plan_resume
 
-FINAL, PRECISE, LATER = "final checkpoint", "precise_bn", "later hooks"
+FINAL, PRECISE = "final checkpoint", "precise_bn"
 NOW = {"max_iter": 10, "eval_period": 4, "precise_bn_period": 4, "patience": 2}
 PATIENCE = {"iteration": 7, "stopped": "patience", "patience": 2}
 REQUEST = {"iteration": 4, "stopped": "request"}
@@ -13,7 +13,6 @@ REQUEST = {"iteration": 4, "stopped": "request"}
 TABLE = {
     "a new run": ({}, {}, Plan((), 10)),
     "between two iterations": ({"iteration": 3}, {}, Plan((), 10)),
-    "among the hooks": ({"iteration": 3, "hooks_left": ["Mine"]}, {}, Plan((LATER,), 10)),
     "finished": ({"iteration": 9, "is_final": True}, {}, Plan((), 10)),
     "finished, then extended": ({"iteration": 9, "is_final": True}, {"max_iter": 12}, Plan((), 12)),
     "the last periodic checkpoint": ({"iteration": 9}, {}, Plan((FINAL,), 10)),
@@ -37,12 +36,12 @@ TABLE = {
     "more patience": (PATIENCE, {"patience": 3}, Plan((), 10)),
     "no limit to the patience": (PATIENCE, {"patience": 0}, Plan((), 10)),
     "version 1, before a pass": (
-        {"iteration": 3, "pending": "long_pass"},
+        {"iteration": 3, "work_left": (PRECISE, "checkpoint", "evaluation")},
         {},
         Plan((PRECISE, "checkpoint", "evaluation"), 10),
     ),
     "version 1, in an evaluation": (
-        {"iteration": 3, "pending": "evaluation"},
+        {"iteration": 3, "work_left": ("evaluation",)},
         {},
         Plan(("evaluation",), 10),
     ),

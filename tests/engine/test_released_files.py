@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from detectors import ROOT, QuietTrainer, load_config, losses, saved, train_with
@@ -152,4 +153,22 @@ def test_a_released_checkpoint_from_among_the_hooks_resumes(shapes, tmp_path):
     folder = shutil.copytree(RELEASED / "version_3_among_hooks", tmp_path / "run")
     expected = json.loads((folder / "losses.json").read_text())[2:]
     start, _, found = _resumed_release(0, "version_3_among_hooks", shapes, folder)
-    assert start == 2 and found[-2:] == pytest.approx(expected, rel=1e-4)
+    assert start == 2 and found == pytest.approx(expected, rel=1e-4)
+
+
+class Keeper(HookBase):
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_the_average_and_pickled_state_of_version_3_arrive_whole(shapes, tmp_path):
+    folder = shutil.copytree(RELEASED / "version_3_virtual", tmp_path / "run")
+    options = ["OUTPUT_DIR", str(folder), "DATASETS.VOC.ROOT", str(shapes)]
+    trainer = QuietTrainer(load_config(str(folder / "config.yaml"), options))
+    trainer.register_hooks([keeper := Keeper()])
+    trainer.resume_or_load()
+    drawn = np.random.default_rng(0).random((3, 2))
+    assert np.array_equal(keeper.state["array"], drawn[0] + drawn[1])
+    assert np.array_equal(keeper.state["numpy"].random(2), drawn[2])
+    old, new = saved(folder, "model_0000001.pth")["trainer"]["hooks"], trainer.state_dict()["hooks"]
+    assert identical(new["AverageWeights"], {**old["AverageWeights"], "updates": 2})

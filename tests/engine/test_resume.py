@@ -10,7 +10,7 @@ from reference import identical
 from torch.testing import assert_close
 
 from d2_syncbn import PaddedSampler, PaddedTrainingSampler, build_train_loader
-from d2_syncbn.engine.saving.checkpoint import newest_intact_checkpoint
+from d2_syncbn.engine.saving.search import newest_intact_checkpoint
 from d2_syncbn.modeling.build import register_parts
 
 NO_TEST = ("DATASETS.TEST", ())
@@ -161,7 +161,7 @@ def test_detectron2_resumes_our_checkpoint_and_we_resume_mains_layout(shapes, fo
 
 def test_state_from_a_newer_release_is_refused(shapes, folder):
     checkpoint = saved(folder)
-    checkpoint["trainer"]["d2_syncbn"]["version"] = 4
+    checkpoint["trainer"]["d2_syncbn"]["version"] = 5
     torch.save(checkpoint, folder / "model_final.pth")
     assert "Upgrade d2_syncbn" in error_of(_run, 0, shapes, folder)
 
@@ -201,12 +201,19 @@ class PlacedLoader:
         self.place = state["place"]
 
 
-@pytest.mark.parametrize("virtual_ranks", [0, 2])
-def test_a_loader_with_a_state_of_its_own_goes_on_from_its_place(shapes, tmp_path, virtual_ranks):
+class SizedPlacedLoader(PlacedLoader):
+    def __len__(self):
+        return len(self.batches)
+
+
+@pytest.mark.parametrize(
+    "virtual_ranks, kind", [(0, PlacedLoader), (2, PlacedLoader), (0, SizedPlacedLoader)]
+)
+def test_a_loader_with_a_state_goes_on_from_its_place(shapes, tmp_path, virtual_ranks, kind):
     class Trainer(QuietTrainer):
         @classmethod
         def build_train_loader(cls, cfg):
-            return PlacedLoader(batches)
+            return kind(batches)
 
     options = (*NO_TEST, "SOLVER.CHECKPOINT_PERIOD", 1, "TEST.EVAL_PERIOD", 1)
     options += ("TEST.PRECISE_BN.NUM_ITER", 1)  # its loader comes from the same method

@@ -17,7 +17,7 @@ from ranks import error_of
 from reference import identical
 from torch.testing import assert_close
 
-from d2_syncbn.engine.saving.checkpoint import newest_intact_checkpoint
+from d2_syncbn.engine.saving.search import newest_intact_checkpoint
 
 NO_TEST = ("DATASETS.TEST", ())
 

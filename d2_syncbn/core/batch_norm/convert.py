@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from ..errors import InputError, some
+from .identity import Identity, next_identity
 from .kinds import (
     BatchNorm,
     forward_owner,
@@ -23,6 +24,7 @@ _SYNC_ATTRIBUTES = (
     "process_group",
     "weighting",
     "_group",
+    "_identity",
     "_monitor",
     "_plain_type",
     "_stats_mode",
@@ -53,10 +55,20 @@ def convert_layers(
         synced = _retype(layer, SyncBatchNormAct if has_activation(layer) else SyncBatchNorm)
         synced.weighting = weighting_of(layer)
         synced.process_group = group
+        synced._identity = next_identity()
         synced._plain_type = _plain_type(layer)
         return synced
 
-    return _replace(module, wanted, convert)
+    module = _replace(module, wanted, convert)
+    name_layers(module)
+    return module
+
+
+def name_layers(model: nn.Module) -> None:
+    """Let the model's synced layers tell each other apart by their names in it."""
+    for name, layer in model.named_modules():
+        if name and isinstance(layer, SyncBatchNorm):
+            layer._identity = Identity(name)
 
 
 def revert_sync_batchnorm(module: nn.Module) -> nn.Module:

@@ -107,7 +107,9 @@ class HookCheck:
     def _begun(self) -> tuple[dict[str, int], int]:
         """The collectives on each group by name, and on the host's group, which is read last."""
         names = dict(dist.distributed_c10d._world.pg_names)
-        counts = {name: _count(group) for group, name in names.items() if group is not self._host}
+        counts = {
+            str(name): _count(group) for group, name in names.items() if group is not self._host
+        }
         return counts, _count(self._host)
 
     def _post(self) -> None:

@@ -15,6 +15,7 @@ from ..errors import InputError
 from . import in_graph
 from .functions import GroupSum, Normalize, normalize_differentiably
 from .fused import Fused
+from .identity import Identity, check_meetings, next_identity, sum_marked
 from .moments import is_channels_last, stats_dtype, values_per_channel
 from .paths import agree_on_path, choose_path, is_transformed
 from .portable import Portable, Running, Statistics
@@ -32,6 +33,15 @@ def rank_weight(x: Tensor, weighting: str) -> int:
     return x.shape[0] if weighting == "samples" else 1
 
 
+def sum_message(message: Tensor, layer: nn.Module, group: ProcessGroup | None) -> Tensor:
+    """The group's sum of the message that a layer sends in its forward."""
+    reduce = partial(sum_over, group=group, layer=layer)
+    if current.rank is not None:  # virtual ranks compare their places in each collective
+        return reduce(message)
+    identity = getattr(layer, "_identity", SyncBatchNorm._identity)
+    return sum_marked(message, identity, get_world_size(group), reduce)
+
+
 class AnyDimBatchNorm(nn.BatchNorm2d):
     """Plain batch normalisation of (N, C, ...) input with any number of dimensions.
 
@@ -47,7 +57,8 @@ class SyncBatchNorm(AnyDimBatchNorm):
 
     It takes (N, C, ...) input of 2 to 5 dimensions on any device. Shapes may differ between
     ranks, and may be empty. In training every rank of the group must call the layer, which costs
-    one collective forward and one backward, and no host sync. In eval mode or in a group of one
+    one collective forward and one backward, and no host sync. Ranks that meet in different layers
+    get an error. In eval mode or in a group of one
     it is plain BN. A batch that is not finite leaves the group's running statistics unchanged,
     and so does a forward that `torch.utils.checkpoint` repeats.
 
@@ -64,6 +75,7 @@ class SyncBatchNorm(AnyDimBatchNorm):
 
     # What `revert_sync_batchnorm` turns this layer into.
     _plain_type: type[nn.Module] = AnyDimBatchNorm
+    _identity = Identity("a layer")  # that of layers which were pickled without one
     # Set by `debug_sync_batchnorm`, and called with the direction before each collective.
     _monitor: Callable[[str], None] | None = None
 
@@ -87,6 +99,7 @@ class SyncBatchNorm(AnyDimBatchNorm):
         if not bias:  # torch's own layers take this argument only in recent versions
             self.register_parameter("bias", None)
         self.weighting = weighting
+        self._identity = next_identity()
         self.process_group = process_group
 
     def reset_parameters(self) -> None:
@@ -178,6 +191,10 @@ class SyncBatchNorm(AnyDimBatchNorm):
     def _sum(self, direction: str, values: Tensor) -> Tensor:
         if self._monitor is not None:
             self._monitor(direction)
+        if direction == "forward":
+            return sum_message(values, self, self.process_group)
+        if values.is_cuda and not torch.cuda.is_current_stream_capturing():
+            check_meetings()
         return sum_over(values, self.process_group, self, direction)
 
     def _running(self, *, unbiased: bool = False) -> Running | None:

@@ -81,7 +81,7 @@ def host_group(group: ProcessGroup | None = None) -> ProcessGroup:
 
 def collective_counters(group: ProcessGroup) -> list[Callable[[], int]]:
     """For each of the group's backends, a function that tells how many collectives it has begun."""
-    devices = {}
+    devices: dict[str, torch.device] = {}
     for entry in dist.get_backend_config(group).split(","):
         device, _, backend = entry.partition(":")
         if backend in ("gloo", "nccl"):  # others may not count
@@ -169,13 +169,15 @@ def to_bytes(value: object) -> bytes:
     return buffer.getvalue()
 
 
+def own_location(storage: Any, location: str) -> Any:
+    """A ``map_location`` that puts what was on any GPU on this rank's own."""
+    return storage.cuda() if location.startswith("cuda") else storage
+
+
 def from_bytes(data: bytes, *, keep_cuda: bool = False) -> Any:
     """Undo a peer's `to_bytes`. Its CUDA tensors land on the CPU, or on this rank's own GPU."""
-
-    def place(storage: Any, location: str) -> Any:
-        return storage.cuda() if keep_cuda and location.startswith("cuda") else storage
-
-    return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
+    location: Any = own_location if keep_cuda else "cpu"
+    return torch.load(io.BytesIO(data), map_location=location, weights_only=False)
 
 
 def checksum(value: object) -> int:

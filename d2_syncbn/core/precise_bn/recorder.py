@@ -18,11 +18,11 @@ from ..batch_norm.kinds import (
     live_bn_layers,
     weighting_of,
 )
-from ..batch_norm.layer import rank_weight
+from ..batch_norm.layer import rank_weight, sum_message
 from ..batch_norm.moments import Moments, stats_dtype
 from ..batch_norm.paths import choose_path
 from ..batch_norm.portable import Local, Portable
-from ..comm.collectives import get_world_size, sum_over
+from ..comm.collectives import get_world_size
 from ..sampling.seeds import on_device_of, preserved_rng
 from ..state.snapshot import Snapshot
 
@@ -86,7 +86,7 @@ class Recorder:
         if not driven:
             return
         if synced:
-            sums = sum_over(path.message(local), group_of(layer), layer)
+            sums = sum_message(path.message(local), layer, group_of(layer))
         mean, var, _ = path.finish(local, sums, stats_dtype(x), None)
         dtype = mean.dtype if layer.weight is None else layer.weight.dtype
         layer.running_mean, layer.running_var = mean.to(dtype), var.to(dtype)

@@ -186,7 +186,7 @@ class _World(_Collectives, _Refusals, ProcessGroup):  # type: ignore[misc]
         self.count = count
 
 
-class _LocalGroup(_Refusals, ProcessGroup):  # type: ignore[misc]
+class _LocalGroup(_Refusals, ProcessGroup):
     """detectron2's group of one machine. Its rank is the number of the GPU, as scripts expect.
 
     It has no collectives, since their results would depend on where the ranks run.

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from detectron2.engine import HookBase, hooks
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ...compat import registered_hooks
@@ -16,7 +16,10 @@ from .schedule import hooks_of, is_due, long_pass_is_due, move_before, precise_b
 
 
 class AverageWeights(HookBase):
-    """Keeps a moving average of the parameters, as torch's ``AveragedModel`` does.
+    """Keeps a moving average of the parameters.
+
+    The first update copies the weights. After n updates the decay is at most (1 + n) / (10 + n), so
+    that the untrained weights of the first steps fade quickly.
 
     The model has the average while PreciseBN, the checkpointer and the evaluation run, and after
     training. The trained weights are then in this hook's state. A step that AMP skips is not
@@ -26,12 +29,29 @@ class AverageWeights(HookBase):
     def __init__(self, decay: float) -> None:
         if not 0 <= decay < 1:
             raise InputError(f"decay is {decay}. Pass a value from 0 to below 1, such as 0.999.")
-        self._update = get_ema_multi_avg_fn(decay)
+        self._decay = decay
+        self._updates = 0
         self._others: dict[str, Tensor] = {}  # the weights that are not in the model just now
-        self._is_applied = self._has_stepped = False
+        self._is_applied = False
+        self._has_stepped = False
 
-    def _parameters(self) -> dict[str, nn.Parameter]:
-        return dict(unwrap(self.trainer.model).named_parameters())
+    def _parameters(self) -> dict[str, Tensor]:
+        """With the buffers, since freezing a BN layer turns its parameters into buffers."""
+        model = unwrap(self.trainer.model)
+        return dict(model.named_buffers()) | dict(model.named_parameters())
+
+    def _update(self) -> None:
+        """A layer that has been frozen stays in the average, which then settles on its weights."""
+        weights = self._parameters()
+        known = [name for name in self._others if name in weights]
+        if known:
+            decay = min(self._decay, (1 + self._updates) / (10 + self._updates))
+            update = get_ema_multi_avg_fn(decay)
+            update([self._others[n] for n in known], [weights[n].detach() for n in known], None)
+        for name, weight in weights.items():
+            if weight.requires_grad and name not in self._others:
+                self._others[name] = weight.detach().clone()
+        self._updates += 1
 
     def before_train(self) -> None:
         trainer, kinds = self.trainer, (hooks.PeriodicCheckpointer, hooks.EvalHook)
@@ -53,10 +73,7 @@ class AverageWeights(HookBase):
     def after_step(self) -> None:
         trainer = self.trainer
         if self._has_stepped:
-            now = {name: p.detach() for name, p in self._parameters().items() if p.requires_grad}
-            if known := [name for name in now if name in self._others]:
-                self._update([self._others[n] for n in known], [now[n] for n in known], None)
-            self._others |= {name: now[name].clone() for name in now if name not in self._others}
+            self._update()
             self._has_stepped = False
         periods = [hook.period for hook in hooks_of(trainer, hooks.PeriodicCheckpointer)]
         is_saved = any(is_due(trainer.iter, period, trainer.max_iter) for period in periods)
@@ -69,7 +86,8 @@ class AverageWeights(HookBase):
     def apply(self, average: bool) -> None:
         """Put the average, or the trained weights, into the model."""
         if average != self._is_applied:
-            parameters, self._is_applied = self._parameters(), average
+            parameters = self._parameters()
+            self._is_applied = average
             for name, other in self._others.items():
                 self._others[name] = parameters[name].detach().clone()
                 parameters[name].detach().copy_(other)
@@ -84,14 +102,17 @@ class AverageWeights(HookBase):
             self.apply(before)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"trained" if self._is_applied else "average": dict(self._others)}
+        kind = "trained" if self._is_applied else "average"
+        return {kind: dict(self._others), "updates": self._updates}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        [(kind, others)], parameters = state_dict.items(), self._parameters()
-        self._is_applied = kind == "trained"
+        parameters = self._parameters()
+        self._is_applied = "trained" in state_dict
+        # Released states have no count. A stock trainer loads them too, without `upgrade`.
+        self._updates = state_dict.get("updates", self.trainer.iter + 1)
         self._others = {
             name: shard_like(value.to(parameters[name].device), parameters[name])
-            for name, value in others.items()
+            for name, value in state_dict["trained" if self._is_applied else "average"].items()
         }
 
 

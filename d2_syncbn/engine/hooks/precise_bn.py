@@ -1,5 +1,6 @@
 """The PreciseBN hook, and the audit that follows each pass."""
 
+import copy
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,7 +24,7 @@ from ...core.precise_bn.estimator import PreciseBNReport, length_of, update_bn_s
 from ...core.sampling.seeds import precise_bn_seed, preserved_rng
 from ...core.virtual.ranks import VirtualRanks
 from ...data.hosted import RankLoaders, own_shares, unused_ranks
-from ...data.train_loader import StockLoader, TrainLoader, build_for_ranks, build_train_loader
+from ...data.train_loader import TrainLoader, build_for_ranks, build_train_loader
 from ...modeling.bn_forward import choose_forward
 from ...modeling.build import has_layers_to_update
 from ...recipe.yaml_config import YAMLRecipe
@@ -141,8 +142,8 @@ class DistributedPreciseBN(HookBase):
 
     Args:
         period: run after every that many steps, and after the last. 0 is only after the last.
-        data_loader: this rank's batches. A loader with a length starts again for each pass, and
-            any other goes on where the last pass stopped.
+        data_loader: this rank's batches. A loader with a length starts again for each pass. Any
+            other, and one with a ``state_dict``, goes on where the last pass stopped.
         num_iter: batches a pass. None is one exact pass over a sized loader, or over the data
             set of `build_train_loader`'s, without its padding.
     """
@@ -255,7 +256,11 @@ class DistributedPreciseBN(HookBase):
         loader = self._own
         if self._num_iter is None and isinstance(loader, TrainLoader):
             return loader.every_image_once()
-        if self._num_iter is None or length_of(loader) is not None:
+        if self._num_iter is None:
+            return loader
+        if length_of(loader) is not None:
+            if self._places and hasattr(loader, "load_state_dict"):  # as it is after a resume
+                loader.load_state_dict(copy.deepcopy(self._places[get_rank() % len(self._places)]))
             return loader
         if get_rank() not in self._running:
             with preserved_rng():  # a DataLoader draws its workers' seed here
@@ -267,9 +272,10 @@ class DistributedPreciseBN(HookBase):
 
     def _note_places(self) -> None:
         """Gather the places of users' loaders now, since one rank alone may call `state_dict`."""
-        goes_on = length_of(self._own) is None and hasattr(self._own, "state_dict")
-        if goes_on and not isinstance(self._own, TrainLoader | StockLoader):
-            self._places = self._on_each_rank(lambda: all_gather_objects(self._own.state_dict()))
+        if hasattr(self._own, "state_dict") and not isinstance(self._own, TrainLoader):
+            self._places = self._on_each_rank(
+                lambda: all_gather_objects(copy.deepcopy(self._own.state_dict()))
+            )
 
     def state_dict(self) -> dict[str, Any]:
         if isinstance(self._data_loader, TrainLoader):

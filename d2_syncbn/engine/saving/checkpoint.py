@@ -1,11 +1,10 @@
-"""Checkpoint files that a kill or a full disk cannot damage, and finding the newest intact one."""
+"""Checkpoint files that a kill or a full disk cannot damage."""
 
 import copy
 import hashlib
 import os
-import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -13,45 +12,19 @@ from typing import IO, Any
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
 
-from ...compat import get_logger, numpy_allowed_in_checkpoints
+from ...compat import get_logger, loading_options
 from ...core.batch_norm.kinds import is_sharded
 from ...core.comm.collectives import failing_together, get_rank, on_rank_0
-from ...core.errors import InputError, some
+from ...core.errors import Diverged, InputError, some
+from ...core.files import write_atomically
 from ...core.precise_bn.audit import bytes_of
+from ...trust.pickles import load_pickle, load_torch
 from ..parallel import unshard
-from .plan import Progress
+from .packing import pack
 from .rank_state import digest
-from .state import progress_in, wrap
+from .search import POINTER, newest_intact_checkpoint, non_finite
 
 logger = get_logger(__name__)
-
-
-def write_atomically(path: str | Path, write: Callable[[IO[bytes]], object]) -> None:
-    """After any failure, ``path`` holds either its old content or all of the new."""
-    path = Path(path)
-    temporary = path.with_name(f".{path.name}.tmp")  # the next write replaces what a kill left
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except (OSError, RuntimeError) as error:  # torch.save turns an OSError into a RuntimeError
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise OSError(
-            f"Could not write {path} ({cause}). Files already there are unchanged. Check the "
-            "folder's free space and permissions."
-        ) from error
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
-    with suppress(OSError):  # makes the rename durable, where folders can be synced
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
 
 def fingerprint(state: Mapping[str, Any]) -> str:
@@ -62,65 +35,6 @@ def fingerprint(state: Mapping[str, Any]) -> str:
             digest.update(name.encode())
             digest.update(bytes_of(value))
     return digest.hexdigest()
-
-
-def damage_of(path: str | Path) -> str | None:
-    """Why the file is not an intact archive. torch.load alone does not verify checksums."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return "a checksum does not match" if archive.testzip() else None
-    except Exception as error:
-        return str(error)
-
-
-def progress_of(path: Path, *, trusted: bool = True) -> Progress | None:
-    """The `Progress` saved in a file, or None if it has none, as pretrained weights do not.
-
-    Args:
-        trusted: the file may hold any Python object, as the states of users' hooks can.
-    """
-    with suppress(Exception), numpy_allowed_in_checkpoints():
-        return progress_in(torch.load(path, "cpu", mmap=True, weights_only=not trusted))
-    return None
-
-
-def checkpoints_in(folder: Path, prefix: str) -> list[Path]:
-    return sorted(p for p in folder.glob("*.pth") if p.name.startswith(("model_", f"{prefix}_")))
-
-
-def last_checkpoint_in(folder: Path) -> str:
-    """The name that the file last_checkpoint holds, or ""."""
-    pointer = folder / "last_checkpoint"
-    return pointer.read_text("utf-8-sig", "replace").strip("\0\r\n ") if pointer.exists() else ""
-
-
-def newest_intact_checkpoint(folder: Path, prefix: str = "model") -> Path | None:
-    """The file that last_checkpoint names, if it is complete, or else the best intact one."""
-    pointer, name = folder / "last_checkpoint", last_checkpoint_in(folder)
-    named = [folder / name] if name else []
-    damaged, intact = [], []
-    for path in dict.fromkeys([*named, *checkpoints_in(folder, prefix)]):
-        if reason := damage_of(path):
-            logger.warning(f"Skipping the damaged checkpoint {path}: {reason}")
-            damaged.append(path.name)
-            continue
-        progress = progress_of(path)
-        if path in named and (progress is None or progress.phase == "between"):
-            return path
-        if progress is None and path.stem.rpartition("_")[2].isdigit():
-            return path  # skipping it would lose work, so let the load fail with its reason
-        if progress is not None:
-            intact.append(
-                (progress.preference, path.stem == f"{prefix}_final", path.stat().st_mtime, path)
-            )
-    if intact:
-        return max(intact)[-1]
-    if damaged or pointer.exists():
-        raise InputError(
-            f"Cannot resume: nothing in {folder} is intact ({some(damaged or [pointer.name])})."
-            " Restore one, or start over without --resume or in another OUTPUT_DIR."
-        )
-    return None
 
 
 @dataclass
@@ -142,10 +56,12 @@ class SafeCheckpointer(DetectionCheckpointer):
     Attributes:
         written: the files by name, until the trainer takes them.
         while_writing: gives the context in which the model has the weights to be saved.
+        trust: whether a file that is loaded may run code.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.trust = False
         self.written: dict[str, Written] = {}
         self.while_writing: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -169,12 +85,14 @@ class SafeCheckpointer(DetectionCheckpointer):
             data = unshard({key: part.state_dict() for key, part in parts.items()}) | dict(extras)
             if not self.save_to_disk:
                 return None
-            now, state = data["model"], data.get("trainer", {})
+            now = data["model"]
+            state = data.get("trainer", {})
+            self._check_finite(name, now)
             if model is not None:
                 data["model"] = model
                 if later := {k: v for k, v in now.items() if digest(v) != digest(model.get(k))}:
                     state["d2_syncbn"]["later_changes"] = later
-            state.update({key: wrap(state[key]) for key in state.keys() & {"hooks", "d2_syncbn"}})
+            state.update({key: pack(state[key]) for key in state.keys() & {"hooks", "d2_syncbn"}})
             self._write(f"{name}.pth", lambda file: torch.save(data, file))
             if model is not None:
                 return Written(name, model, extras)
@@ -183,6 +101,15 @@ class SafeCheckpointer(DetectionCheckpointer):
         logger.info(f"Saved {self.path_of(name)}, with the fingerprint {fingerprint(kept)}.")
         self.written[name] = Written(name, kept, extras)
         return self.written[name]
+
+    def _check_finite(self, name: str, state: Mapping[str, Any]) -> None:
+        names = non_finite(state, dict(self.model.named_parameters()))
+        if names:
+            raise Diverged(
+                f"{some(names, 3)} are not finite, so {name}.pth was not written, and the earlier "
+                "checkpoints are kept. A gradient was NaN or infinite. Lower SOLVER.BASE_LR or "
+                "check the data, and continue with --resume."
+            )
 
     def path_of(self, name: str) -> str:
         return os.path.join(self.save_dir, f"{name}.pth")
@@ -194,12 +121,20 @@ class SafeCheckpointer(DetectionCheckpointer):
         if self.save_to_disk and self.exists(name):
             self.path_manager.rm(self.path_of(name))
 
-    def load(self, path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        with numpy_allowed_in_checkpoints():
-            return super().load(path, *args, **kwargs)
+    def _load_file(self, filename: str) -> dict[str, Any]:
+        """Read the formats that detectron2 reads, without running code from the file."""
+        if filename.endswith((".pkl", ".pyth")):
+            # detectron2 tells the zoo's formats apart, and may do so once the file has been vetted.
+            if not self.trust:
+                vet = load_pickle if filename.endswith(".pkl") else load_torch
+                vet(filename, trust=False)
+            return super()._load_file(filename)
+        loaded = load_torch(filename, trust=self.trust)
+        loaded = loaded if "model" in loaded else {"model": loaded}
+        return loaded | loading_options(self)
 
     def tag_last_checkpoint(self, last_filename_basename: str) -> None:
-        self._write("last_checkpoint", lambda file: file.write(last_filename_basename.encode()))
+        self._write(POINTER, lambda file: file.write(last_filename_basename.encode()))
 
     def _write(self, name: str, write: Callable[[IO[bytes]], object]) -> None:
         path = os.path.join(self.save_dir, name)
@@ -209,14 +144,14 @@ class SafeCheckpointer(DetectionCheckpointer):
         with self.path_manager.open(path, "wb") as file:
             write(file)
 
-    def find_resume_file(self, prefix: str = "model") -> str | None:
+    def find_resume_file(self, prefix: str = "model", *, to_resume: bool = True) -> str | None:
         """Rank 0's choice of a checkpoint to resume from. Every rank must call this."""
         if "://" in self.save_dir:
             return self.get_checkpoint_file() if self.has_checkpoint() else None
         folder = Path(self.save_dir)
 
         def choose() -> tuple[str, int] | None:
-            path = newest_intact_checkpoint(folder, prefix)
+            path = newest_intact_checkpoint(folder, prefix, to_resume=to_resume)
             return (os.path.relpath(path, folder), path.stat().st_size) if path else None
 
         found = on_rank_0(choose)

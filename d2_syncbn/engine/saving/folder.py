@@ -16,21 +16,23 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from detectron2.config import LazyConfig
 
 from ...compat import get_logger
 from ...core.comm.collectives import get_rank, on_rank_0
-from ...core.errors import InputError
-from ...recipe import Recipe, recipe_of
+from ...core.errors import InputError, some
+from ...core.files import write_atomically
+from ...recipe import Recipe
+from ...recipe.files import dumped_values
 from ...recipe.settings import is_local
-from .checkpoint import progress_of, write_atomically
+from ...trust.pickles import Untrusted
+from .search import POINTER, progress_of
 
 logger = get_logger(__name__)
 
 METRICS, STEPS = "metrics.json", "steps.jsonl"
 _RECORD, _RECORD_VERSION = "run.json", 2
 _CONFIGS = ("config.yaml", "config.yaml.pkl")
-_CHECKPOINT_NAME = re.compile(r"model_(\d{7,}|final|best|unfinished)\.pth")
+_CHECKPOINT_NAME = re.compile(r"model_(\d{7,}|final|best(_\d+)?|unfinished)\.pth")
 _RESULTS = (_RECORD, STEPS, "events.out.tfevents.*", "inference", "inference_TTA")
 
 
@@ -52,14 +54,17 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def read_record(folder: Path) -> dict[str, Any]:
+def read_record(folder: Path, *, trust: bool = False) -> dict[str, Any]:
     """The run's "config" as `Recipe.as_text` gives it, its "software" and its "data", if known."""
-    record, dumped = folder / _RECORD, folder / _CONFIGS[0]
+    record = folder / _RECORD
+    dumped = folder / _CONFIGS[0]
     try:
         if record.exists():
             return json.loads(record.read_bytes())
         if dumped.exists():  # runs of format version 1 have no other record
-            return {"config": recipe_of(LazyConfig.load(str(dumped))).as_text()}
+            return {"config": dumped_values(dumped, trust=trust)}
+    except Untrusted:
+        raise
     except Exception as error:
         logger.warning(f"The record in {folder} cannot be read, so it is not compared: {error}")
     return {}
@@ -120,8 +125,12 @@ class RunFolder:
         if self._lock is not None:
             self._lock.close()
 
-    def saved_record(self) -> dict[str, Any]:
-        return self._once(lambda: read_record(self._path)) or {}
+    def holds(self, path: str) -> bool:
+        """Whether a checkpoint is of this folder's own history, and not in a subfolder."""
+        return not self._is_local or Path(path).parent.resolve() == self._path.resolve()
+
+    def saved_record(self, *, trust: bool) -> dict[str, Any]:
+        return self._once(lambda: read_record(self._path, trust=trust)) or {}
 
     def set_aside_earlier_run(self, also: Sequence[str], own: Sequence[str]) -> Path | None:
         """Move an earlier run's files into a subfolder, and return it if there was such a run.
@@ -136,9 +145,9 @@ class RunFolder:
         files = [
             path
             for path in self._path.glob("*.pth")
-            if _CHECKPOINT_NAME.fullmatch(path.name) or progress_of(path, trusted=False)
+            if _CHECKPOINT_NAME.fullmatch(path.name) or progress_of(path)
         ]
-        others = (self._path / "last_checkpoint", self._path / METRICS)
+        others = (self._path / POINTER, self._path / METRICS)
         files += [path for path in others if path.is_file() and path.stat().st_size]
         if not (earlier := [path for path in files if path.name not in own]):
             return None
@@ -156,13 +165,37 @@ class RunFolder:
         logger.warning(f"{self._path} held an earlier run, which is now in {target}.")
         return target
 
+    def set_aside_later_files(self, iteration: int) -> None:
+        """Move the checkpoints from after ``iteration`` into a subfolder, with their records.
+
+        A run that has gone back has abandoned them, and a later resume must not take one.
+        """
+        self._once(lambda: self._move_later(iteration))
+
+    def _move_later(self, iteration: int) -> None:
+        saved = {path: progress_of(path) for path in self._path.glob("*.pth")}
+        later = sorted(path for path, p in saved.items() if p and p.iteration > iteration)
+        if not later:
+            return
+        target = new_subfolder(self._path, "abandoned")
+        for name in (*_CONFIGS, _RECORD, METRICS, STEPS):
+            if (self._path / name).is_file():
+                shutil.copy2(self._path / name, target)
+        for path in later:
+            path.rename(target / path.name)
+        names = some((path.name for path in later), 3)
+        logger.warning(
+            f"The run goes on after iteration {iteration}, so {names} moved to {target}."
+        )
+
     def _config_digest(self) -> str | None:
         path = self._path / _CONFIGS[0]
         return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
 
     def _has_own_config(self) -> bool:
         """Whether a trainer wrote config.yaml, and not a script's ``default_setup`` or a user."""
-        return self._config_digest() == read_record(self._path).get("config.yaml", "")
+        record = read_record(self._path) if (self._path / _RECORD).exists() else {}
+        return self._config_digest() == record.get("config.yaml", "")
 
     def record(self, recipe: Recipe, record: dict[str, Any], *, replace_config: bool) -> None:
         """Write run.json, and config.yaml unless somebody else has."""
@@ -170,7 +203,6 @@ class RunFolder:
         def write() -> None:
             own = {}
             if replace_config or self._config_digest() is None or self._has_own_config():
-                (self._path / _CONFIGS[1]).unlink(missing_ok=True)
                 recipe.save(str(self._path / _CONFIGS[0]))
                 own = {"config.yaml": self._config_digest()}
             text = json.dumps({"version": _RECORD_VERSION, **own, **record}, indent=1)

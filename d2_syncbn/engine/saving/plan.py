@@ -1,14 +1,15 @@
 """Where a run stands, and what is left to do from there."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 from ..hooks.schedule import is_due
 
 # "between" two iterations, the state is complete. In "step" and "hooks" an iteration is under way,
 # and once training has "ended" a script may have put other weights into the model.
 Phase = Literal["between", "step", "hooks", "ended"]
-Work = Literal["later hooks", "precise_bn", "checkpoint", "evaluation", "final checkpoint"]
+Work = Literal["precise_bn", "checkpoint", "evaluation", "final checkpoint"]
 
 
 @dataclass(frozen=True)
@@ -18,34 +19,32 @@ class Progress:
     Attributes:
         iteration: the last one whose step has run.
         phase: where in that iteration the loop was.
-        hooks_left: in the phase "hooks", the keys of those that have yet to run. It is None if one
-            rank saved alone, so that the others' state is missing.
         max_iter, patience: as the run was configured.
         stopped: "patience" or "request" if the run has stopped early.
         buffers_moved: whether a hook after the checkpointer changed the model's buffers.
         is_final: whether the final checkpoint of this iteration is on disk.
-        pending: what a checkpoint of format version 1 left undone, "long_pass" or "evaluation".
+        work_left: what an upgraded checkpoint has left undone of its iteration.
     """
 
     iteration: int = -1
     phase: Phase = "between"
-    hooks_left: list[str] | None = None
     max_iter: int | None = None
     patience: int = 0
     stopped: str = ""
     buffers_moved: bool = False
     is_final: bool = False
-    pending: str | None = None
+    work_left: tuple[Work, ...] = ()
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any]) -> "Progress":
+        """The progress in a trainer's state that has been through `upgrade`."""
+        ours = state["d2_syncbn"]
+        known = {field.name: ours[field.name] for field in fields(cls) if field.name in ours}
+        return cls(**known | {"iteration": state["iteration"]})
 
     @property
-    def preference(self) -> tuple[bool, float]:
-        """A sort key that is highest for the best file to resume from.
-
-        A file from the middle of an iteration's hooks ranks below the previous iteration's complete
-        one, since repeating a step is more certain to be exact than running only the later hooks.
-        """
-        is_replayed = self.hooks_left is not None
-        return self.phase == "between" or is_replayed, self.iteration - 1.5 * is_replayed
+    def is_complete(self) -> bool:
+        return self.phase == "between"
 
 
 @dataclass(frozen=True)
@@ -69,19 +68,14 @@ class Plan:
 
 def plan_resume(saved: Progress, now: Goal) -> Plan:
     """The work that is left. A run that has just been asked to stop gets its plan here too."""
-    done, work = saved.iteration + 1, list[Work]()
+    done = saved.iteration + 1
+    work = list(saved.work_left)
     if saved.stopped == "patience":
         stays_stopped = 0 < now.patience <= saved.patience
     else:
         stays_stopped = bool(saved.stopped) and now.max_iter <= (saved.max_iter or 0)
     end = done if stays_stopped else now.max_iter
-    if saved.hooks_left is not None:
-        work.append("later hooks")
-    if saved.pending == "long_pass":
-        work += ["precise_bn", "checkpoint"]
-    if saved.pending is not None:
-        work.append("evaluation")
-    if done == end and not saved.is_final and saved.pending != "long_pass":
+    if done == end and not saved.is_final and "checkpoint" not in work:
         period = now.precise_bn_period
         has_run = is_due(saved.iteration, period or 0, saved.max_iter or done)
         if period is not None and (saved.buffers_moved or not has_run):

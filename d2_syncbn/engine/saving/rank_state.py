@@ -8,6 +8,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -63,6 +64,12 @@ def digest(value: Any) -> object:
 
 def digests(state: Mapping[str, Any]) -> dict[str, object]:
     return {path: digest(value) for path, value in state.items()}
+
+
+def digest_of_tensors(state: Mapping[str, Any]) -> str:
+    """A hash of the values that are tensors or arrays, as all that a model draws at random are."""
+    drawn = [value for value in state.values() if isinstance(value, Tensor | np.ndarray)]
+    return hashlib.blake2b(repr(list(map(digest, drawn))).encode(), digest_size=8).hexdigest()
 
 
 def changes(

@@ -1,164 +1,197 @@
 """When a run is saved and stopped.
 
-A checkpoint is written at its hook's place, as in detectron2, and holds the model of that moment.
-When all hooks of the iteration have run, it is written again with the same ``model`` and the
-trainer's complete state. An iteration that ends in PreciseBN or an evaluation is preceded by a
-checkpoint, so a run that is stopped in such a long pass repeats one step.
+A checkpoint is first written at its hook's place, as in detectron2, with the model of that moment.
+When all hooks of the iteration have run, it is written again with the same ``model`` and every
+rank's state. Only then can a run resume from it, so no hook ever has to run twice.
 """
 
+import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from detectron2.engine import HookBase
-
-from ...compat import get_logger, registered_hooks
-from ...core.batch_norm.kinds import unwrap
+from ...compat import get_logger
 from ...core.comm.collectives import broadcast_object, failing_together, meet
 from ...core.errors import InputError, describe, some
 from ...core.precise_bn.audit import differing_parameters
 from ...launcher.failure import Preempted, StopRequest
-from ..hooks.schedule import long_pass_is_due
+from ...recipe.settings import Settings
+from ...trust.pickles import load_torch
 from .checkpoint import SafeCheckpointer, Written
+from .packing import unpack
 from .rank_state import digest
-from .state import RunState, hooks_by_key, our_entry
-from .weights import load_saved_model
+from .search import damage_of
+from .state import RunState
+from .upgrade import upgrade
 
 logger = get_logger(__name__)
 
-_UNFINISHED = "model_unfinished"
+UNFINISHED = "model_unfinished"
 # What the ranks tell each other at the end of an iteration, one bit each.
-_FLAGS = ("signal", "patience", "request", "files", "buffers_moved", "long_pass_next")
+_FLAGS = ("signal", "patience", "request", "files", "buffers_moved", "long_pass", "checkpoint")
+
+
+class Upcoming(NamedTuple):
+    """What follows the next iteration's step, on any rank."""
+
+    long_pass: bool = False  # PreciseBN or an evaluation
+    checkpoint: bool = False
+
+
+def read_checkpoint(path: str, *, trust: bool) -> dict[str, Any]:
+    """A run's checkpoint, whose trainer's state is upgraded and whose model is the trainer's."""
+    damage = damage_of(path)
+    if damage is not None:
+        raise InputError(f"Cannot resume from {path} ({damage}). Give an intact checkpoint.")
+    try:
+        checkpoint = load_torch(path, trust=trust)
+        state = unpack(checkpoint.get("trainer"), path, trust=trust)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"Cannot resume: {path} is intact but cannot be loaded ({describe(error)}). Resume "
+            "with the code that saved it."
+        ) from error
+    if state is None:
+        raise InputError(
+            f"{path} holds no training state. To start from its weights, give it as MODEL.WEIGHTS "
+            "and leave out --resume."
+        )
+    checkpoint["trainer"] = upgrade(state)
+    checkpoint["model"].update(checkpoint["trainer"]["d2_syncbn"].get("later_changes", {}))
+    return checkpoint
 
 
 class Saver:
     """Every rank must call each of its methods, apart from `stop_early`."""
 
-    def __init__(self, trainer: Any, state: RunState) -> None:
-        self._trainer, self._state, self.signals = trainer, state, StopRequest()
+    def __init__(self, checkpointer: SafeCheckpointer, state: RunState, settings: Settings) -> None:
+        self._checkpointer = checkpointer
+        self._state = state
+        self._settings = settings
+        self._final = f"{settings.checkpoint_prefix}_final"
         self._saved: tuple[int, str] = (-1, "")  # the last complete checkpoint's iteration and name
-        self._early_stop, self._long_pass_next = "", False
+        self._early_stop = ""
+        self._upcoming = Upcoming()
         self._scored_buffers: object = None
+        self.signals = StopRequest()
 
-    @property
-    def _checkpointer(self) -> SafeCheckpointer:
-        return self._trainer.checkpointer
+    def note_resumed(self, path: str) -> None:
+        """Take the file that the run has resumed from as its last checkpoint, if it is its own."""
+        folder, name = os.path.split(path)
+        is_own = os.path.realpath(folder) == os.path.realpath(self._checkpointer.save_dir)
+        if is_own and self._state.progress.is_complete:
+            self._saved = self._state.progress.iteration, name.removesuffix(".pth")
+        self._state.note(is_final=self._saved[1] == self._final)
 
-    def resume(self, path: str) -> None:
-        """Load a run's own checkpoint. It is unpickled in full, as hooks may save any object."""
+    def anchor(self) -> None:
+        """Make sure that a resumed run which is killed now would resume from the same place."""
+        if self._saved[0] != self._state.progress.iteration:
+            self._state.note(phase="between")
+            self.save(UNFINISHED)
+            return
         with failing_together():
-            local_path = self._checkpointer.path_manager.get_local_path(path)
-            try:
-                checkpoint = torch.load(local_path, map_location="cpu", weights_only=False)
-            except Exception as error:
-                raise InputError(
-                    f"Cannot resume: {path} is intact but cannot be loaded ({describe(error)}). "
-                    "Resume with the code that saved it."
-                ) from error
-            if "trainer" not in checkpoint:
-                raise InputError(
-                    f"{path} holds no training state. To start from its weights, give it as "
-                    "MODEL.WEIGHTS and leave out --resume."
-                )
-            checkpoint["model"].update(our_entry(checkpoint).get("later_changes", {}))
-            load_saved_model(self._checkpointer.model, checkpoint, path)
-        for key, part in self._checkpointer.checkpointables.items():
-            if key in checkpoint:
-                part.load_state_dict(checkpoint[key])
-        self._state.note(is_final=path.endswith("_final.pth"))
-        self._saved = self._state.progress.iteration, path.rpartition("/")[2].removesuffix(".pth")
-        logger.info(f"Resuming from {path}.")
+            if self._checkpointer.save_to_disk and self._checkpointer.save_dir:
+                self._checkpointer.tag_last_checkpoint(f"{self._saved[1]}.pth")
 
-    def save(
-        self,
-        name: str,
-        hook: HookBase | None = None,
-        *,
-        resume_from: bool = True,
-        replaces: Sequence[str] = (),
-    ) -> None:
-        """Write a checkpoint, and return when it is on disk.
+    def save(self, name: str, *, resume_from: bool = True, replaces: Sequence[str] = ()) -> None:
+        """Write a checkpoint, and return when it is on disk. `Written` explains the options."""
+        state = self._state
+        checkpointer = self._checkpointer
+        if self._settings.virtual_ranks:
+            self._check_same_parameters()
+        is_last_write = state.progress.phase in ("between", "ended")
+        with checkpointer.while_writing():
+            if is_last_write:
+                state.gather()
+            with failing_together():
+                file = checkpointer.write(name, {"iteration": state.progress.iteration})
+                if file is not None:
+                    file.resume_from = resume_from
+                    file.replaces = replaces
+                    if resume_from:
+                        checkpointer.tag_last_checkpoint(f"{name}.pth")
+        state.note(is_final=state.progress.is_final or name == self._final)
+        if is_last_write:
+            checkpointer.written.pop(name, None)
+            self._count_as_saved(file or Written(name, {}, {}, resume_from))
 
-        Args:
-            hook: the one that saves, if a resume may go on with the hooks after it.
-            resume_from, replaces: see `Written`.
-        """
-        trainer, state, checkpointer = self._trainer, self._state, self._checkpointer
-        if trainer.settings.virtual_ranks and (names := differing_parameters(trainer.model)):
+    def _check_same_parameters(self) -> None:
+        names = differing_parameters(self._checkpointer.model)
+        if names:
             raise InputError(
                 f"The processes have different values of {some(names, 3)}, so the result would "
                 "depend on their number. A hook must change the weights alike in all processes."
             )
-        if hook is not None and state.progress.phase == "hooks":
-            later = registered_hooks(trainer)[registered_hooks(trainer).index(hook) :]
-            keys = [key for key, other in hooks_by_key(trainer).items() if other in later[1:]]
-            state.note(hooks_left=keys)
-        with checkpointer.while_writing():
-            state.gather()
-            with failing_together():
-                if file := checkpointer.write(name, {"iteration": state.progress.iteration}):
-                    file.resume_from, file.replaces = resume_from, replaces
-                    if resume_from:
-                        checkpointer.tag_last_checkpoint(f"{name}.pth")
-        state.note(hooks_left=None, is_final=state.progress.is_final or name.endswith("_final"))
-        if state.progress.phase in ("between", "ended"):
-            checkpointer.written.pop(name, None)
-            self._count_as_saved(file or Written(name, {}, {}, resume_from))
 
     def _count_as_saved(self, file: Written) -> None:
-        if file.resume_from and self._state.progress.phase == "between":
+        if file.resume_from and self._state.progress.is_complete:
             self._saved = self._state.progress.iteration, file.name
-            for name in {*file.replaces, _UNFINISHED} - {file.name}:
+            for name in {*file.replaces, UNFINISHED} - {file.name}:
                 self._checkpointer.remove(name)
 
-    def before_iteration(self) -> None:
+    def before_iteration(self, *, is_last: bool) -> None:
+        """Save the run if a death in this iteration would otherwise cost it more than a period."""
         self._checkpointer.written.clear()  # what was saved outside an iteration is complete
-        if self._long_pass_next:  # on any rank, since a hook may be registered on one alone
+        has_nothing_before = self._upcoming.checkpoint and not self._saved[1]
+        would_be_overwritten = is_last and self._saved[1] == self._final
+        if would_be_overwritten:
+            self.save(UNFINISHED)
+        elif self._upcoming.long_pass or has_nothing_before:
             self.save_unfinished()
         self._state.note(phase="step", buffers_moved=False, is_final=False)
 
     def save_unfinished(self) -> None:
         if self._saved[0] != self._state.progress.iteration:
-            self.save(_UNFINISHED)
+            self.save(UNFINISHED)
+
+    def _buffers(self) -> object:
+        return digest(list(self._checkpointer.model.buffers()))
 
     def note_scored_buffers(self) -> None:
         """Remember the buffers at the checkpointer's place, to notice a later hook's change."""
-        if long_pass_is_due(self._trainer):
-            self._scored_buffers = digest(list(unwrap(self._trainer.model).buffers()))
+        self._scored_buffers = self._buffers()
 
     def stop_early(self, reason: str) -> None:
         self._early_stop = self._early_stop or reason
 
-    def end_iteration(self) -> None:
+    def end_iteration(self, upcoming: Upcoming, max_iter: int) -> None:
         """Agree on whether to stop, and complete the files that this iteration has written."""
-        trainer, state, checkpointer = self._trainer, self._state, self._checkpointer
+        state = self._state
         self.signals.set_all_saved(False)
-        scored, self._scored_buffers = self._scored_buffers, None
-        files, checkpointer.written = checkpointer.written, {}
-        mine = {
-            "signal": self.signals.requested,
-            self._early_stop: True,
-            "files": bool(files),
-            "long_pass_next": long_pass_is_due(trainer, ahead=1),
-            "buffers_moved": scored and scored != digest(list(unwrap(trainer.model).buffers())),
-        }
-        bits = sum(bool(mine.get(name)) << bit for bit, name in enumerate(_FLAGS))
-        ranks = meet("the end of an iteration's hooks", flag=bits)
-        told = {name for bit, name in enumerate(_FLAGS) if any(flag >> bit & 1 for flag in ranks)}
-        state.note(phase="between", hooks_left=None, pending=None)
-        state.note(buffers_moved=state.progress.buffers_moved or "buffers_moved" in told)
-        self._long_pass_next = "long_pass_next" in told
-        steps, self._early_stop = state.progress.iteration + 1, ""
-        if steps < state.progress.max_iter and (reasons := told & {"patience", "request"}):  # type: ignore[operator]
+        files = self._checkpointer.written
+        self._checkpointer.written = {}
+        scored = self._scored_buffers
+        told = self._tell_each_other(
+            signal=self.signals.requested,
+            patience=self._early_stop == "patience",
+            request=self._early_stop == "request",
+            files=bool(files),
+            buffers_moved=scored is not None and scored != self._buffers(),
+            **upcoming._asdict(),
+        )
+        self._scored_buffers = None
+        self._early_stop = ""
+        self._upcoming = Upcoming("long_pass" in told, "checkpoint" in told)
+        state.note(phase="between", buffers_moved="buffers_moved" in told)
+        steps = state.progress.iteration + 1
+        reasons = told & {"patience", "request"}
+        if reasons and steps < (state.progress.max_iter or 0):
             state.note(stopped=max(reasons))
         if "files" in told:
             self._complete(files)
-        if "signal" in told and steps < trainer.max_iter:
+        if "signal" in told and steps < max_iter:
             if self._saved[0] != steps - 1:
-                self.save(f"{trainer.settings.checkpoint_prefix}_{steps - 1:07d}")
+                self.save(f"{self._settings.checkpoint_prefix}_{steps - 1:07d}")
             raise Preempted(
                 f"Stopped by a signal, and saved {self._saved[1]}.pth. Continue with --resume."
             )
+
+    def _tell_each_other(self, **flags: bool) -> set[str]:
+        """The flags that are set on any rank."""
+        bits = sum(flags[name] << bit for bit, name in enumerate(_FLAGS))
+        ranks = meet("the end of an iteration's hooks", flag=bits)
+        return {name for bit, name in enumerate(_FLAGS) if any(flag >> bit & 1 for flag in ranks)}
 
     def _complete(self, files: dict[str, Written]) -> None:
         checkpointer = self._checkpointer

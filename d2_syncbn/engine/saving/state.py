@@ -2,81 +2,33 @@
 
 import ast
 import copy
-from collections import Counter, OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from detectron2.engine import HookBase
-from torch import Tensor, nn
+from detectron2.engine import HookBase, SimpleTrainer
+from torch import nn
 
-from ...compat import get_logger, registered_hooks, restart_loader, saved_step_state
+from ...compat import get_logger
 from ...core.batch_norm.kinds import unwrap
 from ...core.batch_norm.paths import kernels_in_use
 from ...core.comm import collectives as comm
-from ...core.errors import InputError, check_version, some
+from ...core.errors import InputError, some
 from ...core.state.definition import own_state
 from ...data.checks import has_moved_class
 from ...data.hosted import RankLoaders
+from ...data.stock import StockLoader, draw_and_drop, skip_in_sampler
 from ...data.train_loader import TrainLoader
-from ..hooks.average import AverageWeights
+from ...recipe import Recipe
+from ..step import Step
 from .optimizer import OptimizerState
 from .plan import Progress
-from .rank_state import changes, digest, digests, load_own_state
+from .rank_state import changes, digest, digest_of_tensors, digests, load_own_state
+from .upgrade import VERSION
 
 logger = get_logger(__name__)
-
-_VERSION = 3
-_PICKLED = "d2_syncbn.pickled"
-
-
-def _is_plain(value: object) -> bool:
-    return type(value) in (bool, int, float, str, type(None))
-
-
-def wrap(value: Any) -> Any:
-    """Pickle what ``torch.load(weights_only=True)`` would refuse, such as a NumPy number."""
-    if _is_plain(value) or isinstance(value, Tensor):
-        return value
-    if type(value) in (list, tuple):
-        return type(value)(map(wrap, value))
-    if type(value) is dict and all(map(_is_plain, value)):
-        return {key: wrap(item) for key, item in value.items()}
-    if type(value) is OrderedDict and all(isinstance(item, Tensor) for item in value.values()):
-        return value  # a model's state dict
-    return {_PICKLED: torch.frombuffer(bytearray(comm.to_bytes(value)), dtype=torch.uint8)}
-
-
-def _unwrap(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_unwrap, value))
-    if type(value) is not dict:
-        return value
-    if _PICKLED in value:
-        return comm.from_bytes(
-            value[_PICKLED].numpy().tobytes(), keep_cuda=torch.cuda.is_initialized()
-        )
-    return {key: _unwrap(item) for key, item in value.items()}
-
-
-def our_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """Our part of a checkpoint in today's format. It is empty for one of detectron2's trainer."""
-    ours = dict(checkpoint.get("trainer", {}).get("d2_syncbn", {}))
-    if ours.get("version") == 1:
-        ours["ranks"] = [{"loss_normalizer": n} if n else {} for n in ours["loss_normalizers"]]
-    if ours.get("version") == 2:
-        ours["phase"] = "hooks" if ours["mid_step"] else "between"
-    return ours
-
-
-def progress_in(checkpoint: Mapping[str, Any]) -> Progress:
-    ours, state = our_entry(checkpoint), checkpoint["trainer"]
-    iteration = state["iteration"]
-    if "phase" not in ours:  # an old file from after_train counts one step too many
-        iteration -= state.get("hooks", {}).get("LRScheduler", {}).get("last_epoch") == iteration
-    known = {field.name: ours[field.name] for field in fields(Progress) if field.name in ours}
-    return Progress(**known | {"iteration": iteration})
 
 
 def check_class_order(
@@ -98,38 +50,64 @@ def check_class_order(
     logger.warning(f"The classes have changed: {change}.")
 
 
-def hooks_by_key(trainer: Any) -> dict[str, HookBase]:
+def hooks_by_key(hooks: Sequence[HookBase]) -> dict[str, HookBase]:
     """The first hook of a class has detectron2's key, and later ones are numbered."""
-    counts, hooks = Counter[str](), {}
-    for hook in registered_hooks(trainer):
-        counts[name := type(hook).__qualname__] += 1
-        hooks[name if counts[name] == 1 else f"{name}#{counts[name]}"] = hook
-    return hooks
+    counts = Counter[str]()
+    keyed = {}
+    for hook in hooks:
+        name = type(hook).__qualname__
+        counts[name] += 1
+        keyed[name if counts[name] == 1 else f"{name}#{counts[name]}"] = hook
+    return keyed
 
 
 class RunState:
-    """The state of a trainer that has been built, but whose weights may not be loaded yet.
+    """The state of a run whose parts have been built, but whose weights may not be loaded yet.
+
+    Args:
+        hooks, scheduler, runner: give the trainer's hooks, its scheduler and the object that runs
+            its steps. They are functions because scripts replace these after building a trainer.
 
     Attributes:
         progress: where the loop stands.
+        seed: the run's, which after a resume is the saved one.
         loss_hash: a running hash of each step's total loss.
         data: the digests of the run's data sets.
+        unclaimed: the saved states that no hook has taken yet, by key.
     """
 
-    def __init__(self, trainer: Any, data: Mapping[str, str]) -> None:
-        self._trainer, self._step, self.data = trainer, trainer._step, dict(data)
-        self._optimizer = OptimizerState(trainer.model, trainer.optimizer, trainer.scheduler)
-        self._classes = {
-            kind: trainer.recipe.class_names("train", kind) for kind in ("thing", "stuff")
-        }
-        self._built = digests(own_state(unwrap(trainer.model))[1])
+    def __init__(
+        self,
+        step: Step,
+        recipe: Recipe,
+        data: Mapping[str, str],
+        *,
+        hooks: Callable[[], Sequence[HookBase]],
+        scheduler: Callable[[], Any],
+        runner: Callable[[], SimpleTrainer],
+    ) -> None:
+        self._step = step
+        self._recipe = recipe
+        self._hooks = hooks
+        self._scheduler = scheduler
+        self._runner = runner
+        self._optimizer = OptimizerState(step.model, step.optimizer, scheduler())
+        self._classes = {kind: recipe.class_names("train", kind) for kind in ("thing", "stuff")}
+        attributes = own_state(unwrap(step.model))[1]
+        self._built = digests(attributes)
+        self._built_tensors = digest_of_tensors(attributes)
         self._warned: set[str] = set()
-        self._unclaimed: dict[str, Any] = {}
-        self._gathered: dict[str, Any] = {"ranks": [{}] * self._step.rank_count}
+        self._gathered: dict[str, Any] = {"ranks": [{}] * step.rank_count}
         self._saved_kernels: Mapping[str, Any] | None = None
         self._earlier_retries = -_memory_retries()
-        self.progress, self.loss_hash = Progress(), ""
-        self.scalars: dict[str, tuple[float, bool]] = {}  # of an iteration that is to be finished
+        self.progress = Progress()
+        self.seed = recipe.settings.seed
+        self.loss_hash = ""
+        self.data = dict(data)
+        self.unclaimed: dict[str, Any] = {}
+
+    def _hook_states(self) -> dict[str, Any]:
+        return {key: hook.state_dict() for key, hook in hooks_by_key(self._hooks()).items()}
 
     def note(self, **values: Any) -> None:
         self.progress = replace(self.progress, **values)
@@ -137,7 +115,7 @@ class RunState:
     def gather(self) -> None:
         """Bring the other ranks' part of `state_dict` up to date. Every rank must call this."""
         ranks, loaders = zip(*self._step.on_each_rank(self._gather_from_rank)[0])
-        hooks = {key: hook.state_dict() for key, hook in hooks_by_key(self._trainer).items()}
+        hooks = self._hook_states()
         first = comm.broadcast_object(digests(hooks))
         own = {
             key: state
@@ -178,7 +156,7 @@ class RunState:
         return changes(others, self._built, self._warned)
 
     def _loader(self) -> Any:
-        loader = self._trainer.data_loader
+        loader = self._step.data_loader
         return loader.own if isinstance(loader, RankLoaders) else loader
 
     def _loader_state(self) -> Any:
@@ -186,95 +164,91 @@ class RunState:
 
     def state_dict(self) -> dict[str, Any]:
         """One rank may call this alone. The others' parts are those of the last `gather`."""
-        trainer, model, progress = self._trainer, unwrap(self._trainer.model), asdict(self.progress)
-        iteration, _, _ = (progress.pop(key) for key in ("iteration", "is_final", "pending"))
+        model = unwrap(self._step.model)
+        progress = asdict(self.progress)
+        iteration = progress.pop("iteration")
+        del progress["is_final"], progress["work_left"]
         ours = {
-            "version": _VERSION,
+            "version": VERSION,
             **progress,
-            "seed": trainer.seed,
+            "seed": self.seed,
+            "built_tensors": self._built_tensors,
             "world_size": self._step.rank_count,
             "class_names": self._classes["thing"],
             "stuff_names": self._classes["stuff"],
             "data": self.data,
             "loss_hash": self.loss_hash,
-            "optimizer": self._optimizer.describe(trainer.scheduler),
+            "optimizer": self._optimizer.describe(self._scheduler()),
             **self._gathered,
         }
         if comm.get_rank() == 0:
             ours["ranks"] = [self._changed(model, own_state(model)[1]), *ours["ranks"][1:]]
-        if (loader := self._loader_state()) is not None:
+        loader = self._loader_state()
+        if loader is not None:
             ours["data_loader"] = loader
-        if self.progress.hooks_left is not None:  # those hooks may read this iteration's scalars
-            hints, latest = trainer.storage.smoothing_hints(), trainer.storage.latest()
-            ours["scalars"] = {
-                k: (v, hints[k]) for k, (v, when) in latest.items() if when == iteration
-            }
-        hooks = {key: hook.state_dict() for key, hook in hooks_by_key(trainer).items()}
         return {
             "iteration": iteration,
-            "hooks": {key: state for key, state in hooks.items() if state},
-            "_trainer": {**trainer._trainer.state_dict(), "iteration": iteration},
+            "hooks": {key: state for key, state in self._hook_states().items() if state},
+            "_trainer": {**self._runner().state_dict(), "iteration": iteration},
             "d2_syncbn": ours,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Call this after the model's state dict is loaded. Every rank must call it."""
-        trainer, ours = self._trainer, our_entry({"trainer": state})
-        if ours.get("version", 1) not in (1, 2):
-            check_version(ours, _VERSION, "the trainer")
-        ours, progress = _unwrap(ours), progress_in({"trainer": state})
-        steps = progress.iteration + 1
-        self._compare_with_saved(steps, ours)
-        self.progress, self.scalars = progress, ours.get("scalars", {})
-        trainer.iter = trainer._trainer.iter = progress.iteration
-        self._unclaimed = _unwrap(dict(state.get("hooks", {})))
-        self._unclaimed |= ours.get("rank_hooks", {}).get(comm.get_rank(), {})
-        self.load_hooks()
+        """Load what `upgrade` gives, after `check_resumable` and after the model's state dict.
 
-        lacking, step = [], saved_step_state(state)
-        if step.get("grad_scaler") and hasattr(trainer._trainer, "grad_scaler"):
-            trainer._trainer.grad_scaler.load_state_dict(step["grad_scaler"])
-        if "optimizer" not in step:
-            lacking.append("the optimizer state (momentum starts again from zero)")
-        self._optimizer.load(step.get("optimizer"), ours.get("optimizer"), trainer.scheduler, steps)
-        if ours:
-            trainer.seed, self.loss_hash = ours["seed"], ours.get("loss_hash", "")
-            self._earlier_retries += ours.get("memory_retries", 0)
-        else:
-            lacking.append("the random state")
-        if "data_loader" not in ours or not hasattr(self._loader(), "load_state_dict"):
-            lacking.append("the place in the data stream")
-            if isinstance(self._loader(), TrainLoader):
-                self._loader().seek(steps)
-        self._step.on_each_rank(lambda model: self._load_rank(model, ours))
+        Every rank must call this.
+        """
+        ours = state["d2_syncbn"]
+        step = state["_trainer"]
+        self.progress = Progress.of(state)
+        self.seed = ours.get("seed", self.seed)
+        self.loss_hash = ours.get("loss_hash", "")
+        self._built_tensors = ours.get("built_tensors", self._built_tensors)
+        self._earlier_retries += ours.get("memory_retries", 0)
+        steps = self.progress.iteration + 1
+        self._saved_kernels = ours if steps and "kernels" in ours else None
+        self.unclaimed = state["hooks"] | ours.get("rank_hooks", {}).get(comm.get_rank(), {})
+        self.load_hooks()
+        if step.get("grad_scaler") and hasattr(self._runner(), "grad_scaler"):
+            self._runner().grad_scaler.load_state_dict(step["grad_scaler"])
+        self._optimizer.load(step.get("optimizer"), ours.get("optimizer"), self._scheduler(), steps)
+        self._step.on_each_rank(lambda model: self._load_rank(model, ours, steps))
         self.gather()
-        if not progress.preference[0]:
-            lacking.append("the work of the hooks after the one that saved it")
+        lacks = {
+            "the optimizer state (momentum starts again from zero)": "optimizer" not in step,
+            "the random state": "seed" not in ours,
+            "the place in the data stream": not ours["saved_by"],
+            "the work of the hooks after the one that saved it": not self.progress.is_complete,
+        }
+        lacking = [what for what, is_lacking in lacks.items() if is_lacking]
         if lacking:
             logger.warning(f"The resume is not exact: the checkpoint lacks {', '.join(lacking)}.")
 
-    def _load_rank(self, model: nn.Module, ours: Mapping[str, Any]) -> None:
-        rank, states = comm.get_rank(), ours.get("ranks") or [{}]
+    def _load_rank(self, model: nn.Module, ours: Mapping[str, Any], steps: int) -> None:
+        rank = comm.get_rank()
+        states = ours.get("ranks") or [{}]
         load_own_state(model, copy.deepcopy(states[rank % len(states)]))
-        if "data_loader" in ours and hasattr(self._loader(), "load_state_dict"):
-            self._loader().load_state_dict(
-                ours.get("data_loaders", {}).get(rank, ours["data_loader"])
-            )
-            # The step's iterator was made before the loader's state was restored.
-            if not isinstance(self._trainer.data_loader, Iterator):
-                restart_loader(self._step)
+        loader = self._loader()
+        place = ours.get("data_loaders", {}).get(rank, ours.get("data_loader"))
+        if place is not None and hasattr(loader, "load_state_dict"):
+            loader.load_state_dict(place)
+        elif isinstance(loader, TrainLoader | StockLoader):
+            loader.seek(steps)
+        elif not skip_in_sampler(loader, steps):
+            draw_and_drop(self._step.restart_batches(), steps)
+            return
+        self._step.restart_batches()
 
-    def load_hooks(self, *, last_chance: bool = False) -> None:
+    def load_hooks(self) -> None:
         """Give hooks their saved states. Scripts register some only after the resume."""
-        for key, hook in hooks_by_key(self._trainer).items():
-            if state := self._unclaimed.pop(key, None):
+        for key, hook in hooks_by_key(self._hooks()).items():
+            state = self.unclaimed.pop(key, None)
+            if state:
                 hook.load_state_dict(state)
-        if last_chance and (state := self._unclaimed.pop(AverageWeights.__name__, None)):
-            average = AverageWeights(0.0)  # averaging is now off; use the trained weights
-            average.trainer = self._trainer
-            average.load_state_dict(state)
-            average.apply(False)
-        if last_chance and (lost := [key for key, state in self._unclaimed.items() if state]):
+
+    def drop_unclaimed(self) -> None:
+        lost = [key for key, state in self.unclaimed.items() if state]
+        if lost:
             logger.warning(
                 f"The saved run had the hooks {some(lost)}, and this one does not, so their state "
                 "is dropped. If that is a mistake, resume with the saved run's config and hooks."
@@ -286,27 +260,49 @@ class RunState:
             found = sorted(classes, key=str.casefold)  # what an empty list stands for
             check_class_order(ast.literal_eval(saved_text) or found, classes, "Cannot resume")
 
-    def _compare_with_saved(self, steps: int, ours: Mapping[str, Any]) -> None:
-        trainer, count = self._trainer, self._step.rank_count
-        if steps > trainer.max_iter:
+    def check_resumable(self, state: Mapping[str, Any], max_iter: int) -> None:
+        """Refuse a saved state that this run cannot continue, and report what has changed."""
+        ours = state["d2_syncbn"]
+        key = self._recipe.key
+        self._check_rank_count(ours.get("world_size", self._step.rank_count))
+        steps = state["iteration"] + 1
+        if steps > max_iter:
             raise InputError(
-                f"Cannot resume: the saved run has done {steps} iterations, and "
-                f"{trainer.recipe.key('max_iter')} is {trainer.max_iter}. Raise it to {steps} or "
-                "more, or start over without --resume."
+                f"Cannot resume: the saved run has done {steps} iterations, and {key('max_iter')} "
+                f"is {max_iter}. Raise it to {steps} or more, or start over without --resume."
             )
         check_class_order(ours.get("class_names"), self._classes["thing"], "Cannot resume")
-        if ours.get("seed", trainer.seed) != trainer.seed:
-            logger.info(f"Continuing with the saved run's seed, {ours['seed']}.")
-        if ours.get("world_size", count) != count:
-            logger.warning(
-                f"The run was saved on {ours['world_size']} ranks. Its data continues, but on "
-                f"{count} it takes other steps than it would have. With SOLVER.VIRTUAL_RANKS a "
-                "run takes the same steps on any number of GPUs."
-            )
+        seed = ours.get("seed", self.seed)
+        if seed != self.seed:
+            saved_tensors = ours.get("built_tensors", self._built_tensors)
+            if comm.broadcast_object(saved_tensors != self._built_tensors):
+                raise InputError(
+                    "Cannot resume: the model has tensors outside its state dict that the saved "
+                    f"run's seed gave other values. Set {key('seed')} to {seed}."
+                )
+            logger.info(f"Continuing with the saved run's seed, {seed}.")
         saved = ours.get("data", {})
-        if changed := [what for what, now in self.data.items() if saved.get(what, now) != now]:
+        changed = [what for what, now in self.data.items() if saved.get(what, now) != now]
+        if changed:
             logger.warning(f"The {' and the '.join(changed)} have changed since the run was saved.")
-        self._saved_kernels = ours if steps and "kernels" in ours else None
+
+    def _check_rank_count(self, saved: int) -> None:
+        count = self._step.rank_count
+        if saved == count:
+            return
+        key = self._recipe.key("virtual_ranks")
+        if self._recipe.get(self._recipe.key("scaling")):
+            raise InputError(
+                f"Cannot resume: the run was saved on {saved} rank(s) and now has {count}, so "
+                "SOLVER.REFERENCE_WORLD_SIZE gives it another batch and schedule, in which the "
+                f"saved iteration means something else. Resume on {saved} rank(s), or on fewer "
+                f"GPUs with {key} {saved}."
+            )
+        logger.warning(
+            f"The run was saved on {saved} ranks. Its data continues, but on {count} it takes "
+            f"other steps than it would have. With {key} a run takes the same steps on any number "
+            "of GPUs."
+        )
 
     def check_kernels(self) -> None:
         """Warn once if other kernels or a lack of GPU memory may change the bits."""
@@ -316,7 +312,7 @@ class RunState:
                 f"The saved run's SyncBN layers used the kernels {saved['kernels']!r}, and now use "
                 f"{kernels_in_use()!r}, which round differently. MODEL.SYNC_BN.KERNELS pins them."
             )
-        is_due = self._trainer.settings.deterministic and (
+        is_due = self._recipe.settings.deterministic and (
             saved or self.progress.iteration % 20 == 0
         )
         if is_due and "memory" not in self._warned and _memory_retries() + self._earlier_retries:

@@ -1,7 +1,6 @@
 """Loading weights into a model, and refusing files that would leave it wrongly filled."""
 
 import os
-import pickle
 import zipfile
 from typing import Any
 
@@ -11,7 +10,9 @@ from ...compat import get_logger
 from ...core.batch_norm.kinds import unwrap
 from ...core.comm.collectives import failing_together
 from ...core.errors import InputError, describe, some
-from .checkpoint import SafeCheckpointer, damage_of
+from ...trust.pickles import Untrusted
+from .checkpoint import SafeCheckpointer
+from .search import damage_of, non_finite
 
 logger = get_logger(__name__)
 
@@ -35,12 +36,14 @@ class _Loader(SafeCheckpointer):
         self.unused: list[str] = []
         self.misshapen: list[str] = []
         self.file_keys: list[str] = []
+        self.file_faults: list[str] = []
 
     def _load_file(self, filename: str) -> dict[str, Any]:
         if zipfile.is_zipfile(filename) and (reason := damage_of(filename)):
             raise zipfile.BadZipFile(reason)
         checkpoint = super()._load_file(filename)
         self.file_keys = list(checkpoint["model"])
+        self.file_faults = non_finite(checkpoint["model"])
         for wrapper in ("state_dict", "model_state_dict"):  # only to name the right remedy
             self.file_keys += list(checkpoint["model"].get(wrapper, ()))
         return checkpoint
@@ -61,12 +64,15 @@ class _Loader(SafeCheckpointer):
         self._log_incompatible_keys(self._load_model(checkpoint))
 
 
-def load_weights(model: nn.Module, path: str, key: str, *, complete: bool) -> dict[str, Any]:
+def load_weights(
+    model: nn.Module, path: str, key: str, *, complete: bool, trust: bool = False
+) -> dict[str, Any]:
     """Load ``path`` into the model, and return the file's other entries. Every rank must call this.
 
     Args:
         key: the config key or flag that gave the path, for messages.
         complete: the file must fill the entire model. Otherwise it must fill some of the backbone.
+        trust: let the file run code.
     """
     with failing_together():
         check_weights(path, key, required=complete)
@@ -74,8 +80,11 @@ def load_weights(model: nn.Module, path: str, key: str, *, complete: bool) -> di
             logger.info(f"{key} is empty, so training starts from scratch.")
             return {}
         loader = _Loader(model)
+        loader.trust = trust
         try:
             rest = loader.load(path, checkpointables=[])
+        except Untrusted:
+            raise
         except Exception as error:
             raise InputError(_unreadable(path, error, loader.file_keys)) from error
         if complete and loader.unfilled:
@@ -85,6 +94,7 @@ def load_weights(model: nn.Module, path: str, key: str, *, complete: bool) -> di
                 "trained with."
             )
         _check_backbone(loader, path)
+        _check_finite(loader.file_faults, path)
     for what, keys in {
         "of the model are not in the file and keep their initial values": loader.unfilled,
         "of the file have another shape than the model's": loader.misshapen,
@@ -99,6 +109,7 @@ def load_weights(model: nn.Module, path: str, key: str, *, complete: bool) -> di
 
 def load_saved_model(model: nn.Module, checkpoint: dict[str, Any], path: str) -> None:
     """Fill the model from the checkpoint of a run that is resumed, which must fit it exactly."""
+    _check_finite(non_finite(checkpoint["model"]), path)
     loader = _Loader(model)
     loader.fill(checkpoint)
     if differing := loader.misshapen or loader.unfilled or loader.unused:
@@ -106,6 +117,13 @@ def load_saved_model(model: nn.Module, checkpoint: dict[str, Any], path: str) ->
             f"Cannot resume from {path}, which holds a model of another shape: it differs in "
             f"{some(differing, 3)}. Restore the saved config, or give the file as MODEL.WEIGHTS "
             "and leave out --resume."
+        )
+
+
+def _check_finite(faults: list[str], path: str) -> None:
+    if faults:
+        raise InputError(
+            f"In {path}, {some(faults, 3)} are not finite. Give an earlier checkpoint."
         )
 
 
@@ -117,11 +135,7 @@ def _remedy(path: str, file_keys: list[str]) -> str | None:
 
 def _unreadable(path: str, error: Exception, file_keys: list[str]) -> str:
     cause = describe(error).splitlines()[0][:120]
-    if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(path):
-        cause = "it holds Python objects besides tensors"
-        remedy = "For a ResNet use convert-weights; otherwise save only its state dict."
-    else:
-        remedy = "It may be empty, cut short, damaged or a web page. Get the file again."
+    remedy = "It may be empty, cut short, damaged or a web page. Get the file again."
     return f"{path} cannot be read as weights ({cause}). {_remedy(path, file_keys) or remedy}"
 
 

@@ -12,7 +12,7 @@ from reference import columns, identical
 from torch import nn
 from torch.testing import assert_close
 
-from d2_syncbn import SyncBatchNorm, debug_sync_batchnorm, new_sync_group
+from d2_syncbn import SyncBatchNorm, convert_sync_batchnorm, debug_sync_batchnorm, new_sync_group
 
 
 def _two_steps(rank, options, group_size):
@@ -147,6 +147,38 @@ def test_debug_switch_names_the_layers():
     for error in run_ranks(2, _skipping, "mask"):
         assert "rank 0 is in the forward of 'mask'; rank 1 is in the backward of 'box'" in error
     assert "waited in the forward of 'box'" in run_ranks(2, _skipping, "all")[0]
+
+
+def _crossed(rank, device, convert):
+    kind = nn.BatchNorm1d if convert else SyncBatchNorm
+    model = nn.ModuleDict({"box": kind(4), "mask": kind(4)}).to(device)
+    model = convert_sync_batchnorm(model) if convert else model
+    x = torch.randn(3, 4, device=device, requires_grad=True)
+    model["box"](x).sum().backward()
+
+    def run():
+        y = model["mask" if rank else "box"](x)
+        y.sum().item()  # on a GPU, the error comes once the host has caught up
+        y.sum().backward()
+
+    return error_of(run)
+
+
+@pytest.mark.parametrize("convert", [False, True])
+def test_ranks_in_different_layers_get_an_error_by_default(device, convert):
+    errors = run_ranks(2, _crossed, device, convert, device=device)
+    assert all("met in different synced layers" in error for error in errors)
+    assert not convert or ("'box'" in errors[0] and "'mask'" in errors[1])
+
+
+def _with_a_model_of_its_own(rank):
+    if rank == 0:
+        SyncBatchNorm(4)
+    return SyncBatchNorm(4)(torch.full((2, 4), float(rank))).mean().item()
+
+
+def test_layers_that_one_rank_alone_builds_cause_no_false_alarm():
+    assert run_ranks(2, _with_a_model_of_its_own) == pytest.approx([-1, 1], abs=1e-4)
 
 
 def test_bad_arguments():

@@ -307,3 +307,21 @@ def _classifier(rank):
 def test_a_torchvision_classifier_in_a_plain_ddp_loop():
     (first, seen), (second, other) = run_ranks(2, _classifier)
     assert identical(first, second) and worst_error(first, pooled([seen, other])) < 1e-5
+
+
+def test_what_a_forward_changes_deep_in_an_attribute_is_put_back():
+    class Remembering(nn.BatchNorm1d):
+        def forward(self, x):
+            self.history.append(1)
+            self.options["seen"]["count"] += 1
+            self.array += torch.rand((), generator=self.generator).item()
+            return super().forward(x)
+
+    model = Remembering(2)
+    model.history, model.options = (history := [0]), {"seen": {"count": 0}}
+    model.array, model.generator = torch.zeros(2).numpy(), (generator := torch.Generator())
+    state = generator.get_state()
+    update_bn_stats(model, [torch.randn(4, 2) + 5] * 2, 2)
+    assert model.history is history and history == [0] and model.options == {"seen": {"count": 0}}
+    assert not model.array.any() and torch.equal(generator.get_state(), state)
+    assert model.running_mean.min() > 2

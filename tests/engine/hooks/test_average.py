@@ -22,7 +22,7 @@ from d2_syncbn.engine.hooks.precise_bn import precise_bn_config
 
 OPTIONS = ("SOLVER.MAX_ITER", 4, "SOLVER.WARMUP_ITERS", 1, "SOLVER.CHECKPOINT_PERIOD", 2)
 OPTIONS += ("DATASETS.TEST", ())
-ON, NO_PASS = ("SOLVER.EMA_DECAY", 0.75), ("TEST.PRECISE_BN.ENABLED", False)
+ON, NO_PASS = ("SOLVER.EMA_DECAY", 0.2), ("TEST.PRECISE_BN.ENABLED", False)
 
 
 class Path(HookBase):
@@ -39,8 +39,8 @@ class Path(HookBase):
 
 def average_of(steps):
     average = {name: value.double() for name, value in steps[0].items()}
-    for step in steps[1:]:
-        average = {name: 0.75 * value + 0.25 * step[name] for name, value in average.items()}
+    for decay, step in zip([2 / 11, 0.2, 0.2], steps[1:]):  # the first is still warming up
+        average = {k: decay * value + (1 - decay) * step[k] for k, value in average.items()}
     return average
 
 
@@ -119,7 +119,7 @@ def test_a_run_goes_on_from_the_trained_weights_when_the_key_is_turned_off(shape
 
 def test_in_a_stock_trainer(shapes, tmp_path):
     cfg, curves, starts = tiny_config(shapes, tmp_path, *OPTIONS, *NO_PASS), [], []
-    for more in ([], [AverageWeights(0.75)]):
+    for more in ([], [AverageWeights(0.2)]):
         torch.manual_seed(0)
         trainer = StockTrainer(cfg)
         trainer.register_hooks([path := Path(), CallbackHook(before_train=starts.append), *more])
@@ -127,3 +127,34 @@ def test_in_a_stock_trainer(shapes, tmp_path):
         curves.append(losses(trainer))
     assert curves[0] == curves[1] and len(starts) == 2
     check_average(saved(tmp_path)["model"], path.steps)
+
+
+def test_a_finished_run_scores_its_file_when_the_key_is_turned_off(shapes, tmp_path):
+    class Trainer(QuietTrainer):
+        def test(self, cfg, model):
+            self.scored = {name: value.clone() for name, value in model.state_dict().items()}
+
+    train_with([], tiny_config(shapes, tmp_path, *OPTIONS, *ON), Trainer)
+    trainer = train_with([], tiny_config(shapes, tmp_path, *OPTIONS), Trainer)
+    assert identical(trainer.scored, dict(saved(tmp_path)["model"]))
+
+
+def test_the_average_of_a_frozen_layer_goes_on(shapes, tmp_path):
+    def freeze(trainer):
+        trainer.model.backbone.stem.requires_grad_(trainer.iter < 1)
+
+    cfg = tiny_config(shapes, tmp_path, *OPTIONS, *ON, *NO_PASS)
+    train_with([path := Path(), CallbackHook(after_step=freeze)], cfg)
+    check_average(saved(tmp_path)["model"], path.steps)
+
+
+def test_bn_can_be_frozen_at_a_resume(shapes, tmp_path):
+    resnet = ("MODEL.BACKBONE.NAME", "build_resnet_backbone", "SOLVER.BASE_LR", 0.002)
+    before = _run(0, shapes, tmp_path, 2, *ON, *NO_PASS, *resnet)
+    assert (
+        len(_run(0, shapes, tmp_path, None, *ON, *NO_PASS, *resnet, "MODEL.BACKBONE.FREEZE_AT", 1))
+        == 2
+    )
+    key = "backbone.stem.conv1.norm.weight"
+    expected = average_of([{key: before[n][key]} for n in (0, 1, 1, 1)])[key]
+    assert_close(saved(tmp_path)["model"][key].double(), expected, **CLOSE)

@@ -3,7 +3,7 @@ from detectors import QuietTrainer, needs_fsdp, saved, tiny_config, train
 from ranks import error_of, run_ranks
 from reference import identical
 
-from d2_syncbn.engine.hooks.checkpoints import is_loss
+from d2_syncbn.recipe.metrics import known_mode
 
 OPTIONS = ("TEST.EVAL_PERIOD", 1, "TEST.BEST_METRIC", "bbox/AP", "TEST.PRECISE_BN.ENABLED", False)
 OPTIONS += ("SOLVER.CHECKPOINT_PERIOD", 1, "SOLVER.MAX_ITER", 5, "SOLVER.MAX_CHECKPOINTS")
@@ -39,8 +39,8 @@ def test_the_last_evaluation_can_be_the_best(shapes, tmp_path):
 
 
 def test_an_unknown_metric_is_named_with_those_that_exist(shapes, tmp_path):
-    error = _run(0, shapes, tmp_path, [1], 0, "TEST.BEST_METRIC", "AP")
-    assert "TEST.BEST_METRIC is 'AP'" in error and "bbox/AP" in error
+    error = _run(0, shapes, tmp_path, [1], 0, "TEST.BEST_METRIC", "segm/AP")
+    assert "TEST.BEST_METRIC is 'segm/AP'" in error and "bbox/AP" in error
 
 
 def test_a_resume_with_a_shorter_period_keeps_as_many_checkpoints(shapes, tmp_path):
@@ -49,6 +49,16 @@ def test_a_resume_with_a_shorter_period_keeps_as_many_checkpoints(shapes, tmp_pa
     assert sorted(path.stem[-1] for path in tmp_path.glob("model_0*.pth")) == ["1", "3", "4"]
 
 
-def test_a_class_or_a_set_with_loss_in_its_name_is_no_loss():
-    assert all(map(is_loss, ["val/total_loss", "my-set.json/val/loss_cls", "validation_loss"]))
-    assert not any(map(is_loss, ["bbox/AP-floss", "bbox/AP-matte/gloss", "gloss/bbox/AP"]))
+def test_losses_and_our_scores_have_a_known_mode():
+    losses = ["val/total_loss", "my-set.json/val/loss_cls", "validation_loss"]
+    scores = ["bbox/AP-floss", "bbox/AP-matte/loss", "loss/segm/AP50", "sem_seg/mIoU"]
+    others = ["count/MAE", "gloss", "bbox/max_detections", "AP"]
+    assert [known_mode(name) for name in losses + scores + others] == (
+        ["min"] * 3 + ["max"] * 4 + [None] * 4
+    )
+
+
+@pytest.mark.parametrize("nothing", [float("nan"), 0.0])
+def test_a_model_that_finds_nothing_yet_uses_no_patience(shapes, tmp_path, nothing):
+    assert _run(0, shapes, tmp_path, [nothing] * 4 + [1], 0, "TEST.PATIENCE", 2) == "no error"
+    assert saved(tmp_path, "model_best.pth")["iteration"] == 4

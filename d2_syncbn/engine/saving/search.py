@@ -1,0 +1,115 @@
+"""Finding the checkpoint that a run goes on from. Nothing in a file is run while looking."""
+
+import zipfile
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...compat import get_logger
+from ...core.errors import InputError, some
+from ...trust.pickles import peek
+from .plan import Progress
+from .upgrade import VERSION, upgrade
+
+logger = get_logger(__name__)
+
+POINTER = "last_checkpoint"
+_LEARNED = ("weight", "bias", "running_mean", "running_var")
+
+
+def non_finite(state: Mapping[str, Any], parameters: Collection[str] = ()) -> list[str]:
+    """The learned tensors that hold NaN or infinity. Other buffers may do so on purpose."""
+    return [
+        name
+        for name, value in state.items()
+        if name in parameters or str(name).endswith(_LEARNED)
+        if torch.is_tensor(value) and value.is_floating_point() and not value.isfinite().all()
+    ]
+
+
+def damage_of(path: str | Path) -> str | None:
+    """Why the file is not an intact archive. torch.load alone does not verify checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return "a checksum does not match" if archive.testzip() else None
+    except Exception as error:
+        return str(error)
+
+
+def _fault_of(path: Path) -> str | None:
+    fault = damage_of(path)
+    if fault is None:
+        with suppress(Exception):  # loading it will give the reason
+            names = non_finite(peek(path)["model"])
+            fault = f"{some(names, 3)} are not finite" if names else None
+    return fault
+
+
+def saved_state(path: str | Path) -> dict[str, Any] | None:
+    """The plain data of the trainer's state in a file. Pretrained weights have none."""
+    with suppress(Exception):
+        return upgrade(peek(path)["trainer"])
+    return None
+
+
+def progress_of(path: str | Path) -> Progress | None:
+    state = saved_state(path)
+    return None if state is None else Progress.of(state)
+
+
+def checkpoints_in(folder: Path, prefix: str) -> list[Path]:
+    return sorted(p for p in folder.glob("*.pth") if p.name.startswith(("model_", f"{prefix}_")))
+
+
+def last_checkpoint_in(folder: Path) -> str:
+    """The name that the file last_checkpoint holds, or ""."""
+    pointer = folder / POINTER
+    return pointer.read_text("utf-8-sig", "replace").strip("\0\r\n ") if pointer.exists() else ""
+
+
+def newest_intact_checkpoint(
+    folder: Path, prefix: str = "model", *, to_resume: bool = True
+) -> Path | None:
+    """The file that last_checkpoint names, if it is complete, or else the newest that is.
+
+    Args:
+        to_resume: leave out the files whose iteration was never completed. Their weights are
+            sound, but a run cannot go on from them exactly.
+    """
+    name = last_checkpoint_in(folder)
+    named = [folder / name] if name else []
+    faults = {}
+    found = []
+    has_first_writes = False
+    for path in dict.fromkeys([*named, *checkpoints_in(folder, prefix)]):
+        fault = _fault_of(path)
+        if fault is not None:
+            logger.warning(f"Skipping the damaged checkpoint {path}: {fault}")
+            faults[path.name] = fault
+            continue
+        state = saved_state(path)
+        if state is None:
+            if path in named or path.stem.rpartition("_")[2].isdigit():
+                return path  # skipping it would lose work, so let the load fail with its reason
+            continue
+        progress = Progress.of(state)
+        if path in named and progress.is_complete:
+            return path
+        is_first_write = progress.phase == "hooks" and state["d2_syncbn"]["saved_by"] == VERSION
+        if is_first_write and to_resume:
+            has_first_writes = True
+            continue
+        is_final = path.stem == f"{prefix}_final"
+        found.append((progress.is_complete, progress.iteration, is_final, path))
+    if found:
+        return max(found)[-1]
+    if faults or ((folder / POINTER).exists() and not has_first_writes):
+        listed = some(f"{name}: {fault}" for name, fault in faults.items()) or POINTER
+        raise InputError(
+            f"Cannot resume: nothing in {folder} is intact ({listed}). Restore a checkpoint, or "
+            "start over without --resume or in another OUTPUT_DIR."
+        )
+    return None

@@ -1,0 +1,54 @@
+"""Turning the trainer's state of any released format, or of detectron2's, into today's."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ...core.errors import check_version
+
+VERSION = 4
+
+# The work that a checkpoint of version 1 left undone.
+_PENDING = {
+    "long_pass": ("precise_bn", "checkpoint", "evaluation"),
+    "evaluation": ("evaluation",),
+}
+
+
+def upgrade(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's "trainer" entry in today's format. ``state`` itself is not changed.
+
+    Our part of it then has "version", "phase" and "saved_by", which is 0 for detectron2's trainer.
+    """
+    ours = dict(state.get("d2_syncbn", {}))
+    version = ours.get("version", 0) if ours else 0
+    if ours and version not in (1, 2, 3):
+        check_version(ours, VERSION, "the trainer")
+    hooks = dict(state.get("hooks", {}))
+    iteration = state["iteration"]
+    if version <= 1:
+        # A file from after_train counts one step too many.
+        iteration -= hooks.get("LRScheduler", {}).get("last_epoch") == iteration
+        ours["phase"] = "between"
+    if version == 1:
+        ours["ranks"] = [{"loss_normalizer": n} if n else {} for n in ours["loss_normalizers"]]
+        ours["work_left"] = _PENDING.get(ours["pending"], ())
+    if version == 2:
+        ours["phase"] = "hooks" if ours["mid_step"] else "between"
+    if version <= 3:
+        if hooks.get("KeepBest"):
+            # These versions took a metric for a loss by that word, which a class's name may hold.
+            name = re.sub(r"\b(AP|IoU|BoundaryIoU|ACC)\w*-.*", "", hooks["KeepBest"]["metric"])
+            mode = "min" if "loss" in name.rpartition("/")[2] else "max"
+            hooks["KeepBest"] = {**hooks["KeepBest"], "mode": mode}
+        if ours.get("data_loader") == {"version": 1}:  # detectron2's samplers saved no place
+            ours["data_loader"] = {"version": 1, "batches": iteration + 1}
+    # detectron2's lazy script keeps the optimizer at the top, and 0.6's DefaultTrainer drops it.
+    step = state.get("_trainer", state)
+    ours |= {"version": VERSION, "saved_by": ours.get("saved_by", version)}
+    return {"iteration": iteration, "hooks": hooks, "_trainer": step, "d2_syncbn": ours}
+
+
+def our_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a checkpoint that says how the run was set up, or nothing if it has none."""
+    return dict(checkpoint.get("trainer", {}).get("d2_syncbn", {}))
