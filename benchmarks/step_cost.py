@@ -75,7 +75,7 @@ class _Stock(DefaultTrainer):
 
 def step_counts(cfg: CfgNode, way: str, virtual_ranks: int = 0) -> Counts:
     """Of the third iteration, with its hooks. ``way`` is "stock", or how virtual ranks are run."""
-    cfg = changed(cfg, "SOLVER.MAX_ITER", 4, "TEST.PRECISE_BN.ENABLED", False, "DATASETS.TEST", ())
+    cfg = changed(cfg, "SOLVER.MAX_ITER", 5, "TEST.PRECISE_BN.ENABLED", False, "DATASETS.TEST", ())
     cfg.SOLVER.VIRTUAL_RANKS = virtual_ranks
     cfg.MODEL.SYNC_BN.ENABLED = way != "stock"
     trainer = _Stock(cfg) if way == "stock" else _Ours(cfg)
@@ -84,7 +84,7 @@ def step_counts(cfg: CfgNode, way: str, virtual_ranks: int = 0) -> Counts:
     count = _Count()
     trainer.register_hooks([count])
     trainer.train()
-    first, second = count.seen[2:]
+    first, second = count.seen[2:4]
     syncs, inside, calls = (second[k] - first[k] for k in ("host_syncs", "inside", "launches"))
     return Counts(syncs, syncs - inside, calls, second["peak"] / 2**20)
 

@@ -5,14 +5,12 @@ import hashlib
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..compat import silence_iopath
@@ -24,6 +22,7 @@ from ..launcher.launch import DEFAULT_TIMEOUT, start
 from ..launcher.rank import Task
 from ..recipe import Recipe
 from ..recipe.files import load_recipe
+from ..recipe.settings import device_type
 
 silence_iopath()  # here, so that it also holds in ranks that are spawned
 
@@ -67,18 +66,6 @@ def start_here(
     """Run ``main`` on this machine alone, also inside a job of SLURM's or torchrun's."""
     task = Task(main, arguments, device, DEFAULT_TIMEOUT)
     start(task, gpus or ranks, 1, 0, None, _start_method(task), ranks, alone=True)
-
-
-def device_type(device: object) -> str:
-    """The "cuda" of "cuda:1". A name that torch cannot run on is an `InputError`."""
-    with suppress(RuntimeError, AttributeError):
-        kind = torch.device(str(device)).type
-        if kind in ("cpu", "cuda") or getattr(torch, kind).is_available():
-            return kind
-    raise InputError(
-        f"The device is {device!r}, which torch cannot use here. Set MODEL.DEVICE (for a .py "
-        "config, train.device) to cuda or cpu."
-    )
 
 
 def load_trained(

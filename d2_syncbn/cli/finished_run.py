@@ -18,8 +18,8 @@ from ..engine.saving.search import newest_intact_checkpoint
 from ..engine.saving.upgrade import our_entry
 from ..recipe import Recipe
 from ..recipe.files import load_dumped_recipe
-from ..recipe.settings import Settings
-from .common import device_type, load_trained
+from ..recipe.settings import Settings, device_type
+from .common import load_trained
 
 logger = get_logger(__name__)
 

@@ -3,10 +3,13 @@
 import os
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from .. import compat
 from ..config import check_choice
@@ -66,6 +69,7 @@ class Settings:
     def checks(self, key: Callable[[str], str]) -> list[Check]:
         """The checks before training. ``key`` gives the config key of a field."""
         checks: list[Check] = [partial(self._check_together, key)]
+        checks.append(partial(device_type, self.device))
         checks += [partial(check_minimum, getattr(self, n), v, key(n)) for n, v in _MINIMA.items()]
         checks += [partial(check_choice, getattr(self, n), v, key(n)) for n, v in _CHOICES.items()]
         return [*checks, compat.fully_shard] if self.parallel == "FSDP" else checks
@@ -98,6 +102,18 @@ class Settings:
                 )
             if (self.ddp or {}).get("broadcast_buffers"):
                 raise InputError(f"{name} replaces DDP, and has no broadcast_buffers. Turn it off.")
+
+
+def device_type(device: object) -> str:
+    """The "cuda" of "cuda:1". A name that torch cannot run on is an `InputError`."""
+    with suppress(RuntimeError, AttributeError):
+        kind = torch.device(str(device)).type
+        if kind in ("cpu", "cuda") or getattr(torch, kind).is_available():
+            return kind
+    raise InputError(
+        f"The device is {device!r}, which torch cannot use here. Set MODEL.DEVICE (for a .py "
+        "config, train.device) to cuda or cpu."
+    )
 
 
 def check_minimum(value: Any, minimum: int, key: str) -> None:

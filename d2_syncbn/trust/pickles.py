@@ -21,7 +21,7 @@ from ..core.errors import InputError, some
 _GENERATORS = "MT19937 PCG64 PCG64DXSM Philox SFC64"
 _DATA = {
     "argparse": "Namespace",
-    "builtins": "bool bytes complex dict float frozenset int list range set slice str tuple",
+    "builtins": "bool bytes complex dict float frozenset int iter list range set slice str tuple",
     "collections": "Counter OrderedDict defaultdict deque",
     "datetime": "date datetime timedelta timezone",
     "pathlib": "PosixPath PurePosixPath",

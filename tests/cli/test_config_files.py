@@ -2,8 +2,8 @@ import pytest
 from detectors import load_config
 from detectron2.config import LazyConfig
 
-from d2_syncbn.cli.common import device_type
 from d2_syncbn.core.errors import InputError
+from d2_syncbn.recipe.settings import device_type
 
 YAML = "# Größe\nSOLVER:\n  MAX_ITER: 7\nOUTPUT_DIR: café\n"
 LAZY = """from detectron2.config import LazyCall as L

@@ -95,7 +95,7 @@ def test_what_cannot_fill_the_backbone_is_refused(resnet50, tmp_path, capsys):
         "not in it: res2.0.se.weight": whole | {"layer1.0.se.weight": torch.ones(1)},
         "not a torchvision-style ResNet": {"blocks.0.weight": torch.ones(1)},
         "--prefix: student., teacher.": {"student": whole, "teacher": whole},
-        "could run code": {"state_dict": whole, "extra": Code()},
+        "wants to call": {"state_dict": whole, "extra": Code()},
     }
     for cause, content in cases.items():
         torch.save(content, tmp_path / "in.pth")

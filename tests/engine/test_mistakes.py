@@ -27,7 +27,7 @@ RESNET = ("MODEL.BACKBONE.NAME", "build_resnet_backbone")
         ((*RESNET, "MODEL.RESNETS.DEPTH", 51), "model (KeyError: 51)"),
         ((*RESNET, "MODEL.RESNETS.RES5_DILATION", 3), "res5_dilation cannot be 3"),
         (("MODEL.ROI_BOX_HEAD.POOLER_TYPE", "Align"), "pooler type: Align"),
-        (("MODEL.DEVICE", "gpu"), "device string: gpu"),
+        (("MODEL.DEVICE", "gpu"), "The device is 'gpu'"),
         (("SOLVER.MAX_ITER", 0), "SOLVER.MAX_ITER is 0"),
         (("SOLVER.LR_SCHEDULER_NAME", "Cosine"), "LR scheduler: Cosine"),
         (("SOLVER.BASE_LR", -0.5), "rate: -0.5). Check the config's SOLVER"),
