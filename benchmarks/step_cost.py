@@ -77,6 +77,7 @@ def step_counts(cfg: CfgNode, way: str, virtual_ranks: int = 0) -> Counts:
     """Of the third iteration, with its hooks. ``way`` is "stock", or how virtual ranks are run."""
     cfg = changed(cfg, "SOLVER.MAX_ITER", 5, "TEST.PRECISE_BN.ENABLED", False, "DATASETS.TEST", ())
     cfg.SOLVER.VIRTUAL_RANKS = virtual_ranks
+    cfg.SOLVER.VIRTUAL_RANKS_AS = way if virtual_ranks else "auto"
     cfg.MODEL.SYNC_BN.ENABLED = way != "stock"
     trainer = _Stock(cfg) if way == "stock" else _Ours(cfg)
     unwrap(trainer.model).register_forward_pre_hook(_InForward.enter)

@@ -1,5 +1,6 @@
 """The d2-syncbn command. A command's module loads after parsing, so --help answers at once."""
 
+import argparse
 import logging
 import sys
 import warnings
@@ -13,6 +14,8 @@ from .arguments import build_parser
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    if args.command == "run":  # it needs neither detectron2 nor our launcher
+        return _run(args)
     hide_library_warnings()
     try:
         _require_detectron2(f"d2-syncbn {args.command}")
@@ -36,6 +39,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.stdout.flush()
     print(text, file=sys.stderr)
     return status
+
+
+def _run(args: argparse.Namespace) -> int:
+    from .run import run
+
+    try:
+        return run(args)
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
 
 
 _MESSAGES = (

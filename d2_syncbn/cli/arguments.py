@@ -90,6 +90,13 @@ def build_parser() -> argparse.ArgumentParser:
     _add_launch(train)
     _add_config(train)
 
+    add = command("run", "Run an unchanged command as if this machine had other GPUs.").add_argument
+    add("--num-ranks", type=_positive, required=True, metavar="R", help="the GPUs that it sees")
+    add("--seed", type=int, metavar="S", help="seed all that the command does not seed itself")
+    add("--deterministic", action="store_true", help="use only kernels whose bits repeat")
+    add("--precise-bn", action="store_true", help="give detectron2's PreciseBN our statistics")
+    add("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+
     add = command("demo", "Reproduce the PreciseBN bug on CPU ranks and show the fix.").add_argument
     add("--ranks", type=_positive, default=2, help="CPU ranks, 2 or more (default: %(default)s)")
     add("--voc-root", default="", metavar="DIR", help="a VOC-format folder in place of drawn data")

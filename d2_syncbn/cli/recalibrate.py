@@ -22,7 +22,8 @@ from ..data.spec import without_part
 from ..data.train_loader import TrainLoader
 from ..engine.hooks.precise_bn import recalibrate
 from ..engine.saving.weights import check_weights
-from ..engine.trainer import with_shared_seed
+from ..engine.threads_or_processes import ask_for_processes, each_process
+from ..engine.trainer import prepare_rank
 from ..recipe import Recipe
 from .common import Job, check_other_file, check_replaceable, load_trained, note_written
 from .logs import RunLog
@@ -52,7 +53,7 @@ def _configure(job: Job) -> Recipe:
     checks = [partial(check_weights, args.checkpoint, "--checkpoint", required=True)]
     checks += [partial(check_test_set, recipe, "--evaluate")] * args.evaluate
     recipe.check(training=False, more=checks)
-    return with_shared_seed(recipe)
+    return prepare_rank(recipe)
 
 
 def _data(recipe: Recipe, args: argparse.Namespace) -> tuple[Iterable[Any], int]:
@@ -65,7 +66,7 @@ def _data(recipe: Recipe, args: argparse.Namespace) -> tuple[Iterable[Any], int]
     sampler = PaddedTrainingSampler(
         len(dicts), total_batch_size=size, seed=recipe.settings.seed, group_ids=groups
     )
-    loader = TrainLoader(dicts, mapper, sampler, workers, recipe.settings.virtual_ranks)
+    loader = TrainLoader(dicts, mapper, sampler, workers, recipe.settings.threads())
     budget = args.num_images or batches * size
     budget = len(dicts) if args.exact or budget < 0 else budget
     return loader.first_images(budget), budget
@@ -79,10 +80,12 @@ def _main(job: Job) -> None:
 
 
 def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
-    (batches, budget), count = _data(recipe, args), recipe.settings.virtual_ranks
+    batches, budget = _data(recipe, args)
+    count = recipe.settings.threads()
     model, rest = load_trained(
         recipe, args.checkpoint, "--checkpoint", trust=args.trust, for_test_sets=args.evaluate
     )
+    ask_for_processes(recipe, model)
     if not live_bn_layers(model):
         raise InputError(
             "The model has no BN layer to recalibrate. Set its NORM keys to 'SyncBN' and "
@@ -94,7 +97,11 @@ def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
     if args.evaluate:
         recipe = recipe.changed(output_dir=evaluation_folder(recipe.settings.output_dir))
         results["before"] = recipe.test(model)
-    report = recalibrate(model, own_shares(batches) if count else lambda: batches, None, count)
+    if count:
+        report = recalibrate(model, own_shares(batches), None, count)
+    else:
+        each = each_process(model, ("precise_bn",)) if recipe.settings.virtual_ranks else None
+        report = recalibrate(model, lambda: batches, None, 0, each)
 
     output, new = Path(args.output), running_stats(model)
     plot = output.with_suffix(".png")

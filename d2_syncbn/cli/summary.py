@@ -36,7 +36,7 @@ def log_overview(trainer: SyncBNTrainer) -> None:
     )
     if classes := trainer.recipe.class_names("train"):
         logger.info(f"Classes: {some(classes, 8)}.")
-    virtual = f", hosting {settings.virtual_ranks} virtual ranks" if settings.virtual_ranks else ""
+    virtual = f", hosting {settings.threads()} virtual ranks" if settings.threads() else ""
     logger.info(
         f"Ranks: {get_world_size()} on {settings.device}{virtual}. Seed: {trainer.seed}. "
         f"Iterations: {trainer.max_iter}. The full log is in {settings.output_dir}."

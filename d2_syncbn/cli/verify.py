@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from detectron2.engine import HookBase, hooks
 
@@ -25,10 +26,15 @@ class _Trainer(SyncBNTrainer):
 
 
 def _train(job: Job, folder: Path) -> None:
+    """The folder's name says whether the ranks are "threads" or "processes" under torch's DDP."""
     RunLog(console=False)
     settings = job.recipe.settings
     on_gpu = settings.device != "cpu"
-    values = {"seed": max(settings.seed, 0), "deterministic": settings.deterministic or on_gpu}
+    values: dict[str, Any] = {
+        "seed": max(settings.seed, 0),
+        "deterministic": settings.deterministic or on_gpu,
+    }
+    values["virtual_ranks_as"] = folder.name
     trainer = _Trainer(job.recipe.changed(output_dir=str(folder), val_loss=False, **values).cfg)
 
     def stop(trainer: SyncBNTrainer) -> None:

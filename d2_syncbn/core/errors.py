@@ -14,6 +14,23 @@ class Diverged(InputError, FloatingPointError):
     """The loss or the weights are not finite. detectron2's trainers raise the second base."""
 
 
+class NeedsProcesses(InputError):
+    """Threads cannot run the job's virtual ranks. Our launcher answers by starting processes."""
+
+    def __init__(self, count: int, reason: str) -> None:
+        super().__init__(count, reason)
+        self.count = count
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return (
+            f"Each of the {self.count} virtual ranks needs a process on the exact backend, since "
+            f"{self.reason}. Only d2_syncbn's launcher can start them by itself. Start "
+            f"{self.count} ranks with torchrun, srun or `d2-syncbn run`; they can share GPUs. Or "
+            "set SOLVER.VIRTUAL_RANKS_AS to threads, if the code keeps to their contract."
+        )
+
+
 class PeerError(RuntimeError):
     """Raised on the other ranks when one rank has failed."""
 

@@ -4,13 +4,17 @@ import itertools
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
+import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..core.comm.context import USE_PROCESSES, current
-from ..core.errors import InputError
-from ..core.sampling.seeds import preserved_rng
+from ..core.comm.collectives import get_rank, get_world_size
+from ..core.comm.context import current
+from ..core.errors import NeedsProcesses
+from ..core.exact.processes import is_exact
+from ..core.sampling.seeds import derive_seed, seeded_rng
 from ..core.virtual.ranks import VirtualRanks
 
 
@@ -43,8 +47,10 @@ def own_shares(batches: Iterable[HostedBatch]) -> Callable[[], Iterator[list[Any
 class RankLoaders:
     """The loaders that the hosted ranks built. Inside a virtual rank, it stands for that one's."""
 
-    def __init__(self, loaders: dict[int, Any], virtual_ranks: int) -> None:
-        self._loaders, self.virtual_ranks = loaders, virtual_ranks
+    def __init__(self, loaders: dict[int, Any], virtual_ranks: int, seed: int) -> None:
+        self._loaders = loaders
+        self.virtual_ranks = virtual_ranks
+        self._seed = seed
         self._running: dict[int, Iterator[Any]] = {}
 
     @property
@@ -64,26 +70,31 @@ class RankLoaders:
         if current.rank is None:
             raise unused_ranks(self.virtual_ranks)
         if current.rank.number not in self._running:
-            with preserved_rng():  # a DataLoader draws here, which a real rank's does before a step
+            with starting_loader(self._seed):
                 self._running[current.rank.number] = iter(self.own)
         return next(self._running[current.rank.number])
 
 
-def unused_ranks(count: int) -> InputError:
-    return InputError(
-        f"SOLVER.VIRTUAL_RANKS is {count}, but this script takes its steps without the virtual "
-        "ranks, so the result would depend on the number of processes. Use SyncBNTrainer's own "
-        "run_step, and do any other work in hooks. In a loop of your own, pass batch.shares() to "
-        f"VirtualRanks.backward. {USE_PROCESSES}"
-    )
+def starting_loader(seed: int) -> AbstractContextManager[None]:
+    """A DataLoader draws its workers' seeds as it starts. Threads and processes draw the same."""
+    return seeded_rng(derive_seed(seed, "loader", get_rank()))
+
+
+def are_processes(count: int) -> bool:
+    """Whether each of ``count`` virtual ranks is a process of this job, on the exact backend."""
+    return count == get_world_size() and (count == 1 or is_exact(dist.group.WORLD))
+
+
+def unused_ranks(count: int) -> NeedsProcesses:
+    return NeedsProcesses(count, "the script takes its steps without the virtual ranks' threads")
 
 
 def expect_virtual_step(owner: object, count: int) -> None:
-    """While ``owner`` lives, refuse optimizer steps until `VirtualRanks.backward` has run."""
+    """While ``owner`` lives, refuse optimizer steps that are not those of ``count`` ranks."""
     before = VirtualRanks.backwards_so_far
 
     def check(*args: Any) -> None:
-        if VirtualRanks.backwards_so_far == before:
+        if VirtualRanks.backwards_so_far == before and not are_processes(count):
             raise unused_ranks(count)
 
     weakref.finalize(owner, register_optimizer_step_pre_hook(check).remove)

@@ -20,11 +20,11 @@ from ..compat import get_logger, stock_sampler_names
 from ..config import editable_copy, look_up
 from ..core.comm.collectives import get_rank, get_world_size
 from ..core.comm.context import current, hosted_ranks
-from ..core.errors import InputError, check_version
+from ..core.errors import InputError, NeedsProcesses, check_version
 from ..core.sampling.seeds import derive_seed, preserved_rng, seed_rng, seeded_rng, shared_seed
 from ..core.virtual.scheduler import build_on_ranks
 from .catalog import Datasets
-from .hosted import HostedBatch, RankLoaders, expect_virtual_step
+from .hosted import HostedBatch, RankLoaders, are_processes, expect_virtual_step
 from .mappers import build_train_mapper
 from .samplers import SAMPLER_REGISTRY, PaddedTrainingSampler, aspect_ratio_groups, check_batch_size
 from .stock import StockLoader
@@ -271,10 +271,9 @@ def build_train_loader(
             group_ids=aspect_ratio_groups(dataset) if aspect_ratio_grouping else None,
         )
     if not isinstance(sampler, PaddedTrainingSampler):
-        if virtual_ranks and current.rank is None:
-            raise InputError(
-                f"{type(sampler).__name__} shares the data between processes, not virtual ranks. "
-                "Build a loader for each rank inside VirtualRanks.each, as SyncBNTrainer does."
+        if virtual_ranks not in (0, get_world_size()):
+            raise NeedsProcesses(
+                virtual_ranks, f"{type(sampler).__name__} shares the data between processes"
             )
         loader = build_detection_train_loader(
             dataset,
@@ -305,10 +304,13 @@ def build_for_ranks(virtual_ranks: int, seed: int, build: Callable[[], Any]) -> 
             return build()
 
     if not virtual_ranks:
-        return build_own()
+        loader = build_own()
+        if isinstance(loader, TrainLoader) and are_processes(loader.virtual_ranks):
+            loader.host(0)
+        return loader
     loaders = build_on_ranks(virtual_ranks, build_own, lambda made: isinstance(made, TrainLoader))
     if isinstance(loaders[0], TrainLoader):
         loaders[0].host(virtual_ranks)
         return loaders[0]
     hosted = hosted_ranks(virtual_ranks, get_world_size())[get_rank()]
-    return RankLoaders(dict(zip(hosted, loaders)), virtual_ranks)
+    return RankLoaders(dict(zip(hosted, loaders)), virtual_ranks, seed)

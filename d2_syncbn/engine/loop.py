@@ -11,8 +11,10 @@ from detectron2.utils.events import EventStorage
 
 from ..compat import get_logger, period_of, registered_hooks, write_now
 from ..core.batch_norm.debug import HookCheck, watching_layers
+from ..core.batch_norm.kinds import unwrap
 from ..core.comm.context import USE_PROCESSES, current
 from ..core.errors import InputError
+from ..recipe import Recipe
 from ..recipe.settings import Settings
 from .hooks.average import AverageWeights
 from .hooks.best import KeepBest
@@ -24,6 +26,7 @@ from .saving.plan import Goal, Plan, plan_resume
 from .saving.saver import Saver, Upcoming
 from .saving.state import RunState
 from .step import Step
+from .threads_or_processes import ask_for_processes
 
 logger = get_logger(__name__)
 
@@ -46,6 +49,7 @@ class Loop(TrainerBase):
     seed: int
     iter: int
     max_iter: int
+    recipe: Recipe
     settings: Settings
     checkpointer: SafeCheckpointer
     _step: Step
@@ -199,7 +203,7 @@ class Loop(TrainerBase):
 
     def _call(self, chosen: Iterable[HookBase], method: str) -> None:
         """Call a method of each hook. Writers go last, or they would miss what later hooks log."""
-        check = _refuse_layer if self.settings.virtual_ranks else self._check
+        check = _refuse_layer if self.settings.threads() else self._check
         with watching_layers(check):
             for hook in sorted(chosen, key=lambda hook: isinstance(hook, hooks.PeriodicWriter)):
                 current.hook = type(hook).__name__
@@ -212,13 +216,28 @@ class Loop(TrainerBase):
                     current.hook = ""
 
     def before_train(self) -> None:
-        needs_our_loop = self.settings.virtual_ranks or hooks_of(self, SaveCheckpoints, KeepBest)
-        if needs_our_loop and self._check is None:
-            raise InputError(
-                f"{type(self).__name__} has a training loop of its own, which would run neither "
-                "virtual ranks nor our checkpoints. Move that loop's work into hooks."
-            )
+        if self._check is None:
+            self._check_own_loop()
         self._call(registered_hooks(self), "before_train")
+        self._check_threads()  # the hooks may have added to the model
+
+    def _check_own_loop(self) -> None:
+        name = type(self).__name__
+        if hooks_of(self, SaveCheckpoints, KeepBest):
+            raise InputError(
+                f"{name} has a training loop of its own, which would not complete our checkpoints. "
+                "Move that loop's work into hooks, or give it detectron2's PeriodicCheckpointer."
+            )
+        ask_for_processes(self.recipe, own_step=True)
+        if self.settings.threads():
+            raise InputError(
+                f"{name} has a training loop of its own, which would not run the threads of "
+                f"virtual ranks. Move that loop's work into hooks. {USE_PROCESSES}"
+            )
+
+    def _check_threads(self) -> None:
+        is_replaced = self._trainer is not self._step or "run_step" in vars(self)
+        ask_for_processes(self.recipe, unwrap(self._step.model), own_step=is_replaced)
 
     def before_step(self) -> None:
         self.storage.iter = self.iter

@@ -1,6 +1,7 @@
 """Wrapping a model in DDP or FSDP, and moving state between sharded and ordinary tensors."""
 
 from copy import copy
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..compat import machines
-from ..core.comm.collectives import all_gather_objects, get_rank, get_world_size
+from ..core.comm.collectives import all_gather_objects, get_rank, get_world_size, quiet_gloo
 from ..core.errors import InputError, some
+from ..core.exact.tree import mean_of
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -39,8 +41,14 @@ def check_own_gpus(indices: list[tuple[int, int]], by_machine: list[list[int]]) 
             )
 
 
-def parallelize(model: nn.Module, mode: str, **ddp_options: Any) -> nn.Module:
-    """Wrap the model for "DDP" or "FSDP". Every rank must call this, before the optimizer."""
+def parallelize(
+    model: nn.Module, mode: str, *, like_threads: bool = False, **ddp_options: Any
+) -> nn.Module:
+    """Wrap the model for "DDP" or "FSDP". Every rank must call this, before the optimizer.
+
+    Args:
+        like_threads: give DDP the gradients of `VirtualRanks`, bit for bit.
+    """
     device = device_of(model)
     if get_world_size() == 1:
         return model
@@ -50,7 +58,40 @@ def parallelize(model: nn.Module, mode: str, **ddp_options: Any) -> nn.Module:
         "broadcast_buffers": False,
         "device_ids": None if device.type == "cpu" else [device],
     }
-    return create_ddp_model(model, **{**defaults, **ddp_options})
+    if not like_threads:
+        return create_ddp_model(model, **{**defaults, **ddp_options})
+    _spend_unused_parameters_warning(device)
+    ours = {"find_unused_parameters": True, "fp16_compression": False}
+    wrapped = create_ddp_model(model, **{**defaults, **ddp_options, **ours})
+    wrapped.register_comm_hook([], _average_at_the_end)
+    return wrapped
+
+
+def _average_at_the_end(
+    waiting: list[tuple[Tensor, torch.futures.Future[Tensor]]], bucket: dist.GradBucket
+) -> torch.futures.Future[Tensor]:
+    """DDP's communication hook. It sums and then divides, where DDP itself divides first.
+
+    A rank that leaves a parameter unused fills its buckets at other moments than the others. They
+    are all sent after the last, so that none can meet the collective of a synced layer.
+    """
+    future: torch.futures.Future[Tensor] = torch.futures.Future()
+    waiting.append((bucket.buffer(), future))
+    if bucket.is_last():
+        for gradients, promised in waiting:
+            dist.all_reduce(gradients)
+            promised.set_result(mean_of(gradients, get_world_size(), out=gradients))
+        waiting.clear()
+    return future
+
+
+@cache
+def _spend_unused_parameters_warning(device: torch.device) -> None:
+    """Once in a process, DDP advises against a search that finds nothing, which is ours to make."""
+    layer = nn.Linear(1, 1, device="meta").to_empty(device=device)
+    with quiet_gloo(stream=2), torch.enable_grad():
+        wrapped = nn.parallel.DistributedDataParallel(layer, find_unused_parameters=True)
+        wrapped(layer.bias.detach()).sum().backward()
 
 
 def _shard(model: nn.Module) -> nn.Module:
@@ -63,7 +104,7 @@ def _shard(model: nn.Module) -> nn.Module:
     fully_shard = compat.fully_shard()
     for parameter in model.parameters():  # ranks were seeded differently; DDP does this itself
         dist.broadcast(parameter.detach(), 0)
-    # torch's default mesh would use NCCL also where ranks share a GPU over gloo.
+    # torch's default mesh would use NCCL also in a script's own gloo world.
     mesh = DeviceMesh.from_group(dist.group.WORLD, device_of(model).type)  # type: ignore[arg-type]
     for block in reversed([m for m in model.modules() if isinstance(m, ResNetBlockBase)]):
         fully_shard(block, mesh=mesh)

@@ -5,7 +5,6 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,18 +12,14 @@ import torch
 from detectron2.engine import SimpleTrainer
 from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..compat import restart_loader
-from ..core.batch_norm.debug import watching_layers
 from ..core.batch_norm.identity import check_meetings
 from ..core.batch_norm.kinds import unwrap
 from ..core.comm import collectives as comm
-from ..core.comm.context import USE_PROCESSES
-from ..core.errors import Diverged, InputError
+from ..core.errors import Diverged
 from ..core.sampling.seeds import derive_seed, seed_rng
-from ..core.virtual.ranks import VirtualRanks
-from ..data.hosted import RankLoaders, unused_ranks
+from ..data.hosted import RankLoaders
 from .parallel import device_of
 
 T = TypeVar("T")
@@ -93,6 +88,9 @@ class Step(SimpleTrainer):
         amp_dtype: "auto", "float16" or "bfloat16", or None for full precision.
     """
 
+    model: nn.Module
+    _caches_casts = True
+
     def __init__(
         self,
         model: nn.Module,
@@ -139,7 +137,7 @@ class Step(SimpleTrainer):
 
     def forward_and_backward(self) -> dict[int, StepReport]:
         """Fill the gradients, and report on each rank that this process runs."""
-        batch, seconds = _timed_next(self._data_loader_iter)
+        batch, seconds = timed_next(self._data_loader_iter)
         losses = self.forward(batch)
         self.optimizer.zero_grad()
         self.scaled_total(losses).backward()
@@ -150,7 +148,7 @@ class Step(SimpleTrainer):
         # would make a resumed run differ. That matters only where the kernels are repeatable.
         repeatable = self._device == "cpu" or torch.are_deterministic_algorithms_enabled()
         with (
-            torch.autocast(self._device, self._dtype, enabled=self._dtype is not None),
+            torch.autocast(self._device, self._dtype, self._dtype is not None, self._caches_casts),
             torch.jit.optimized_execution(not repeatable),
         ):
             losses = self.model(batch)
@@ -167,67 +165,6 @@ class Step(SimpleTrainer):
         return {**super().state_dict(), "grad_scaler": self.grad_scaler.state_dict()}
 
 
-def _timed_next(batches: Any) -> tuple[Any, float]:
+def timed_next(batches: Any) -> tuple[Any, float]:
     start = time.perf_counter()
     return next(batches), time.perf_counter() - start
-
-
-class VirtualStep(Step):
-    """Each virtual rank gets the batch and the seeds that the real rank of its number would."""
-
-    def __init__(self, *parts: Any, count: int) -> None:
-        super().__init__(*parts)
-        self.rank_count, self.ranks = count, VirtualRanks(self.model, count)
-        self._seed: tuple[int | str, ...] = ()
-        self._may_update = False
-
-    def reseed(self, *parts: int | str) -> None:
-        """Hooks run once in each process, so they get the random seed of rank 0."""
-        self._seed = parts
-        seed_rng(derive_seed(*parts, 0), device=True)
-
-    def on_each_rank(self, function: Callable[[nn.Module], T]) -> list[T]:
-        return self.ranks.each(function, seed=self._seed)
-
-    def supervise(self, run_step: Callable[[], None]) -> None:
-        """Refuse a ``run_step`` that updates weights itself, as its gradients are not averaged."""
-
-        def check(*args: Any) -> None:
-            if not self._may_update:
-                raise unused_ranks(self.rank_count)
-
-        before = VirtualRanks.backwards_so_far
-        with ExitStack() as stack:
-            stack.enter_context(register_optimizer_step_pre_hook(check))
-            stack.enter_context(watching_layers(check))
-            run_step()
-        if VirtualRanks.backwards_so_far == before:
-            check()
-
-    def update_weights(self) -> None:
-        self._may_update = True
-        try:
-            super().update_weights()
-        finally:
-            self._may_update = False
-
-    def forward_and_backward(self) -> dict[int, StepReport]:
-        loader, seconds = self._data_loader_iter, 0.0
-        shares: list[Any] = [None] * len(self.ranks.hosted)
-        if not isinstance(loader, RankLoaders):
-            batch, seconds = _timed_next(loader)
-            if not hasattr(batch, "shares"):
-                raise InputError(
-                    "The trainer's loader was replaced by one that shares its batches between "
-                    f"processes. Return it from build_train_loader instead. {USE_PROCESSES}"
-                )
-            shares = batch.shares()
-
-        def loss_fn(model: nn.Module, share: Any) -> Any:
-            share, own_seconds = _timed_next(loader) if share is None else (share, seconds)
-            losses = self.forward(share)
-            return self.scaled_total(losses), (losses, own_seconds)
-
-        self.optimizer.zero_grad()
-        results = self.ranks.backward(loss_fn, shares, seed=self._seed)
-        return {rank: StepReport(*extra) for rank, (_, extra) in zip(self.ranks.hosted, results)}

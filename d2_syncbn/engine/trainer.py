@@ -30,6 +30,7 @@ from ..evaluation.build import build_evaluator
 from ..evaluation.run import keeping_modes
 from ..modeling.recompute import recompute_blocks
 from ..recipe import Recipe, recipe_of
+from ..runner.replacements import use_exact_backend
 from .hooks.average import AverageWeights
 from .hooks.best import KeepBest
 from .hooks.checkpoints import SaveCheckpoints, WriteMetrics
@@ -47,16 +48,20 @@ from .saving.search import POINTER
 from .saving.state import RunState, check_class_order
 from .saving.upgrade import our_entry, upgrade
 from .saving.weights import load_saved_model, load_weights
-from .step import Step, VirtualStep
+from .step import Step
+from .threads_or_processes import ask_for_processes
+from .virtual_step import ProcessStep, ThreadStep
 
 logger = get_logger(__name__)
 
 
-def with_shared_seed(recipe: Recipe) -> Recipe:
-    """Settle the run's seed, and seed this rank for building the model."""
+def prepare_rank(recipe: Recipe) -> Recipe:
+    """Settle the run's seed, its backend and its GPU, and seed this rank for building the model."""
     seed = shared_seed(recipe.settings.seed)
     if seed != recipe.settings.seed:
         logger.info(f"The config has no seed, so this run uses {seed}. Set that to repeat it.")
+    if recipe.settings.virtual_ranks and not recipe.settings.threads():
+        use_exact_backend()
     use_device(torch.device(recipe.settings.device))
     seed_rng(seed + (0 if recipe.settings.virtual_ranks else get_rank()), device=True)
     return recipe.changed(seed=seed)
@@ -81,13 +86,14 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         recipe = self._given.for_training()
         overridden = self._overridden()
         data = recipe.check(training=True, more=self.more_checks(recipe), overridden=overridden)
-        self.recipe = recipe = with_shared_seed(recipe)
+        ask_for_processes(recipe, own_step="run_step" in overridden)
+        self.recipe = recipe = prepare_rank(recipe)
         self.cfg, self.settings = recipe.cfg, recipe.settings
         self.seed, self.max_iter = self.settings.seed, self.settings.max_iter
         self._folder, self._precise_bn = RunFolder(self.settings.output_dir), None
         self._warn_of_settings()
         with recipe.applied():
-            self._trainer = self._step = self._build_step("build_model" in overridden)
+            self._trainer = self._step = self._build_step(overridden)
             with recipe.building("schedule"):
                 self.scheduler = self.build_lr_scheduler(self.cfg, self.optimizer)
             proxy = weakref.proxy(self)
@@ -128,33 +134,44 @@ class SyncBNTrainer(Loop, DefaultTrainer):
                     f"so {key(name)} can change the result. Set {key('deterministic')} instead."
                 )
 
-    def _build_step(self, has_own_model: bool) -> Step:
-        recipe, settings, count = self.recipe, self.settings, self.settings.virtual_ranks
-        build = partial(recipe.complete_model, self.build_model if has_own_model else None)
-        model, states = (
-            _build_for_virtual_ranks(count, self.seed, build) if count else (build(), [])
-        )
+    def _build_step(self, overridden: set[str]) -> Step:
+        recipe = self.recipe
+        settings = self.settings
+        threads = settings.threads()
+        own_build = self.build_model if "build_model" in overridden else None
+        build = partial(recipe.complete_model, own_build)
+        model, states = _build_for_threads(threads, self.seed, build) if threads else (build(), [])
+        ask_for_processes(recipe, model)
         logger.debug(f"Model:\n{model}")
         if settings.recompute:
             recompute_blocks(model)
-        if settings.sync_bn_debug and not count:  # virtual ranks always make that check
+        if settings.sync_bn_debug and not threads:  # threads always make that check
             debug_sync_batchnorm(model)
         use_device(device_of(model))
-        wrapped = model if count else parallelize(model, settings.parallel, **(settings.ddp or {}))
+        options: dict[str, Any] = {
+            "like_threads": bool(settings.virtual_ranks),
+            **(settings.ddp or {}),
+        }
+        wrap: Callable[..., nn.Module] = partial(parallelize, mode=settings.parallel, **options)
+        wrapped = model if threads else wrap(model)
         with recipe.building("optimizer"):
             optimizer = self.build_optimizer(self.cfg, model)
-        loader = self._build_loader(recipe)
-        parts = wrapped, loader, optimizer, settings.amp_dtype if settings.amp else None
-        if not count:
+        amp_dtype = settings.amp_dtype if settings.amp else None
+        parts = wrapped, self._build_loader(recipe), optimizer, amp_dtype
+        if not settings.virtual_ranks:
             return Step(*parts)
-        step, remaining = VirtualStep(*parts, count=count), iter(states)
+        if not threads:
+            seed_rng(self.seed + get_rank(), device=True)  # a loop of one's own does not reseed
+            return ProcessStep(*parts, seed=self.seed, wrap=wrap)
+        step = ThreadStep(*parts, count=threads)
+        remaining = iter(states)
         step.on_each_rank(lambda model: load_own_state(model, next(remaining, {})))
         return step
 
     def _build_loader(self, recipe: Recipe) -> Any:
         build = partial(self.build_train_loader, recipe.cfg)
         with recipe.building("loader"):
-            return build_for_ranks(recipe.settings.virtual_ranks, recipe.settings.seed, build)
+            return build_for_ranks(recipe.settings.threads(), recipe.settings.seed, build)
 
     def build_hooks(self) -> list[HookBase]:
         settings, trainer = self.settings, weakref.proxy(self)
@@ -270,11 +287,12 @@ class SyncBNTrainer(Loop, DefaultTrainer):
                 f"The trainer's checkpointer was replaced by a {type(self.checkpointer).__name__}, "
                 "which cannot save the run's state. Use that one only to load MODEL.WEIGHTS."
             )
+        self._check_threads()
         self._folder.lock()
         for hook in precise_bn_hooks(self):  # checked before an earlier run's files are moved
             if isinstance(hook, DistributedPreciseBN):
                 hook._check_set_up()
-            elif self.settings.virtual_ranks:
+            elif self.settings.threads():
                 raise InputError(
                     f"The hook {type(hook).__name__} sees processes, not virtual ranks. Use "
                     f"DistributedPreciseBN. {USE_PROCESSES}"
@@ -321,6 +339,8 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         if seed != self.seed:  # its sampler may have drawn from the other seed
             with self.recipe.applied():
                 self._step.data_loader = self._build_loader(self.recipe.changed(seed=seed))
+            if isinstance(self._step, ProcessStep):
+                self._step.loader_seed = seed
         self._state.load_state_dict(state)
         self.seed = seed
 
@@ -358,7 +378,7 @@ def _with_scored_weights(trainer: Any) -> AbstractContextManager[Any]:
     return next((hook.applied() for hook in hooks_of(trainer, AverageWeights)), nullcontext())
 
 
-def _build_for_virtual_ranks(
+def _build_for_threads(
     count: int, seed: int, build: Callable[[], nn.Module]
 ) -> tuple[nn.Module, list[dict[str, Any]]]:
     """The model, and the attributes in which each hosted rank's differs from it.

@@ -16,6 +16,7 @@ class Place:
     local_rank: int
     machine: str  # equal for the ranks of one machine
     url: str
+    master: str = ""  # the HOST:PORT that a rank's own code may use, if our launcher started it
 
 
 def external_place(dist_url: str | None) -> Place | None:
@@ -30,6 +31,23 @@ def external_place(dist_url: str | None) -> Place | None:
         rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
         return Place(rank, tasks, local_rank, env["SLURM_NODEID"], _slurm_url(dist_url))
     return None
+
+
+def rank_variables(place: Place, gpu: int, local_size: int) -> dict[str, str]:
+    """What torchrun would set. Scripts take the local rank for the number of their GPU."""
+    host, _, port = place.master.rpartition(":")
+    variables = {
+        "RANK": place.rank,
+        "WORLD_SIZE": place.world_size,
+        "LOCAL_RANK": gpu,
+        "LOCAL_WORLD_SIZE": local_size,
+        "GROUP_RANK": place.machine,
+        "ROLE_RANK": place.rank,
+        "ROLE_WORLD_SIZE": place.world_size,
+        "MASTER_ADDR": host,
+        "MASTER_PORT": port,
+    }
+    return {name: str(value) for name, value in variables.items()}
 
 
 def _has_rank_variables() -> bool:

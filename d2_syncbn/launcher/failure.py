@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from ..core.errors import InputError, PeerError
+from ..core.errors import InputError, NeedsProcesses, PeerError
 
 REQUEUE_STATUS = 75  # EX_TEMPFAIL of sysexits.h
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -48,6 +48,7 @@ class Failure:
     status: int = 1
     evidence: int = Evidence.ERROR
     when: float = field(default_factory=time.time)
+    processes: int = 0  # how many ranks the job asks to be started again with
 
     @property
     def text(self) -> str:
@@ -57,6 +58,8 @@ class Failure:
     def of(cls, error: BaseException, rank: int) -> "Failure":
         if isinstance(error, Preempted):
             return cls(rank, error.message, status=REQUEUE_STATUS)
+        if isinstance(error, NeedsProcesses):
+            return cls(rank, f"Error: {error}", cause=error.reason, processes=error.count)
         evidence = Evidence.ECHO if isinstance(error, PeerError) else Evidence.ERROR
         if isinstance(error, InputError):
             cause = message_of(error)

@@ -1,14 +1,19 @@
 """Starting a job on GPUs or CPU ranks, or joining one that is already started."""
 
+import gc
+import pickle
+import socket
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
+from urllib.parse import urlparse
 
 import torch
 
-from ..core.errors import InputError
+from ..core.comm.context import hosted_ranks
+from ..core.errors import InputError, NeedsProcesses, describe
 from .cluster import (
     Place,
     check_joining,
@@ -39,14 +44,16 @@ def launch(
     Started by torchrun or srun, the process joins that job as one rank. Otherwise it starts this
     machine's ranks, none of which outlives it. If one fails, all are ended, and the error that is
     raised ends with the first cause. SIGTERM, SIGUSR1 and a first Ctrl-C reach them as SIGTERM.
+    If the ranks find that each of SOLVER.VIRTUAL_RANKS needs a process, ``main_func`` starts again
+    in that many.
 
     Args:
         num_gpus_per_machine: the number of GPUs on each machine, or on the CPU of ranks.
         dist_url: where the ranks meet, such as ``tcp://host:port``. One machine needs none.
         timeout: how long a rank waits in a collective before the job fails.
         device: "cuda" for NCCL or "cpu" for gloo. The default is "cuda" if there is a GPU.
-        num_ranks: the number of ranks on each machine, which share its GPUs over gloo if they are
-            more. A rank's local rank is the number of its GPU. The default is one a GPU.
+        num_ranks: the number of ranks on each machine, which share its GPUs if they are more.
+            A rank's local rank is the number of its GPU. The default is one a GPU.
     """
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     task = Task(main_func, tuple(args), device, timeout)
@@ -84,19 +91,59 @@ def start(
         raise InputError("\n".join(problems))
     if place is not None:
         run_external(task, place)
-    elif ranks * machines == 1:
-        bind_forks_to_parent()
-        task.main_func(*task.args)
-    elif machines > 1 and url in (None, "auto"):
+        return
+    if machines > 1 and url in (None, "auto"):
         raise InputError("Several machines need --dist-url tcp://HOST:PORT, with machine 0's HOST.")
-    else:
-        with tempfile.TemporaryDirectory(prefix="d2_syncbn-") as folder:
-            url = f"file://{folder}/store" if url in (None, "auto") else str(url)
-            places = [
-                Place(machine * ranks + local, machines * ranks, local, str(machine), url)
-                for local in range(ranks)
-            ]
-            Supervisor(task, places, start_method).run()
+    try:
+        if ranks * machines == 1:
+            bind_forks_to_parent()
+            task.main_func(*task.args)
+        else:
+            _supervise(task, ranks * machines, machines, machine, url, start_method)
+        return
+    except NeedsProcesses as request:
+        count = request.count
+        reason = request.reason
+    if machine == 0:
+        print(
+            f"Starting a process for each of the {count} virtual ranks, since {reason}.", flush=True
+        )
+    _check_can_restart(task, count, reason)
+    gc.collect()  # a rank that ran in this process has left its model behind
+    torch.cuda.empty_cache()
+    # A process that has run torch's operators cannot fork. On several machines, the time that new
+    # interpreters take to start also lets the first job's store close.
+    may_fork = ranks > 1 and machines == 1
+    task = replace(task, gpus=gpus, is_exact=True)
+    _supervise(task, count, machines, machine, url, start_method if may_fork else "spawn")
+
+
+def _check_can_restart(task: Task, count: int, reason: str) -> None:
+    try:
+        pickle.dumps(task)
+    except Exception as error:
+        raise InputError(
+            f"New processes cannot be given the main function ({describe(error)}). Define it at "
+            f"the top of its module. {NeedsProcesses(count, reason)}"
+        ) from None
+
+
+def _supervise(
+    task: Task, count: int, machines: int, machine: int, url: str | None, start_method: str
+) -> None:
+    """Run this machine's share of ``count`` ranks."""
+    own = hosted_ranks(count, machines)[machine]
+    with tempfile.TemporaryDirectory(prefix="d2_syncbn-") as folder:
+        url = f"file://{folder}/store" if url in (None, "auto") else str(url)
+        master = urlparse(url).netloc or _free_address()
+        places = [Place(n, count, n - own.start, str(machine), url, master) for n in own]
+        Supervisor(task, places, start_method).run()
+
+
+def _free_address() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def launch_problems(

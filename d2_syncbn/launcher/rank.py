@@ -26,8 +26,9 @@ from ..compat import forget_groups, gpu_uuid, set_local_group
 from ..core.comm.collectives import current_job, quiet_gloo
 from ..core.comm.groups import new_sync_group, ranks_by_machine
 from ..core.errors import InputError
+from ..runner.replacements import use_exact_backend
 from .board import POLL_SECONDS, FailureBoard
-from .cluster import Place
+from .cluster import Place, rank_variables
 from .failure import STOP_SIGNALS, Evidence, Failure, handling, other_errors
 
 _PR_SET_PDEATHSIG = 1
@@ -40,6 +41,7 @@ class Task:
     device: str
     timeout: timedelta
     gpus: int = 0  # how many GPUs a machine's ranks share; 0 means all of them
+    is_exact: bool = False  # whether the exact backend also serves where NCCL could
 
 
 def _die_with(parent: int) -> None:
@@ -88,6 +90,7 @@ def run_supervised(task: Task, place: Place, local_size: int, pipe: Connection) 
     one_machine = local_size == place.world_size
     if one_machine and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.update(rank_variables(place, _gpu_number(task, place), local_size))
     sending = threading.Lock()
 
     def send(failure: Failure) -> None:
@@ -169,11 +172,14 @@ def _run(
         board.close()
 
 
+def _gpu_number(task: Task, place: Place) -> int:
+    gpus = task.gpus or (torch.cuda.device_count() if task.device == "cuda" else place.world_size)
+    return place.local_rank % gpus
+
+
 def _take_device(task: Task, place: Place) -> str:
     """Make this rank's GPU the current one, and return a name that only that device has."""
-    index = place.local_rank % (
-        task.gpus or (task.device == "cuda" and torch.cuda.device_count()) or place.world_size
-    )
+    index = _gpu_number(task, place)
     if task.device != "cuda":
         return f"{place.machine}/{index}"
     torch.cuda.set_device(index)
@@ -194,6 +200,8 @@ def _join(task: Task, place: Place, store: dist.Store) -> None:
             world_size=place.world_size,
             timeout=task.timeout,
         )
+    if task.is_exact or not is_nccl:
+        use_exact_backend()
     current_job().timeout = task.timeout
     current_job().machines = ranks_by_machine(place.machine)
     set_local_group(new_sync_group(ranks=local_groups(claims)))

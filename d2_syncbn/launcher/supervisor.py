@@ -7,7 +7,7 @@ from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any
 
-from ..core.errors import some
+from ..core.errors import NeedsProcesses, some
 from .board import POLL_SECONDS
 from .cluster import Place
 from .failure import (
@@ -101,6 +101,8 @@ class Supervisor:
 
     def _raise_first(self) -> None:
         first = min(self._failures, key=lambda failure: (failure.evidence, failure.when))
+        if first.processes:
+            raise NeedsProcesses(first.processes, first.cause)
         text = other_errors(first, self._failures) + first.text
         if first.status == REQUEUE_STATUS:
             raise Preempted(text)

@@ -8,7 +8,7 @@ from detectron2.utils.registry import Registry
 from torch.distributed import ProcessGroup
 
 from ..compat import get_logger, machines
-from ..config import editable_copy, look_up
+from ..config import editable_copy, look_up, thread_ranks
 from ..core.comm.collectives import all_gather_objects, get_world_size
 from ..core.comm.context import current
 from ..core.comm.groups import check_group_size, new_sync_group
@@ -33,7 +33,7 @@ def World(cfg: CfgNode | None = None) -> ProcessGroup | None:
 @SYNC_GROUP_REGISTRY.register()
 def Node(cfg: CfgNode | None = None) -> ProcessGroup | None:
     """The ranks of one machine."""
-    if current.rank is not None:
+    if current.rank is not None or (cfg is not None and editable_copy(cfg).SOLVER.VIRTUAL_RANKS):
         raise InputError(
             "'Node' groups depend on the machines, and a run on virtual ranks must not. Use "
             "'Contiguous' groups, with the size of the recipe's machines."
@@ -66,7 +66,7 @@ def build_sync_group(cfg: CfgNode) -> ProcessGroup | None:
     entry = look_up(SYNC_GROUP_REGISTRY, options.GROUP, "MODEL.SYNC_BN.GROUP")
     if current.rank is not None:
         return None if entry is World else entry(cfg)
-    if cfg.SOLVER.VIRTUAL_RANKS and entry is not World:
+    if thread_ranks(cfg) and entry is not World:
         return build_on_ranks(cfg.SOLVER.VIRTUAL_RANKS, lambda: entry(cfg), lambda _: False)[0]
     group = entry(cfg)
     if get_world_size() > 1:

@@ -195,7 +195,7 @@ class LazyRecipe(Recipe):
             build = partial(instantiate, loader)
             if build_loader is not None and loader == seeded.get("dataloader.train"):
                 build = partial(build_loader, seeded.cfg)
-            node.data_loader = build_for_ranks(self.settings.virtual_ranks, seed, build)
+            node.data_loader = build_for_ranks(self.settings.threads(), seed, build)
         node.model = model
         return instantiate(node)
 

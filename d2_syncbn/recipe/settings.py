@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .. import compat
-from ..config import check_choice
+from ..config import as_threads, check_choice
 from ..core.batch_norm.paths import KERNELS
 from ..core.comm.collectives import get_world_size
 from ..core.comm.context import hosted_ranks
@@ -23,6 +23,7 @@ _CHOICES = {
     "parallel": ("DDP", "FSDP"),
     "amp_dtype": ("auto", "float16", "bfloat16"),
     "best_mode": ("auto", "max", "min"),
+    "virtual_ranks_as": ("auto", "threads", "processes"),
     "kernels": KERNELS,
     "float32_precision": ("", "highest", "high", "medium"),
 }
@@ -61,6 +62,7 @@ class Settings:
     kernels: str = _option("MODEL.SYNC_BN.KERNELS", "sync_bn_kernels", "auto")
     rank_invariant: bool = _option("SOLVER.RANK_INVARIANT", "rank_invariant", False)
     virtual_ranks: int = _option("SOLVER.VIRTUAL_RANKS", "virtual_ranks", 0)
+    virtual_ranks_as: str = _option("SOLVER.VIRTUAL_RANKS_AS", "virtual_ranks_as", "auto")
     recompute: bool = _option("SOLVER.RECOMPUTE", "recompute", False)
     deterministic: bool = _option("SOLVER.DETERMINISTIC", "deterministic", False)
     cudnn_benchmark: bool = _option("CUDNN_BENCHMARK", "cudnn_benchmark", False)
@@ -93,15 +95,22 @@ class Settings:
                 f"{key('best_metric')} and {key('eval_period')} too."
             )
         if self.virtual_ranks:
-            name = key("virtual_ranks")
-            hosted_ranks(self.virtual_ranks, get_world_size(), name)
-            if self.parallel == "FSDP":
-                raise InputError(
-                    f"{name} does not work with FSDP. Set {key('parallel')} to DDP, or leave it "
-                    "out and pass --num-ranks, whose real ranks can share a GPU."
-                )
-            if (self.ddp or {}).get("broadcast_buffers"):
-                raise InputError(f"{name} replaces DDP, and has no broadcast_buffers. Turn it off.")
+            hosted_ranks(self.virtual_ranks, get_world_size(), key("virtual_ranks"))
+        if self.virtual_ranks and self.virtual_ranks_as == "threads" and self.needs_wrapper():
+            raise InputError(
+                f"Threads take the place of DDP, so they do not work with {self.needs_wrapper()}. "
+                f"Turn that off, or set {key('virtual_ranks_as')} to processes."
+            )
+
+    def needs_wrapper(self) -> str:
+        """What the config asks for that only torch's own wrappers of a model have."""
+        if self.parallel == "FSDP":
+            return "FSDP"
+        return "broadcast_buffers" if (self.ddp or {}).get("broadcast_buffers") else ""
+
+    def threads(self) -> int:
+        """The number of virtual ranks if threads run them, and otherwise 0."""
+        return as_threads(self.virtual_ranks, self.virtual_ranks_as)
 
 
 def device_type(device: object) -> str:

@@ -94,11 +94,11 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("uses_ours, differing", [(False, "43"), (True, "0")])
-def test_detectron2s_trainer_and_launcher_with_each_hook(shapes, tmp_path, uses_ours, differing):
-    """This is the setting of the bug report, and then the README's hook alone."""
+@pytest.mark.parametrize("way, differing", [("stock", "43"), ("hook", "0"), ("run", "0")])
+def test_detectron2s_trainer_and_launcher_with_each_hook(shapes, tmp_path, way, differing):
+    """The setting of the bug report, the README's hook alone, and the unchanged script."""
     [hook] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    (tmp_path / "train.py").write_text(STOCK_SCRIPT.format(hook=hook if uses_ours else ""))
+    (tmp_path / "train.py").write_text(STOCK_SCRIPT.format(hook=hook if way == "hook" else ""))
     options = (*tiny_options(shapes, tmp_path), *CUDA, "DATASETS.TEST", ())
     options += (
         "DATALOADER.SAMPLER_TRAIN",
@@ -107,6 +107,17 @@ def test_detectron2s_trainer_and_launcher_with_each_hook(shapes, tmp_path, uses_
         32,
     )
     command = [sys.executable, tmp_path / "train.py", f"tcp://127.0.0.1:{free_port()}", *options]
+    if way == "run":
+        command[:0] = [
+            sys.executable,
+            "-m",
+            "d2_syncbn",
+            "run",
+            "--num-ranks",
+            2,
+            "--precise-bn",
+            "--",
+        ]
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
     assert set(re.findall(r"(\d+) of 54 layers differ", result.stdout)) == {differing}, (
         result.stdout

@@ -245,7 +245,7 @@ def test_check_data_takes_a_lazy_config(runs):
 
 def test_an_export_that_would_differ_is_refused(runs, tmp_path):
     state = saved(runs / "yaml")
-    state["model"]["roi_heads.box_predictor.cls_score.bias"].fill_(torch.nan)
+    state["model"]["roi_heads.res5.norm.running_var"].fill_(-1)
     torch.save(state, tmp_path / "nan.pth")
     flags = ("--checkpoint", tmp_path / "nan.pth", "--output", tmp_path / "out")
     assert "nothing was written" in Command("export", runs / "yaml", *flags).finish(1).last_line

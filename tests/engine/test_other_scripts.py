@@ -18,14 +18,14 @@ from detectron2.data import transforms as T
 from detectron2.engine import TrainerBase, hooks
 from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN
 from detectron2.utils import comm
-from detectron2.utils.events import EventStorage
 from ranks import error_of, run_ranks
 from reference import identical
 from torch.testing import assert_close
 
-from d2_syncbn import audit_bn, build_train_loader
+from d2_syncbn import audit_bn
 
 TWO = ("SOLVER.VIRTUAL_RANKS", 2, "DATASETS.TEST", ())
+THREADS = ("SOLVER.VIRTUAL_RANKS_AS", "threads")
 STOCK = ("DATALOADER.SAMPLER_TRAIN", "TrainingSampler", "MODEL.SYNC_BN.ENABLED", False)
 
 
@@ -61,7 +61,9 @@ class ProjectTrainer(QuietTrainer):
 def _project(rank, data, output, count):
     options = ("MODEL.META_ARCHITECTURE", "NormalisedRCNN", "SOLVER.IMS_PER_BATCH", 3)
     options += ("SOLVER.VIRTUAL_RANKS", count, "DATASETS.TEST", (), "SOLVER.WARMUP_ITERS", 0)
-    return losses(train(tiny_config(data, output, *STOCK, *options), False, ProjectTrainer))
+    return losses(
+        train(tiny_config(data, output, *STOCK, *THREADS, *options), False, ProjectTrainer)
+    )
 
 
 def test_a_projects_loader_layers_and_normaliser_compute_what_real_ranks_do(shapes, tmp_path):
@@ -84,43 +86,15 @@ def test_detectron2s_sampler_and_layer_give_the_same_bits_on_any_processes(shape
     assert one == pytest.approx(run_ranks(2, _stock_sampler, shapes, "", *real)[0], rel=1e-3)
 
 
-class OwnStep(QuietTrainer):
-    def run_step(self):
-        loss = sum(self.model(next(self._trainer._data_loader_iter)).values())
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
-
-
 class WrappedStep(QuietTrainer):
     def run_step(self):
         super().run_step()
         self.storage.put_scalar("wrapped", 1)
 
 
-def plain_loop(cfg):
-    model = QuietTrainer.build_model(cfg)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with EventStorage():
-        for _, batch in zip(range(2), build_train_loader(cfg)):
-            sum(model(batch).values()).backward()
-            optimizer.step()
-
-
-def _ways_around(rank, data, output):
-    cfg = tiny_config(data, output, *TWO, "MODEL.RESNETS.NORM", "BN")
-    errors = [error_of(train, cfg, False, OwnStep), error_of(plain_loop, cfg)]
-    return errors, losses(train(cfg, False, WrappedStep), "wrapped")
-
-
-def test_a_step_or_a_loop_of_ones_own_is_refused(shapes, tmp_path):
-    for errors, wrapped in run_ranks(2, _ways_around, shapes, tmp_path):
-        for error in errors:
-            assert (
-                "takes its steps without the virtual ranks" in error
-                and "VIRTUAL_RANKS_AS processes" in error
-            )
-        assert wrapped == [1, 1]
+def test_threads_serve_a_step_that_wraps_ours_if_they_are_asked_for(shapes, tmp_path):
+    cfg = tiny_config(shapes, tmp_path, *TWO, *THREADS)
+    assert losses(train(cfg, False, WrappedStep), "wrapped") == [1, 1]
 
 
 def test_the_stock_trainer_with_our_loader_is_refused(shapes, tmp_path):
@@ -132,7 +106,7 @@ def test_the_stock_trainer_with_our_loader_is_refused(shapes, tmp_path):
 
 def _parameters_drift(rank, data, output):
     def drift(trainer):
-        trainer.model.roi_heads.box_predictor.cls_score.bias.data += rank
+        trainer.model.module.roi_heads.box_predictor.cls_score.bias.data += rank
 
     cfg = tiny_config(data, output, *TWO, "TEST.PRECISE_BN.ENABLED", False)
     error = error_of(train_with, [hooks.CallbackHook(after_step=drift)], cfg)
@@ -177,6 +151,6 @@ def test_a_subclasss_own_loop_saves_with_its_own_checkpointer_or_is_refused(shap
     assert "training loop of its own" in error_of(OwnLoop(cfg).train)
     assert "checkpointer was replaced" in error_of(OwnCheckpointer(cfg).train)
     virtual = LikeAdelaiDets(tiny_config(shapes, tmp_path, *TWO))
-    assert "training loop of its own" in error_of(virtual.train)
+    assert "needs a process" in error_of(virtual.train)
     LikeAdelaiDets(cfg).train()
     assert saved(tmp_path)["iteration"] == 1

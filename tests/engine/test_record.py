@@ -58,6 +58,7 @@ class OwnCount(HookBase):
 
 def _remembered(rank, data, output, count):
     options = ("SOLVER.MAX_ITER", 3, "SOLVER.CHECKPOINT_PERIOD", 1, "SOLVER.VIRTUAL_RANKS", count)
+    options += ("SOLVER.VIRTUAL_RANKS_AS", "threads")
     cfg = tiny_config(data, output, *NO_PASSES, *options)
     trainer = train_with([hook := OwnCount()], cfg, RememberingTrainer)
     states = trainer._trainer.on_each_rank(

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from commands import train_command
 from detectors import RETINANET_OPTIONS, QuietTrainer, losses, saved, tiny_config, train
 from detectron2.engine import DefaultTrainer
 from ranks import error_of, run_ranks
 from reference import identical
-from torch.testing import assert_close
 
 from d2_syncbn import PaddedSampler, PaddedTrainingSampler, build_train_loader
 from d2_syncbn.engine.saving.search import newest_intact_checkpoint
@@ -37,21 +37,12 @@ def test_a_resumed_run_ends_bit_identical(shapes, tmp_path, model):
     assert identical(saved(tmp_path / "a"), saved(tmp_path / "b"))
 
 
-def test_on_four_ranks_a_resumed_step_agrees_to_rounding(shapes, tmp_path):
-    options = (
-        "SOLVER.MAX_ITER",
-        3,
-        "SOLVER.CHECKPOINT_PERIOD",
-        2,
-        "TEST.PRECISE_BN.ENABLED",
-        False,
-    )
-    whole = run_ranks(4, _run, shapes, tmp_path / "a", *options)[0]
+def test_under_our_launcher_a_resume_is_exact_on_four_ranks(shapes, tmp_path):
+    options = (*NO_TEST, "SOLVER.MAX_ITER", 3, "SOLVER.CHECKPOINT_PERIOD", 2)
+    train_command(shapes, tmp_path / "a", *options, ranks=4).finish()
     keep_only(tmp_path / "a", tmp_path / "b", "model_0000001.pth")
-    assert run_ranks(4, _run, shapes, tmp_path / "b", *options)[0] == whole[2:]
-    assert_close(
-        saved(tmp_path / "a")["model"], saved(tmp_path / "b")["model"], atol=1e-6, rtol=1e-5
-    )
+    train_command(shapes, tmp_path / "b", *options, ranks=4, flags=["--resume"]).finish()
+    assert identical(saved(tmp_path / "a"), saved(tmp_path / "b"))
 
 
 def test_a_finished_run_can_be_given_more_iterations(shapes, tmp_path):

@@ -23,6 +23,7 @@ from d2_syncbn.engine.saving.checkpoint import fingerprint
 
 STEPS = ("SOLVER.MAX_ITER", 3, "SOLVER.CHECKPOINT_PERIOD", 2, "SOLVER.WARMUP_ITERS", 1)
 FOUR = (*STEPS, "SOLVER.VIRTUAL_RANKS", 4)
+THREADS = ("SOLVER.VIRTUAL_RANKS_AS", "threads")
 R50 = ("MODEL.BACKBONE.NAME", "build_resnet_backbone", "SOLVER.BASE_LR", 0.002)  # but narrow
 
 
@@ -98,6 +99,7 @@ def test_other_models_and_an_elastic_resume(shapes, tmp_path, device, options):
     options = (*FOUR, *options, *GPU, device)
     expected = run(1, shapes, tmp_path / "1", *options)
     assert identical(run(3, shapes, tmp_path / "3", *options), expected)
+    assert identical(run(4, shapes, tmp_path / "4", *options), expected)  # under torch's DDP
     assert identical(resume(2, shapes, tmp_path / "3", tmp_path / "2", *options), expected[1:])
 
 
@@ -120,7 +122,7 @@ def _in_float64(rank, data, output, *overrides):
 @pytest.mark.parametrize("options", [(), PAIRS], ids=["world", "pairs"])
 def test_virtual_ranks_compute_what_real_ranks_do(shapes, tmp_path, options):
     real = run_ranks(4, _in_float64, shapes, tmp_path / "real", *options)[0]
-    options += ("SOLVER.VIRTUAL_RANKS", 4)
+    options += ("SOLVER.VIRTUAL_RANKS", 4, *THREADS)
     virtual = run_ranks(1, _in_float64, shapes, tmp_path / "virtual", *options)[0]
     assert virtual == pytest.approx(real, rel=1e-9)
     expected, actual = (saved(tmp_path / name)["model"] for name in ("real", "virtual"))
@@ -157,7 +159,7 @@ def _overflowing(rank, data, output, *overrides):
 
 @pytest.mark.parametrize("count", [0, 4], ids=["ddp", "virtual"])
 def test_an_overflow_on_one_rank_skips_the_step_on_all(shapes, tmp_path, device, count):
-    options = ("SOLVER.VIRTUAL_RANKS", count, "MODEL.DEVICE", device)
+    options = ("SOLVER.VIRTUAL_RANKS", count, "MODEL.DEVICE", device, *THREADS)
     first, second = run_ranks(2, _overflowing, shapes, tmp_path, *options, device=device)
     weights, scales = first
     assert identical(first, second) and scales == [4.0, 2.0, 2.0]
@@ -172,7 +174,7 @@ def test_what_cannot_work_is_refused(shapes, tmp_path):
     cases = {
         ("SOLVER.VIRTUAL_RANKS", 1): "the job has 2 processes",
         ("SOLVER.VIRTUAL_RANKS", 3): "such as 3 or 6",
-        ("SOLVER.PARALLEL", "FSDP"): "does not work with FSDP",
+        ("SOLVER.PARALLEL", "FSDP", *THREADS): "do not work with FSDP",
         ("MODEL.SYNC_BN.GROUP", "Node"): "Use 'Contiguous'",
         ("TEST.PRECISE_BN.NAME", "PreciseBN"): "Use DistributedPreciseBN",
     }

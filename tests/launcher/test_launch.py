@@ -1,4 +1,5 @@
 import atexit
+import os
 import weakref
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from d2_syncbn.launcher.failure import Failure
 
 def _report(folder):
     place = comm.get_local_rank(), comm.get_local_size(), comm.all_gather(comm.get_rank())
+    place += tuple(os.environ[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
     world, path = weakref.ref(torch.distributed.group.WORLD), Path(folder, str(comm.get_rank()))
     atexit.register(lambda: path.write_text(f"{place} {'freed' if world() is None else 'alive'}"))
     cycle = [world()]  # as a trainer's model keeps its group
@@ -28,7 +30,9 @@ def _report(folder):
 def test_launch_starts_cpu_ranks_which_free_their_group_before_python_shuts_down(tmp_path):
     launch(_report, 2, args=(tmp_path,), device="cpu")
     for n in range(2):
-        assert (tmp_path / str(n)).read_text() == f"({n}, 2, [0, 1]) freed"
+        assert (
+            tmp_path / str(n)
+        ).read_text() == f"({n}, 2, [0, 1], '{n}', '2', '{n}', '127.0.0.1') freed"
 
 
 NODE = ("MODEL.SYNC_BN.GROUP", "Node")

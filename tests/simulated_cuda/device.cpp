@@ -3,12 +3,12 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <mutex>
 #include <numeric>
 #include <set>
 #include <sstream>
@@ -148,6 +148,31 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
   storage.set_nbytes(bytes);
 }
 
+// Pinned memory is ordinary memory whose address is on a list.
+struct PinnedAllocator final : c10::Allocator {
+  static inline std::mutex lock;
+  static inline auto* addresses = new std::set<const void*>;
+  static void release(void* data) {
+    std::lock_guard guard(lock);
+    addresses->erase(data);
+    c10::free_cpu(data);
+  }
+  static bool has(const void* data) {
+    std::lock_guard guard(lock);
+    return addresses->count(data);
+  }
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = c10::alloc_cpu(bytes);
+    std::lock_guard guard(lock);
+    addresses->insert(data);
+    return {data, data, &release, Device(c10::kCPU)};
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+PinnedAllocator pinned_allocator;
+
 }  // namespace simulated
 
 namespace at {
@@ -165,7 +190,10 @@ struct CUDAHooks final : CUDAHooksInterface {
   DeviceIndex getCurrentDevice() const override { return simulated::current; }
   void deviceSynchronize(DeviceIndex) const override {}
   Device getDeviceFromPtr(void*) const override { return {kCUDA, simulated::current}; }
-  Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  Allocator* getPinnedMemoryAllocator() const override { return &simulated::pinned_allocator; }
+  bool isPinnedPtr(const void* data) const override {
+    return simulated::PinnedAllocator::has(data);
+  }
   Allocator* getCUDADeviceAllocator() const override { return &simulated::allocator; }
   const Generator& getDefaultGenerator(DeviceIndex index) const override {
     return simulated::default_generator(index);

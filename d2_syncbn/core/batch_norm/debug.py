@@ -36,7 +36,9 @@ def debug_sync_batchnorm(model: nn.Module, *, timeout: float = 60.0) -> None:
     world = tuple(range(comm.get_world_size()))
     members = {name: layer._group.ranks or world for name, layer in layers.items()}
     groups = {  # new groups, because a timeout belongs to a group
-        ranks: dist.new_group(list(ranks), timedelta(seconds=timeout), backend="gloo")
+        ranks: dist.new_group(
+            list(ranks), timedelta(seconds=timeout), backend="gloo", group_desc=comm.PLAIN
+        )
         for ranks in sorted(set().union(*comm.all_gather_objects(set(members.values()))))
     }
     for name, layer in layers.items():

@@ -20,11 +20,15 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..errors import InputError, PeerError, PeerInputError, describe, some
+from ..exact.operations import reduced
+from ..exact.processes import is_exact, transport_of
 from .context import Request, current
 
 T = TypeVar("T")
 
 _SMALL_GROUP = 8
+# A group with this description stays on plain gloo, whose waits can time out and be repeated.
+PLAIN = "d2_syncbn_plain"
 
 # torch 2.14 deprecates the older name.
 gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -45,6 +49,11 @@ _JOBS: WeakKeyDictionary[Any, Job] = WeakKeyDictionary()
 
 def current_job() -> Job:
     return _JOBS.setdefault(dist.group.WORLD, Job())
+
+
+def hand_job_to(group: ProcessGroup) -> None:
+    """Call this before ``group`` takes the default group's place."""
+    _JOBS[group] = current_job()
 
 
 def is_distributed() -> bool:
@@ -75,7 +84,9 @@ def host_group(group: ProcessGroup | None = None) -> ProcessGroup:
     job = current_job()
     if "host" not in job.groups:
         with quiet_gloo():
-            job.groups["host"] = dist.new_group(backend="gloo", timeout=job.timeout)
+            job.groups["host"] = dist.new_group(
+                backend="gloo", timeout=job.timeout, group_desc=PLAIN
+            )
     return job.groups["host"]
 
 
@@ -91,20 +102,21 @@ def collective_counters(group: ProcessGroup) -> list[Callable[[], int]]:
 
 
 def _on_device_of(group: ProcessGroup, values: Tensor) -> Tensor:
-    return values.to("cpu" if "gloo" in dist.get_backend_config(group) else "cuda", copy=True)
+    return values if torch.device("cpu") in group._device_types else values.cuda()
 
 
 @contextmanager
-def quiet_gloo() -> Iterator[None]:
-    """Hide the line that gloo's C++ code prints on every rank for each new group."""
+def quiet_gloo(stream: int = 1) -> Iterator[None]:
+    """Hide what torch's C++ code prints, such as gloo's line on every rank for each new group."""
     sys.stdout.flush()
-    saved = os.dup(1)
+    sys.stderr.flush()
+    saved = os.dup(stream)
     try:
         with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
+            os.dup2(nowhere.fileno(), stream)
         yield
     finally:
-        os.dup2(saved, 1)
+        os.dup2(saved, stream)
         os.close(saved)
 
 
@@ -118,27 +130,27 @@ def sum_over(
     if (rank := current.rank) is not None:
         place = f"the {direction} of {rank.name_of(layer)!r}"
         return rank.meet(Request("sum", place, values, rank.members(group)))
-    size = dist.get_world_size(group)
-    if values.is_cpu and size <= _SMALL_GROUP:
-        # Latency dominates for small tensors, and an all-gather needs half the round trips.
-        parts = values.new_empty(size * values.numel())
-        gather_into(parts, values.flatten(), group=group)
-        return parts.view(size, *values.shape).sum(0)
-    dist.all_reduce(values, group=group)
+    group = group or dist.group.WORLD
+    assert group is not None
+    # Latency dominates for small tensors, and an all-gather needs half of gloo's round trips.
+    if is_exact(group) or (values.is_cpu and group.size() <= _SMALL_GROUP):
+        transport_of(group).all_reduce("a sum", values, "SUM")
+    else:
+        dist.all_reduce(values, group=group)
     return values
 
 
 def all_reduce_host(values: Tensor, op: str = "SUM", group: ProcessGroup | None = None) -> Tensor:
-    """The "SUM" or "MAX" of a tensor over ``group``, in a new CPU tensor."""
+    """The "SUM" or "MAX" of a tensor over ``group``, in a new CPU tensor and in a fixed order."""
+    values = values.to("cpu", copy=True)
     if get_world_size(group) == 1:
-        return values.to("cpu", copy=True)
-    if (rank := current.rank) is not None:
-        rows = rank.meet(Request("stack", "a reduction", values.cpu()))[list(rank.members(group))]
-        return rows.sum(0) if op == "SUM" else rows.amax(0)
-    group = host_group(group)
-    values = _on_device_of(group, values)
-    dist.all_reduce(values, getattr(dist.ReduceOp, op), group)
-    return values.cpu()
+        return values
+    rank = current.rank
+    if rank is not None:
+        rows = rank.meet(Request("stack", "a reduction", values))
+        return reduced([rows[member] for member in rank.members(group)], op)
+    transport_of(host_group(group)).all_reduce("a reduction", values, op)
+    return values
 
 
 def all_gather_objects(value: T, group: ProcessGroup | None = None) -> list[T]:

@@ -234,6 +234,7 @@ class Snapshot:
             for name in ("func", "args", "keywords"):
                 self._visit(getattr(function, name), (*path, Attribute(name)), False)
         elif isinstance(function, types.MethodType):
+            self.shared[id(function.__func__)] = function.__func__
             self._visit_owner(function.__self__, (*path, Attribute("__self__")))
         elif not _is_library(function):
             self._add_slot(function, "__defaults__", False)

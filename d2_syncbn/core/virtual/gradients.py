@@ -1,6 +1,6 @@
 """The mean of the virtual ranks' gradients, added in an order that no process count changes.
 
-Floating-point addition is not associative, so all sums follow one binary tree over the ranks. A
+The sums follow the exact backend's tree over the ranks, as DDP's do where ranks are processes. A
 process adds its own subtrees as their gradients arrive. Then, one bucket at a time and while the
 backward goes on, the processes exchange shards, finish the tree for their shard, and gather the
 results. With one subtree a process, that sends the same bytes as a ring all-reduce.
@@ -16,18 +16,11 @@ from torch import Tensor, nn
 
 from ..comm.collectives import all_reduce_host, gather_into, get_rank
 from ..errors import InputError
-
-Span = tuple[int, int]  # a range of virtual ranks, as (start, stop)
+from ..exact.tree import Span, halves, mean_of, tree_total
 
 _BUCKET_BYTES = 25 << 20
 # In values. A GPU sums a misaligned tensor in another order, which would change a gradient's norm.
 _ALIGNMENT = 64
-
-
-def _halves(span: Span) -> tuple[Span, Span]:
-    start, stop = span
-    middle = start + (1 << (stop - start - 1).bit_length() - 1)
-    return (start, middle), (middle, stop)
 
 
 def _subtrees(span: Span, hosted: range) -> list[Span]:
@@ -36,21 +29,14 @@ def _subtrees(span: Span, hosted: range) -> list[Span]:
         return []
     if hosted.start <= span[0] and span[1] <= hosted.stop:
         return [span]
-    return [subtree for half in _halves(span) for subtree in _subtrees(half, hosted)]
+    return [subtree for half in halves(span) for subtree in _subtrees(half, hosted)]
 
 
 def _family(span: Span) -> Iterator[tuple[Span, tuple[Span, Span]]]:
     """Each node below ``span``, with its sibling and its parent."""
     if span[1] - span[0] > 1:
-        left, right = _halves(span)
+        left, right = halves(span)
         yield from ((left, (right, span)), (right, (left, span)), *_family(left), *_family(right))
-
-
-def _total(span: Span, parts: dict[Span, Tensor]) -> Tensor:
-    if span in parts:
-        return parts[span]
-    left, right = _halves(span)
-    return _total(left, parts).add_(_total(right, parts))
 
 
 @dataclass
@@ -127,7 +113,7 @@ class GradientSum:
         bucket, before = self._bucket_of[number], self.ready
         place = self._view(number, self._rows(bucket), self._subtrees.index(span))
         if gradient is None:
-            place.fill_(-0.0)  # adding it changes no bit, whereas 0.0 would turn -0.0 into 0.0
+            place.zero_()
         else:
             place.copy_(gradient)
         bucket.missing -= 1
@@ -177,7 +163,8 @@ class GradientSum:
     def _add_and_gather(self, bucket: _Bucket) -> None:
         bucket.work.wait()
         spans = [span for subtrees in self._all_subtrees for span in subtrees]
-        shard = _total((0, self._count), dict(zip(spans, bucket.received))) * (1 / self._count)
+        total = tree_total((0, self._count), dict(zip(spans, bucket.received)), Tensor.add_)
+        shard = mean_of(total, self._count)
         bucket.received = bucket.received[: self._processes].view(1, -1)
         bucket.work = gather_into(bucket.received[0], shard, async_op=True)
 
@@ -190,7 +177,7 @@ class GradientSum:
         if not self._buckets:
             for number, parameter in enumerate(self._parameters):
                 if (total := self._partial.pop((number, (0, self._count)))) is not None:
-                    yield parameter, total * (1 / self._count)
+                    yield parameter, mean_of(total, self._count)
             return
         self._add_and_gather(self._buckets[-1])
         used = [number not in self._unused for number in range(len(self._parameters))]

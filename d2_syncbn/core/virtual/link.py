@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..comm import collectives as comm
 from ..comm.context import Request
+from ..exact.tree import reduce_rows
 from .gradients import GradientSum
 
 
@@ -105,7 +106,7 @@ class Link:
         if kind == "stack":
             return [rows] * len(values)
         sums = {
-            members: (rows if len(members) == len(rows) else rows[list(members)]).sum(0)
+            members: reduce_rows([rows[member] for member in members])
             for members in {request.members for request in requests}
         }
         return [sums[request.members] for request in requests]

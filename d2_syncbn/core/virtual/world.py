@@ -10,29 +10,19 @@ import threading
 from collections import UserList
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, reduce
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
 from torch import Tensor
-from torch.distributed import ProcessGroup, ReduceOp
+from torch.distributed import ProcessGroup
 
 from ..comm.collectives import collective_counters
 from ..comm.context import USE_PROCESSES, Request, VirtualRank, current
 from ..errors import InputError
-
-_OPERATIONS: dict[str, Any] = {
-    "SUM": torch.add,
-    "AVG": torch.add,
-    "PRODUCT": torch.mul,
-    "MIN": torch.minimum,
-    "MAX": torch.maximum,
-    "BAND": torch.bitwise_and,
-    "BOR": torch.bitwise_or,
-    "BXOR": torch.bitwise_xor,
-}
+from ..exact.operations import Collectives, Transport
 
 # These functions bind group.WORLD as a default argument on import. With None they look it up at
 # each call, and so find the virtual world.
@@ -57,112 +47,27 @@ def _rank() -> VirtualRank:
     return current.rank
 
 
-def _stack(name: str, tensor: Tensor) -> Tensor:
-    return _rank().meet(Request("stack", f"a call of {name}", tensor.detach()))
+class _Threads(Transport):
+    """The exact backend's transport between virtual ranks."""
 
-
-def _exchange(name: str, parts: Sequence[Tensor]) -> list[Tensor]:
-    """An all-to-all: send ``parts[n]`` to rank n, and return what arrives. Shapes may differ."""
-    copies = [part.detach().to("cpu", copy=True) for part in parts]
-    by_rank = _rank().meet(Request("objects", f"a call of {name}", copies))
-    return [theirs[_rank().number] for theirs in by_rank]
-
-
-def _reduced(rows: Any, options: Any) -> Tensor:
-    """The ranks' values are combined in the order of their numbers."""
-    name = next((n for n in _OPERATIONS if options.reduceOp == getattr(ReduceOp, n)), None)
-    total = reduce(_OPERATIONS[name or _refuse("PREMUL_SUM")], rows)
-    return total / len(rows) if name == "AVG" else total
-
-
-class _Done:
-    """The handle of a finished collective. Building it copies ``values`` into ``outputs``."""
-
-    def __init__(self, outputs: Sequence[Tensor] = (), values: Any = ()) -> None:
-        self._outputs = list(outputs)
-        for output, value in zip(outputs, values):
-            output.data.copy_(value.reshape(output.shape))  # unseen by autograd, as real ones are
-
-    def wait(self, timeout: object = None) -> bool:
-        return True
-
-    is_completed = wait
-
-    def get_future(self) -> torch.futures.Future[list[Tensor]]:
-        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-        future.set_result(self._outputs)
-        return future
-
-
-class _Collectives:
-    """The methods of ``ProcessGroup`` that the functions of ``torch.distributed`` call."""
-
-    count: int
-    _device_types = (torch.device("cpu"),)  # where the object collectives put their bytes
+    def __init__(self, size: int) -> None:
+        self.size = size
 
     def rank(self) -> int:
         _rank().was_asked = True
         return _rank().number
 
-    def size(self) -> int:
-        return self.count
+    def stack(self, name: str, tensor: Tensor) -> Tensor:
+        return _rank().meet(Request("stack", f"a call of {name}", tensor.detach()))
 
-    def name(self) -> str:
-        return "virtual"
-
-    def barrier(self, opts: Any = None) -> _Done:
-        _stack("barrier", torch.zeros(1))
-        return _Done()
-
-    def allreduce(self, tensors: list[Tensor], opts: Any) -> _Done:
-        return _Done(tensors, [_reduced(_stack("all_reduce", tensors[0]), opts)])
-
-    def reduce(self, tensors: list[Tensor], opts: Any) -> _Done:
-        total = _reduced(_stack("reduce", tensors[0]), opts)
-        return _Done(tensors if self.rank() == opts.rootRank else [], [total])
-
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> _Done:
-        return _Done(tensors, [_stack("broadcast", tensors[0])[opts.rootRank]])
-
-    def allgather(self, outputs: list[Any], tensors: list[Tensor], opts: Any = None) -> _Done:
-        if len({output.shape for output in outputs[0]}) > 1:
-            return _Done(outputs[0], _exchange("all_gather", tensors * self.count))
-        return _Done(outputs[0], _stack("all_gather", tensors[0]))
-
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> _Done:
-        return _Done([output], [_stack("all_gather", tensor)])
-
-    def gather(self, outputs: list[Any], tensors: list[Tensor], opts: Any) -> _Done:
-        return _Done(outputs[0] if outputs else [], _stack("gather", tensors[0]))
-
-    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> _Done:
-        rows = _stack("gather", tensor)
-        return _Done([output] if self.rank() == opts.rootRank else [], [rows])
-
-    def scatter(self, outputs: list[Tensor], inputs: list[Any], opts: Any) -> _Done:
-        parts = torch.stack(inputs[0] if inputs else outputs * self.count)
-        return _Done(outputs, [_stack("scatter", parts)[opts.rootRank, self.rank()]])
-
-    def reduce_scatter(self, outputs: list[Tensor], inputs: list[Any], opts: Any) -> _Done:
-        rows = _stack("reduce_scatter", torch.cat([part.flatten() for part in inputs[0]]))
-        own = rows.split([part.numel() for part in inputs[0]], 1)[self.rank()]
-        return _Done(outputs, [_reduced(own, opts)])
-
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> _Done:
-        return self.reduce_scatter([output], [tensor.reshape(self.count, -1)], opts)
-
-    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> _Done:
-        return _Done(outputs, _exchange("all_to_all", inputs))
-
-    def all_to_all_single(
-        self, output: Tensor, tensor: Tensor, received: Any, sent: Any, opts: Any = None
-    ) -> _Done:
-        outputs = output.detach().split(received or len(output) // self.count)
-        return self.alltoall(outputs, tensor.detach().split(sent or len(tensor) // self.count))
-
-    # The names before torch 2.14.
-    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
-    alltoall_base, _get_backend_name = all_to_all_single, name
+    def exchange(
+        self, name: str, parts: Sequence[Tensor], like: Sequence[Tensor], *, even: bool = False
+    ) -> Sequence[Tensor]:
+        if even:
+            return self.stack(name, torch.stack(list(parts)))[:, _rank().number].unbind()
+        copies = [part.detach().to("cpu", copy=True) for part in parts]
+        by_rank = _rank().meet(Request("objects", f"a call of {name}", copies))
+        return [theirs[_rank().number] for theirs in by_rank]
 
 
 def _refusal(name: str) -> Callable[..., NoReturn]:
@@ -180,10 +85,24 @@ _Refusals: Any = type(
 )
 
 
-class _World(_Collectives, _Refusals, ProcessGroup):  # type: ignore[misc]
+class _World(Collectives, _Refusals, ProcessGroup):  # type: ignore[misc]
+    _device_types = (torch.device("cpu"),)  # type: ignore[assignment]  # of the objects' bytes
+
     def __init__(self, count: int) -> None:
         ProcessGroup.__init__(self, 0, count)  # type: ignore[arg-type, call-arg]
         self.count = count
+        self.transport = _Threads(count)
+
+    def rank(self) -> int:
+        return self.transport.rank()
+
+    def size(self) -> int:
+        return self.count
+
+    def name(self) -> str:
+        return "virtual"
+
+    _get_backend_name = name
 
 
 class _LocalGroup(_Refusals, ProcessGroup):

@@ -15,7 +15,8 @@ from detectron2.utils.events import EventStorage
 from torch import nn
 
 from ...compat import get_logger, registered_hooks
-from ...config import HOOK_REGISTRY, check_num_iter, editable_copy
+from ...config import HOOK_REGISTRY, check_num_iter, editable_copy, thread_ranks
+from ...core.batch_norm.kinds import unwrap
 from ...core.comm.collectives import all_gather_objects, failing_together, get_rank
 from ...core.comm.context import USE_PROCESSES
 from ...core.errors import InputError
@@ -23,11 +24,12 @@ from ...core.precise_bn.audit import audit_bn
 from ...core.precise_bn.estimator import PreciseBNReport, length_of, update_bn_stats
 from ...core.sampling.seeds import precise_bn_seed, preserved_rng
 from ...core.virtual.ranks import VirtualRanks
-from ...data.hosted import RankLoaders, own_shares, unused_ranks
+from ...data.hosted import RankLoaders, are_processes, own_shares, unused_ranks
 from ...data.train_loader import TrainLoader, build_for_ranks, build_train_loader
 from ...modeling.bn_forward import choose_forward
 from ...modeling.build import has_layers_to_update
 from ...recipe.yaml_config import YAMLRecipe
+from ..virtual_step import ThreadStep, VirtualStep
 from .schedule import is_due
 
 logger = get_logger(__name__)
@@ -56,7 +58,7 @@ def recalibrate(
 
     Args:
         batches: each rank calls it to get its batches.
-        each: `VirtualRanks.each`, if the model already runs on virtual ranks.
+        each: runs a function as each virtual rank of this process, if the model already has them.
     """
 
     def update(model: nn.Module) -> PreciseBNReport:
@@ -115,7 +117,7 @@ class _TrainersLoader:
         inherited = getattr(build, "__func__", None) is DefaultTrainer.build_train_loader.__func__
         cfg, build = self._cfg, build_train_loader if build is None or inherited else build
         with preserved_rng():
-            return build_for_ranks(cfg.SOLVER.VIRTUAL_RANKS, cfg.SEED, partial(build, cfg))
+            return build_for_ranks(thread_ranks(cfg), cfg.SEED, partial(build, cfg))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.build())
@@ -201,7 +203,8 @@ class DistributedPreciseBN(HookBase):
                         f"would see the old statistics; register_hooks appends. {_HOW_TO_PLACE}"
                     )
         self._prepare_loader()
-        if (step := self._step()) is not None and self._virtual_ranks != step.rank_count:
+        step = self._step()
+        if isinstance(step, ThreadStep) and self._virtual_ranks != step.rank_count:
             raise InputError(
                 "PreciseBN's loader shares its batches between processes, not virtual ranks. Leave "
                 f"out data_loader=, so that the hook builds one for each rank. {USE_PROCESSES}"
@@ -214,7 +217,12 @@ class DistributedPreciseBN(HookBase):
 
     @property
     def _virtual_ranks(self) -> int:
-        return getattr(self._data_loader, "virtual_ranks", 0)
+        """How many virtual ranks the loader serves as threads."""
+        count = getattr(self._data_loader, "virtual_ranks", 0)
+        is_hosted = isinstance(self._step(), ThreadStep) or isinstance(
+            self._data_loader, RankLoaders
+        )
+        return count if is_hosted or not are_processes(count) else 0
 
     def after_step(self) -> None:
         took_no_virtual_step = self._backwards == VirtualRanks.backwards_so_far and not self._step()
@@ -250,7 +258,8 @@ class DistributedPreciseBN(HookBase):
     def _step(self) -> Any:
         """The step of our trainer, if that runs this hook's model on virtual ranks."""
         step: Any = getattr(self.trainer, "_step", None)
-        return step if getattr(step, "ranks", None) and step.model is self._model else None
+        is_virtual = isinstance(step, VirtualStep)
+        return step if is_virtual and unwrap(step.model) is unwrap(self._model) else None
 
     def _batches(self) -> Iterable[Any]:
         loader = self._own

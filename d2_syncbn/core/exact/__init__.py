@@ -1,0 +1,1 @@
+"""The exact backend: collectives whose sums have one fixed order for each element."""

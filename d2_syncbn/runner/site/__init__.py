@@ -1,0 +1,1 @@
+"""The folder that ``d2-syncbn run`` puts first on PYTHONPATH."""

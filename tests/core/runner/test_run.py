@@ -1,0 +1,98 @@
+"""d2-syncbn run, which needs torch alone."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+SCRIPT = Path(__file__).with_name("scripts.py")
+ROOT = Path(__file__).parents[3]
+SHELL = "for n in 0 1 2; do CUDA_VISIBLE_DEVICES=$n $0 $1 --url $2 --rank $n & done; wait"
+
+
+def start(*command, flags=(), ranks=3, **env):
+    words = [sys.executable, "-m", "d2_syncbn", "run", "--num-ranks", ranks, *flags, "--", *command]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(list(map(str, words)), env=os.environ | env, cwd=ROOT, **pipes)
+
+
+def finish(process, status=0):
+    output = process.communicate(timeout=240)[0]
+    assert process.returncode == status, output
+    return output
+
+
+def trained(way, folder, gpus, seed=0):
+    url = f"file://{folder}/store_{time.time_ns()}"
+    torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+    command = {
+        "torchrun": (sys.executable, *torchrun, "--nproc-per-node=gpu", SCRIPT),
+        "spawn": (sys.executable, SCRIPT, "--url", url),
+        "shell": ("sh", "-c", SHELL, sys.executable, SCRIPT, url),
+    }[way]
+    flags = ("--seed", seed, "--deterministic")
+    output = finish(start(*command, flags=flags, FOLDER=str(folder), CUDA_VISIBLE_DEVICES=gpus))
+    results = re.findall(r"result (\w+) (\d) (\w+)", output)
+    # The ranks agree on the weights, have drawn different numbers, and cuDNN does not benchmark.
+    assert results == [(results[0][0], "3", "False")] * 3, output
+    return results[0][0]
+
+
+def test_without_a_gpu_a_command_runs_on_the_cpu_and_repeats(tmp_path):
+    assert trained("torchrun", tmp_path, "") == trained("torchrun", tmp_path, "")
+
+
+@pytest.mark.gpu
+@pytest.mark.two_gpus
+@pytest.mark.parametrize("way", ["torchrun", "spawn", "shell"])
+def test_the_weights_do_not_depend_on_the_real_gpus(tmp_path, way):
+    expected = trained(way, tmp_path, "0")
+    assert trained(way, tmp_path, "0,1") == expected
+    if way == "spawn":
+        assert trained(way, tmp_path, "0", seed=1) != expected
+    if way == "torchrun" and torch.cuda.device_count() > 2:  # NCCL then carries the sums
+        assert trained(way, tmp_path, "0,1,2") == expected
+
+
+@pytest.mark.gpu
+def test_out_of_memory_says_what_a_rank_holds():
+    code = "import torch; torch.empty(2**42, device='cuda:2')"
+    output = finish(start(sys.executable, "-c", code, CUDA_VISIBLE_DEVICES="0"), 1)
+    assert "up to 3 ranks share this GPU" in output and "GiB in tensors" in output
+
+
+def test_what_it_cannot_do_names_the_cause(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('the other sitecustomize')")
+    code = """
+import torch
+for call in (lambda: torch.ones(1).cuda(3), lambda: torch.nn.DataParallel(torch.nn.ReLU())):
+    try:
+        call()
+    except RuntimeError as error:
+        print(error)
+raise SystemExit(7)"""
+    env = {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    output = finish(start(sys.executable, "-c", code, **env), 7)
+    assert "uses GPU 3" in output and "nn.DataParallel" in output
+    assert output.count("the other sitecustomize") == 2  # in our process and in the command's
+    assert "cannot be started" in finish(start("no-such-program"), 127)
+    sleeper = "import time, torch; time.sleep(99)"
+    lost = start("env", "PYTHONPATH=.", sys.executable, "-c", sleeper)
+    assert "has replaced PYTHONPATH" in finish(lost, 1)
+
+
+@pytest.mark.parametrize("number, status", [(signal.SIGUSR1, 9), (signal.SIGKILL, -9)])
+def test_signals_are_passed_on_and_no_process_is_left(number, status):
+    process = start("sh", "-c", "trap 'exit 9' USR1; setsid sleep 99 & echo started $!; wait")
+    orphan = next(int(line.split()[1]) for line in process.stdout if line.startswith("started"))
+    left = psutil.Process(orphan)
+    process.send_signal(number)
+    finish(process, status)
+    assert not left.is_running() or left.status() == "zombie"
