@@ -45,6 +45,8 @@ _DEFAULTS: dict[str, Any] = {
     "DATASETS.COCO.IMAGE_ROOT": "",
     # The share of a set named in both DATASETS.TRAIN and TEST that is kept for testing.
     "DATASETS.HOLDOUT": 0.0,
+    # The pairs of keypoint names that swap places in a mirrored image. None finds them by name.
+    "INPUT.KEYPOINT_FLIP_PAIRS": None,
     # "DDP", or "FSDP" to shard parameters, gradients and optimizer state.
     "SOLVER.PARALLEL": "DDP",
     # Make a step compute the same losses and gradients on any number of ranks.

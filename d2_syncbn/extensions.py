@@ -3,7 +3,7 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -59,19 +59,24 @@ def where_raised(error: BaseException) -> str:
     return (text if len(text) < 500 else f"{text[:300]} ... {text[-150:]}") + place
 
 
-def extended_defaults(modules: Iterable[ModuleType], cfg: CfgNode | None = None) -> CfgNode:
-    """detectron2's defaults, or ``cfg``, after each ``add_*_config(cfg)``.
-
-    The config and its copies remember the modules, outside their keys.
-    """
-    cfg, modules = get_cfg() if cfg is None else cfg, list(modules)
+def config_functions(modules: Iterable[ModuleType]) -> list[Callable[[CfgNode], None]]:
+    """The modules' ``add_*_config`` functions, each once."""
     functions = [
         value
         for module in modules
         for name, value in vars(module).items()
         if name.startswith("add_") and name.endswith("_config") and callable(value)
     ]
-    for function in dict.fromkeys(functions):
+    return list(dict.fromkeys(functions))
+
+
+def extended_defaults(modules: Sequence[ModuleType], cfg: CfgNode | None = None) -> CfgNode:
+    """detectron2's defaults, or ``cfg``, after each ``add_*_config(cfg)``.
+
+    The config and its copies remember the modules, outside their keys.
+    """
+    cfg = get_cfg() if cfg is None else cfg
+    for function in config_functions(modules):
         function(cfg)
     vars(cfg)[_KEY] = [module.__name__ for module in modules]
     return cfg

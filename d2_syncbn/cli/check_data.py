@@ -18,9 +18,10 @@ from ..config import editable_copy
 from ..core.errors import InputError, problems_of, some
 from ..data.catalog import Datasets
 from ..data.checks import DataCheck, ImageSet, check_boxes, load_records
-from ..data.findings import Findings, with_progress
+from ..data.findings import Findings
 from ..data.text import brief
 from ..data.voc.folder import list_splits
+from ..progress import Progress
 from .common import Job
 
 _CLASSES_SHOWN = 100
@@ -70,7 +71,7 @@ def _check(
         findings = Findings(f"The data set {name!r}")
         with ThreadPoolExecutor() as pool:
             faults = pool.map(_decoding_fault, records)
-            for _, fault in zip(with_progress(records, f"Decoding {name!r}"), faults):
+            for _, fault in zip(Progress(records, f"Decoding {name!r}"), faults):
                 if fault:
                     findings.error(fault)
         findings.raise_errors()

@@ -69,16 +69,25 @@ def start_here(
 
 
 def load_trained(
-    recipe: Recipe, path: str, key: str, *, trust: bool, for_test_sets: bool = False
+    recipe: Recipe,
+    path: str,
+    key: str,
+    *,
+    trust: bool,
+    for_test_sets: bool = False,
+    needs_statistics: bool = True,
 ) -> tuple[nn.Module, dict[str, Any]]:
     """The recipe's model, all filled from a checkpoint, and that file's other entries.
 
     Args:
         key: the config key or flag that gave the path, for messages.
         for_test_sets: refuse a model whose classes are in another order than theirs.
+        needs_statistics: False lets the file lack the running statistics of trained BN layers.
     """
     model = recipe.complete_model()
-    rest = load_weights(model, path, key, complete=True, trust=trust)
+    rest = load_weights(
+        model, path, key, complete=True, needs_statistics=needs_statistics, trust=trust
+    )
     if for_test_sets:
         check_class_order(
             our_entry(rest).get("class_names"), recipe.class_names("test"), "Cannot evaluate"

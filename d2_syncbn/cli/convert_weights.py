@@ -24,6 +24,11 @@ def run(args: argparse.Namespace) -> None:
     else:
         write_atomically(args.output, lambda file: torch.save(checkpoint, file))
     print(f"Wrote {len(weights.tensors)} tensors, found under the prefix {weights.prefix!r}.")
+    if weights.assumed:
+        print(
+            f"The source names no architecture, so a plain {weights.assumed} was assumed. An "
+            "anti-aliased one has the same tensors, and would give wrong features."
+        )
     print("These weights need the config settings:")
     for key, value in {"MODEL.WEIGHTS": args.output, **weights.settings}.items():
         print(f"  {key} {str(value).replace(', ', ',')}")

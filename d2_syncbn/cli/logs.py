@@ -12,8 +12,14 @@ from ..core.comm.collectives import get_rank
 from . import hide_library_warnings
 
 _LOGGERS = ("detectron2", "fvcore")
-# These describe their input at length. Their warnings still reach the console.
-_TALKATIVE = ("fvcore", "detectron2.data", "detectron2.checkpoint", "detectron2.engine.defaults")
+# These describe their input or their timings at length. Their warnings still reach the console.
+_TALKATIVE = (
+    "fvcore",
+    "detectron2.checkpoint",
+    "detectron2.data",
+    "detectron2.engine.defaults",
+    "detectron2.evaluation",
+)
 _TERMINAL_CODES = re.compile(r"\x1b\[[\d;]*m|\r")
 
 

@@ -23,9 +23,11 @@ from pycocotools import mask as rle
 from ..compat import get_logger
 from ..core.errors import InputError
 from ..core.files import write_atomically
-from ..data.findings import MAX_ERRORS, Findings, with_progress
+from ..data.findings import MAX_ERRORS, Findings
 from ..data.images import IMAGE_SUFFIXES, ImageHeader, find_files, read_header
 from ..data.text import brief, file_names
+from ..evaluation.run import with_boxes
+from ..progress import Progress
 from ..recipe.settings import check_writable
 from .common import check_replaceable, note_written
 from .finished_run import open_run
@@ -50,12 +52,13 @@ def run(args: argparse.Namespace) -> None:
     painter = Painter(finished.class_names, finished.stuff_names)
     output.mkdir(parents=True, exist_ok=True)
     entries, failed = [], []
-    for (path, header), drawing in zip(with_progress(headers.items(), "Predicting"), drawings):
+    for (path, header), drawing in zip(Progress(headers.items(), "Predicting"), drawings):
         size = dict(zip(("width", "height"), header.shown))
         try:
             image = _decode(header)
             with torch.no_grad(), finished.recipe.applied():
                 [result] = finished.model([mapper({"file_name": header.file_name, **size})])
+            result = with_boxes(result)
             drawn = Image.fromarray(painter.draw(image, result, args.threshold))
             described = _describe(result, finished.class_names, finished.stuff_names)
         except (InputError, MemoryError, RuntimeError) as error:
@@ -117,7 +120,7 @@ def _image_paths(given: Sequence[str], output: Path) -> list[Path]:
 
 def _read_headers(paths: list[Path]) -> dict[Path, ImageHeader]:
     headers, findings = {}, Findings("The input")
-    for path in with_progress(paths, "Checking the images"):
+    for path in Progress(paths, "Checking the images"):
         try:
             width, height = (header := read_header(path)).shown
             if width * height > MAX_PIXELS:

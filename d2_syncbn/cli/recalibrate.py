@@ -83,7 +83,12 @@ def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
     batches, budget = _data(recipe, args)
     count = recipe.settings.threads()
     model, rest = load_trained(
-        recipe, args.checkpoint, "--checkpoint", trust=args.trust, for_test_sets=args.evaluate
+        recipe,
+        args.checkpoint,
+        "--checkpoint",
+        trust=args.trust,
+        for_test_sets=args.evaluate,
+        needs_statistics=False,
     )
     ask_for_processes(recipe, model)
     if not live_bn_layers(model):

@@ -12,6 +12,7 @@ from detectron2.data.datasets import pascal_voc
 
 from ..config import editable_copy
 from ..core.errors import InputError, some
+from .keypoints import checked_pairs
 from .spec import PARTS, DatasetSpec, without_part
 from .voc.reader import AnnotationCache, find_class_names
 
@@ -60,6 +61,11 @@ def registered_specs() -> list[DatasetSpec]:
 def spec_of(name: str) -> DatasetSpec | None:
     entry = DatasetCatalog.data.get(name)
     return entry if isinstance(entry, DatasetSpec) else None
+
+
+def format_of(name: str) -> str:
+    """The ``format`` of the set's `DatasetSpec`."""
+    return getattr(spec_of(name), "format", "function")
 
 
 def install(spec: DatasetSpec) -> None:
@@ -124,6 +130,7 @@ class Datasets:
     holdout: float = 0.0
     image_root: str = ""
     voc: CfgNode | None = None
+    flip_pairs: Any = None
 
     def __post_init__(self) -> None:
         if others := [name for name in (*self.train, *self.test) if not isinstance(name, str)]:
@@ -136,8 +143,10 @@ class Datasets:
 
     @classmethod
     def of(cls, cfg: CfgNode) -> "Datasets":
-        node = editable_copy(cfg).DATASETS
-        return cls(node.TRAIN, node.TEST, node.HOLDOUT, node.COCO.IMAGE_ROOT, node.VOC)
+        cfg = editable_copy(cfg)
+        node = cfg.DATASETS
+        pairs = cfg.INPUT.KEYPOINT_FLIP_PAIRS
+        return cls(node.TRAIN, node.TEST, node.HOLDOUT, node.COCO.IMAGE_ROOT, node.VOC, pairs)
 
     def part_name(self, name: str, use: str) -> str:
         """The catalog's name of what ``name`` stands for in the use "train" or "test"."""
@@ -170,4 +179,9 @@ class Datasets:
             spec = spec_of(whole) or DatasetSpec(whole, "function", DatasetCatalog.data[whole])
             part = "train" if name.endswith(PARTS["train"]) else "test"
             install(replace(spec, share=self.holdout, part=part))
+        metadata = vars(MetadataCatalog.get(name))
+        if self.flip_pairs is not None and "keypoint_names" in metadata:
+            metadata["keypoint_flip_map"] = checked_pairs(
+                self.flip_pairs, metadata["keypoint_names"]
+            )
         return name

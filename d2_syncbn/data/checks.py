@@ -5,11 +5,10 @@ import hashlib
 import os
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,20 +19,17 @@ from ..compat import get_logger
 from ..core.comm.collectives import broadcast_object, get_rank
 from ..core.comm.groups import own_group
 from ..core.errors import Check, InputError, problems_of, some
-from .catalog import Datasets, install, spec_of
+from .catalog import Datasets, format_of, install, spec_of
 from .coco.objects import check_run_lengths
 from .images import plain_path, read_header
-from .spec import DatasetSpec, Records, without_part
+from .needs import Needs, check_class_count, check_needs
+from .spec import DatasetSpec, Records, objects_of, without_part
 from .text import brief, fold
 from .voc.reader import AnnotationCache
 
 logger = get_logger(__name__)
 
-# For each thing that a model asks of its data, the config key that says so and its value.
-Needs = Mapping[str, tuple[str, Any]]
-
 _SAMPLED_HEADERS = 200
-_COCO_KEYPOINTS = 17
 _LABELS = ("category_id", "bbox", "segmentation", "keypoints", "iscrowd", "difficult")
 _COPIES_COMPARED = 8  # the frames of many videos can share a name and a size
 
@@ -129,7 +125,7 @@ class DataCheck:
             what = "training" if use == "train" else use
             self._add(f"{what} images", files)
             for record in records:
-                labels = [[obj.get(key) for key in _LABELS] for obj in _objects([record])]
+                labels = [[obj.get(key) for key in _LABELS] for obj in objects_of([record])]
                 path = record.get("sem_seg_file_name", "")
                 self._add(
                     f"{what} labels", (labels, os.path.isfile(path) and os.path.getsize(path))
@@ -143,14 +139,14 @@ class DataCheck:
 
     def _check_set(self, name: str, use: str) -> None:
         self._datasets.register(name, use)
-        checks: list[Check] = [partial(_check_class_count, name, self._needs, "classes")]
+        checks: list[Check] = [partial(check_class_count, name, self._needs, "classes")]
         if (records := self._load(name, use)) is not None:
             checks.append(partial(_check_images, name, self._images[use][name]))
             checks.append(partial(check_boxes, name, records, use == "train"))
             checks.append(partial(_check_masks, name, records))
-            checks.append(partial(_check_needs, self._needs, name, records, use == "train"))
+            checks.append(partial(check_needs, self._needs, name, records, use == "train"))
         if use == "test":
-            checks.append(partial(_check_class_count, name, self._needs, "pixel_classes"))
+            checks.append(partial(check_class_count, name, self._needs, "pixel_classes"))
         if problems := problems_of(checks):
             raise InputError("\n".join(problems))
 
@@ -163,7 +159,7 @@ class DataCheck:
             first, other = classes[named[0]], classes[name]
             if name not in train:  # a test set may spell them otherwise
                 first, other = [fold(str(n)) for n in first], [fold(str(n)) for n in other]
-            has_file = "coco" in (_format(named[0]), _format(name))
+            has_file = "coco" in (format_of(named[0]), format_of(name))
             if first != other and (has_file or name in train or has_moved_class(first, other)):
                 first, other = (some(map(brief, classes[n]), 10) for n in (named[0], name))
                 raise InputError(
@@ -200,14 +196,6 @@ def has_moved_class(old: Sequence[str], new: Sequence[str]) -> bool:
     return any(name in old and name not in old[n : n + 1] for n, name in enumerate(new))
 
 
-def _format(name: str) -> str:
-    return getattr(spec_of(name), "format", "function")
-
-
-def _objects(records: Records) -> list[dict[str, Any]]:
-    return [obj for record in records for obj in record.get("annotations", ())]
-
-
 def load_records(name: str) -> Records | None:
     """The set's dicts, or None if it is not a list of dicts, as a user's own set may not be."""
     metadata = MetadataCatalog.get(without_part(name))
@@ -220,7 +208,7 @@ def load_records(name: str) -> Records | None:
     try:
         records = DatasetCatalog.get(name)
     except (AssertionError, OSError, KeyError, ValueError) as error:
-        if isinstance(error, InputError) or _format(name) != "stock":
+        if isinstance(error, InputError) or format_of(name) != "stock":
             raise
         raise InputError(
             f"detectron2 cannot load the data set {name!r} ({type(error).__name__}: "
@@ -232,9 +220,9 @@ def load_records(name: str) -> Records | None:
 
 def _check_images(name: str, images: ImageSet) -> None:
     """Check the files of detectron2's loaders. Ours check their own, and users' may have none."""
-    if not images.paths and _format(name) != "function":
+    if not images.paths and format_of(name) != "function":
         raise InputError(f"The data set {name!r} has no images. Check its files.")
-    if _format(name) != "stock":
+    if format_of(name) != "stock":
         return
     if images.missing:
         raise InputError(
@@ -250,81 +238,29 @@ def _check_images(name: str, images: ImageSet) -> None:
 
 
 def check_boxes(name: str, records: Records, training: bool, *, only_warn: bool = False) -> None:
-    is_stock_coco = _format(name) == "stock" and all("annotations" in r for r in records)
+    is_stock_coco = format_of(name) == "stock" and all("annotations" in r for r in records)
     # A built-in test set may have no labels, since it is scored on a server.
     is_custom = training or not name.startswith(("coco_", "lvis_", "cityscapes_"))
-    has_boxes = not all(obj.get("iscrowd") for obj in _objects(records))
-    if has_boxes or not (_format(name) in ("voc", "coco") or (is_stock_coco and is_custom)):
+    has_boxes = not all(obj.get("iscrowd") for obj in objects_of(records))
+    if has_boxes or not (format_of(name) in ("voc", "coco") or (is_stock_coco and is_custom)):
         return
     advice = "Check that its annotations are in place, and export it again if they are not."
-    if _objects(records):
+    if objects_of(records):
         advice = 'All its annotations have "iscrowd": 1. Set that to 0 for single objects.'
     use = "learn from" if training else "score against"
     text = f"The data set {name!r} has no boxes, so there is nothing to {use}. {advice}"
-    if not only_warn and (training or _format(name) != "voc"):
+    if not only_warn and (training or format_of(name) != "voc"):
         raise InputError(text)
     logger.warning(text)  # as for VOC2012's test set, the submission files are still of use
 
 
 def _check_masks(name: str, records: Records) -> None:
     """Check run-length masks, except those of our COCO reader, which has checked them."""
-    for record in records if _format(name) != "coco" else ():
-        for obj in _objects([record]):
+    for record in records if format_of(name) != "coco" else ():
+        for obj in objects_of([record]):
             if isinstance(mask := obj.get("segmentation"), dict):
                 try:
                     size = record.get("height"), record.get("width")
                     check_run_lengths(mask, *(size if all(size) else mask.get("size", (0, 0))))
                 except InputError as error:
                     raise InputError(f"{record.get('file_name')} of {name!r}: {error}") from None
-
-
-def _check_needs(needs: Needs, name: str, records: Records, training: bool) -> None:
-    """Refuse a set that lacks the masks or keypoints that the model learns or predicts."""
-    if not training and "detections" in needs:
-        key, limit = needs["detections"]
-        if full := sum(0 < limit < len(_objects([record])) for record in records):
-            logger.warning(
-                f"{full} images of {name!r} hold more than {limit} objects, so not even a perfect "
-                f"detector finds all. Raise {key}."
-            )
-    has_polygons = any(isinstance(obj.get("segmentation"), list) for obj in _objects(records))
-    if training and has_polygons and {"crop", "masks"} <= needs.keys() and not find_spec("shapely"):
-        raise InputError(
-            f"{needs['crop'][0]} crops the polygons of {name!r}, which needs shapely. Run `pip "
-            "install shapely`."
-        )
-    if not (_format(name) == "coco" or (training and _format(name) == "voc")):
-        return
-    objects = [obj for obj in _objects(records) if not (training and obj.get("iscrowd"))]
-    for need, field in (("masks", "segmentation"), ("keypoints", "keypoints")):
-        if need in needs and (lacking := sum(field not in obj for obj in objects)):
-            raise InputError(
-                f"{needs[need][0]} is set, and {lacking} of {len(objects)} objects of {name!r} "
-                f'have no "{field}". Add it, or turn {needs[need][0]} off.'
-            )
-    key, mask_format = needs.get("mask_format", ("", "bitmask"))
-    has_run_lengths = any(isinstance(obj.get("segmentation"), dict) for obj in objects)
-    if training and "masks" in needs and has_run_lengths and mask_format != "bitmask":
-        raise InputError(f"{name!r} has run-length masks. Set {key} to bitmask.")
-    if "keypoints" in needs and objects:
-        count = len(objects[0]["keypoints"]) // 3
-        key, learned = needs.get("keypoint_count", ("", count))
-        if learned != count:
-            raise InputError(f"{name!r} has {count} keypoints. Set {key} to {count}.")
-        key, sigmas = needs["keypoint_sigmas"]
-        if not training and (len(sigmas) or _COCO_KEYPOINTS) != count:
-            raise InputError(
-                f"{name!r} has {count} keypoints. Give {key} one tolerance for each, such as 0.05."
-            )
-
-
-def _check_class_count(name: str, needs: Needs, need: str) -> None:
-    key, count = needs.get(need, ("", None))
-    classes = MetadataCatalog.get(name).get(
-        "thing_classes" if need == "classes" else "stuff_classes"
-    )
-    if classes and count not in (None, len(classes)):
-        raise InputError(
-            f"{key} is {count}, and the data set {without_part(name)!r} has {len(classes)} "
-            f"classes. Set it to {len(classes)}."
-        )

@@ -1,19 +1,14 @@
-"""What a reader finds wrong with a data set, and its progress."""
+"""What a reader finds wrong with a data set."""
 
-import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from typing import TypeVar
 
 from ..compat import get_logger
 from ..core.errors import InputError, some
 from .text import brief
 
 logger = get_logger(__name__)
-T = TypeVar("T")
 
 MAX_ERRORS = 100
-_PROGRESS_SECONDS = 5.0
 
 
 class Findings:
@@ -48,13 +43,3 @@ class Findings:
         ]
         if lines:
             logger.warning("\n".join([f"Data set {name!r} has:", *lines]))
-
-
-def with_progress(items: Collection[T], doing: str) -> Iterator[T]:
-    """Yield the items, and log a line every few seconds while that takes long."""
-    last = time.monotonic()
-    for done, item in enumerate(items):
-        if time.monotonic() - last > _PROGRESS_SECONDS:
-            logger.info(f"{doing}: {done:,} of {len(items):,}.")
-            last = time.monotonic()
-        yield item

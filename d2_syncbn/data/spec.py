@@ -29,6 +29,10 @@ def without_part(name: str) -> str:
     return name.removesuffix(PARTS["train"]).removesuffix(PARTS["test"])
 
 
+def objects_of(records: Records) -> list[dict[str, Any]]:
+    return [obj for record in records for obj in record.get("annotations", ())]
+
+
 @dataclass(frozen=True)
 class DatasetSpec:
     """An entry of detectron2's ``DatasetCatalog``. Each call gives its own copy of the records.

@@ -12,7 +12,7 @@ from ..compat import records_of
 from ..core.comm.collectives import get_rank
 from ..core.errors import check_version
 from ..core.sampling.seeds import derive_seed, seeded_rng
-from .findings import with_progress
+from ..progress import Progress
 from .workers import shielding
 
 _STATE_VERSION = 1
@@ -87,7 +87,7 @@ def skip_in_sampler(loader: Any, batches: int) -> bool:
 
 def draw_and_drop(batches: Iterator[Any], count: int) -> None:
     """Bring any other loader to its place in the only way that there is."""
-    for _ in with_progress(range(count), "Skipping the batches that were trained on"):
+    for _ in Progress(range(count), "Skipping the batches that were trained on"):
         next(batches, None)
 
 

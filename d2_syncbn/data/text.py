@@ -10,11 +10,8 @@ from urllib.parse import quote
 
 from ..core.errors import InputError
 
-# A byte that is not valid in its file's encoding is kept as a private-use character, which XML
-# allows. So it is harmless in a field that we do not use, and recognised in one that we do.
-_STRAY_BASE = 0xF700
-STRAY = re.compile("[\uf780-\uf7ff]")
-_ESCAPED = re.compile("[\udc80-\udcff]")
+# What `decode` leaves of a byte that is not valid in its file's encoding.
+UNDECODED = "\ufffd"
 _UNSAFE_IN_FILE_NAMES = re.compile(r'[\x00-\x1f/\\:*?"<>|%]')
 _MAX_NAME_BYTES = 100
 
@@ -35,39 +32,26 @@ def read_bytes(path: Path, limit: int, what: str) -> bytes:
 
 
 def decode(data: bytes, encoding: str | None = None) -> str:
-    """Text in ``encoding``, which by default is UTF-8, UTF-16 or UTF-32."""
-    try:
-        text = data.decode(encoding or json.detect_encoding(data), "surrogateescape")
-    except UnicodeError as error:
-        raise InputError(f"it is not valid text ({error}). Save it again as UTF-8.") from None
-    return _ESCAPED.sub(lambda byte: chr(_STRAY_BASE + ord(byte[0]) % 256), text)
+    """Text in ``encoding``, which by default is the form of Unicode that the json module finds.
+
+    Bytes that do not decode do no harm here. Call `check_decoded` for each field that is used.
+    """
+    return data.decode(encoding or json.detect_encoding(data), "replace")
 
 
-def as_western(text: str) -> str:
-    """``text`` with its stray bytes read as Windows-1252."""
-    return STRAY.sub(lambda byte: bytes([ord(byte[0]) % 256]).decode("cp1252", "replace"), text)
+def check_decoded(text: str, what: str) -> None:
+    """Raises `InputError` with the cause; the caller adds the file's name."""
+    if UNDECODED in text:
+        raise InputError(
+            f"{what} {brief(text)!r} is not UTF-8 text. Open the file in the encoding that it has, "
+            "and save it as UTF-8."
+        )
 
 
 def class_name(text: str) -> str:
-    """A class name as written in a file, with its spacing and Unicode form made regular.
-
-    Stray bytes are accepted only as the accents of a Latin word, as in a Windows-1252 "café". The
-    bytes of another script would make up a class that nobody named.
-    """
-    name = as_western(text)
-    if name != text:
-        runs = [run.strip("°²³\u2019\u2013") for run in re.findall(r"[^\x00-\x7f]+", name)]
-        accents = all(
-            len(run) < 3 and run.isalpha() and (len(run) < 2 or run.islower() or name.isupper())
-            for run in filter(None, runs)
-        )
-        # "ƒ" is the byte that starts every katakana in Shift JIS.
-        if not (accents and re.search("[A-Za-z0-9]", name)) or "ƒ" in name:
-            raise InputError(
-                f"the class name {brief(name)!r} is not UTF-8 text. The file has another encoding, "
-                "such as GBK or Shift JIS, and does not declare it. Save it again as UTF-8."
-            )
-    return unicodedata.normalize("NFC", " ".join(name.split()))
+    """A class name as written in a file, with its spacing and Unicode form made regular."""
+    check_decoded(text, "the class name")
+    return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 def fold(name: str) -> str:

@@ -14,7 +14,7 @@ from detectron2.data import (
     build_detection_train_loader,
     get_detection_dataset_dicts,
 )
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
 from ..compat import get_logger, stock_sampler_names
 from ..config import editable_copy, look_up
@@ -211,18 +211,22 @@ def sampler_entry(cfg: CfgNode) -> Any:
     return look_up(SAMPLER_REGISTRY, name, "DATALOADER.SAMPLER_TRAIN", also=stock)
 
 
-def _from_config(cfg: CfgNode, *, mapper: Mapper | None = None) -> dict[str, Any]:
+def _from_config(
+    cfg: CfgNode, *, mapper: Mapper | None = None, dataset: Any = None, sampler: Any = None
+) -> dict[str, Any]:
     cfg = editable_copy(cfg)
     cfg.SEED = shared_seed(cfg.SEED)
     check_batch_size(cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.VIRTUAL_RANKS or get_world_size())
-    entry, dataset = sampler_entry(cfg), training_dicts(cfg)
+    entry = sampler_entry(cfg)
+    dataset = training_dicts(cfg) if dataset is None else dataset
     mapper = mapper or build_train_mapper(cfg)
-    with seeded_rng(cfg.SEED):  # a sampler that draws as it is built does so alike on all ranks
-        if entry is None:
-            stock = build_detection_train_loader.from_config(cfg, mapper, dataset=dataset)
-            sampler = stock["sampler"]
-        else:
-            sampler = entry(cfg, dataset)
+    if sampler is None and not isinstance(dataset, IterableDataset):
+        with seeded_rng(cfg.SEED):  # a sampler that draws as it is built does so alike on all ranks
+            if entry is None:
+                stock = build_detection_train_loader.from_config(cfg, mapper, dataset=dataset)
+                sampler = stock["sampler"]
+            else:
+                sampler = entry(cfg, dataset)
     return {
         "dataset": dataset,
         "mapper": mapper,
@@ -255,6 +259,9 @@ def build_train_loader(
     has ``state_dict`` and ``load_state_dict``.
 
     Args:
+        dataset: a list of dicts, or a torch data set. An ``IterableDataset`` must give each rank
+            and worker its own share, as detectron2 asks. It is resumed by drawing and dropping the
+            batches that were used, and each virtual rank gets a process for it.
         sampler: a sized sampler of indices, or a `PaddedTrainingSampler`; the default shuffles.
             An endless sampler such as detectron2's gets detectron2's loader. That resumes at
             its place too, but with other augmentations.
@@ -263,7 +270,10 @@ def build_train_loader(
             hosts, and its ``shares()`` gives the batches for `VirtualRanks.backward`.
     """
     check_batch_size(total_batch_size, virtual_ranks or get_world_size())
-    if sampler is None or isinstance(sampler, Sized):
+    is_stream = isinstance(dataset, IterableDataset)
+    if is_stream and sampler is not None:
+        raise InputError("An IterableDataset has no indices to sample. Leave out the sampler.")
+    if not is_stream and (sampler is None or isinstance(sampler, Sized)):
         sampler = PaddedTrainingSampler(
             len(dataset) if sampler is None else sampler,
             total_batch_size=total_batch_size,
@@ -272,9 +282,8 @@ def build_train_loader(
         )
     if not isinstance(sampler, PaddedTrainingSampler):
         if virtual_ranks not in (0, get_world_size()):
-            raise NeedsProcesses(
-                virtual_ranks, f"{type(sampler).__name__} shares the data between processes"
-            )
+            sharer = type(dataset if is_stream else sampler).__name__
+            raise NeedsProcesses(virtual_ranks, f"{sharer} shares the data between processes")
         loader = build_detection_train_loader(
             dataset,
             mapper=partial(map_record, mapper),
@@ -289,7 +298,7 @@ def build_train_loader(
             f"The sampler makes batches of {sampler.total_batch_size} and the loader of "
             f"{total_batch_size}. Give both the same total_batch_size."
         )
-    logger.info(f"Streaming {len(dataset)} images.")
+    logger.debug(f"Streaming {len(dataset)} images.")
     return TrainLoader(dataset, mapper, sampler, num_workers, virtual_ranks)
 
 

@@ -26,10 +26,10 @@ from ..core.state.definition import own_state
 from ..core.virtual.scheduler import build_on_ranks
 from ..data.test_loader import build_test_loader
 from ..data.train_loader import build_for_ranks
-from ..evaluation.build import build_evaluator
 from ..evaluation.run import keeping_modes
 from ..modeling.recompute import recompute_blocks
 from ..recipe import Recipe, recipe_of
+from ..recipe.yaml_config import evaluator_for
 from ..runner.replacements import use_exact_backend
 from .hooks.average import AverageWeights
 from .hooks.best import KeepBest
@@ -366,7 +366,7 @@ class SyncBNTrainer(Loop, DefaultTrainer):
 
     @classmethod
     def build_evaluator(cls, cfg: Any, dataset_name: str) -> DatasetEvaluator:
-        return build_evaluator(cfg, dataset_name)
+        return evaluator_for(cfg, dataset_name)
 
     @classmethod
     def test(cls, cfg: Any, model: nn.Module, evaluators: Any = None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Choosing the evaluator for a data set."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode, configurable
@@ -9,15 +10,18 @@ from detectron2.evaluation import DatasetEvaluator, DatasetEvaluators
 
 from ..core.errors import InputError
 from ..data.catalog import Datasets, adopt
+from ..data.coco.reader import LVIS_KEYS
+from ..data.spec import without_part
 from ..data.text import file_names
 from .coco import CountOnceCOCOEvaluator
+from .lvis import CountOnceLVISEvaluator, check_lvis_package
 from .panoptic import PanopticEvaluator
 from .semantic import SemanticEvaluator
 from .voc import VOCEvaluator
 
 _SEMANTIC = ("sem_seg", "cityscapes_sem_seg")
 _PANOPTIC = ("coco_panoptic_seg", "cityscapes_panoptic_seg")
-_TYPES = ("pascal_voc", "coco", *_SEMANTIC, *_PANOPTIC)
+_TYPES = ("pascal_voc", "coco", "lvis", *_SEMANTIC, *_PANOPTIC)
 
 
 def _from_config(cfg: CfgNode, dataset_name: str) -> dict[str, object]:
@@ -52,6 +56,8 @@ def build_evaluator(
     kind = evaluator_type(dataset_name)
     if kind == "pascal_voc":
         return VOCEvaluator(dataset_name, output_dir=output_dir)
+    if kind == "lvis":
+        return CountOnceLVISEvaluator(dataset_name, output_dir=output_dir)
     if kind in _SEMANTIC:
         return SemanticEvaluator(dataset_name)
     options: dict[str, Any] = {"output_dir": output_dir, "kpt_oks_sigmas": kpt_oks_sigmas}
@@ -73,10 +79,15 @@ def evaluator_type(dataset_name: str) -> str:
         adopt(dataset_name)
     metadata = MetadataCatalog.get(dataset_name)
     kind = metadata.get("evaluator_type", "coco")
+    if kind == "coco" and _has_lvis_file(without_part(dataset_name)):
+        kind = "lvis"
+    if kind == "lvis":
+        check_lvis_package(dataset_name)
     if kind not in _TYPES:
         raise InputError(
             f"{dataset_name!r} has the evaluator_type {kind!r}, and only {', '.join(_TYPES)} are "
-            "built in. Override build_evaluator in a subclass of SyncBNTrainer."
+            "built in. --import a module that has a build_evaluator(cfg, dataset_name), or "
+            "override that in a subclass of SyncBNTrainer."
         )
     needed = ("stuff_classes", "ignore_label") if kind in _SEMANTIC else ()
     if lacking := [key for key in needed if metadata.get(key) is None]:
@@ -85,3 +96,9 @@ def evaluator_type(dataset_name: str) -> str:
             "needs. Set that where the set is registered."
         )
     return kind
+
+
+def _has_lvis_file(dataset_name: str) -> bool:
+    """Whether a set that was registered as COCO has the labels of LVIS."""
+    file = str(MetadataCatalog.get(dataset_name).get("json_file", ""))
+    return os.path.isfile(file) and f'"{LVIS_KEYS[0]}"'.encode() in Path(file).read_bytes()

@@ -2,7 +2,8 @@
 
 import json
 import uuid
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from io import StringIO
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..core.comm.gather import gather_on_main
 from ..data.catalog import spec_of
 from ..data.coco.reader import temporary_json
 from ..data.spec import without_part
-from .run import class_table, without_padding
+from .run import class_table, with_boxes, without_padding
 
 logger = get_logger(__name__)
 
@@ -26,7 +27,7 @@ logger = get_logger(__name__)
 _COCO_LIMIT, _NO_LIMIT = 100, 1 << 20
 
 
-def _ground_truth(name: str) -> dict[str, Any]:
+def ground_truth(name: str) -> dict[str, Any]:
     """The entire set's labels as they are now, and never from a file that an earlier run left."""
     spec, file = spec_of(name), str(MetadataCatalog.get(name).get("json_file", ""))
     if spec is not None and spec.format == "coco":
@@ -49,6 +50,22 @@ def _ground_truth(name: str) -> dict[str, Any]:
     return {"info": {}, **dataset}
 
 
+@contextmanager
+def scratch_dataset(name: str, truth: dict[str, Any]) -> Iterator[str]:
+    """A name with the metadata of ``name``, whose json_file holds ``truth``.
+
+    detectron2's evaluators take their ground truth only in that way.
+    """
+    metadata = MetadataCatalog.get(name).as_dict()
+    scratch = MetadataCatalog.get(uuid.uuid4().hex)
+    scratch.set(**{key: metadata[key] for key in metadata.keys() - {"name", "json_file"}})
+    try:
+        with temporary_json(truth, "truth.json") as scratch.json_file:
+            yield scratch.name
+    finally:
+        MetadataCatalog.remove(scratch.name)
+
+
 class CountOnceCOCOEvaluator(COCOEvaluator):
     """detectron2's COCO evaluator. Repeated images count once, and missing ones are an error.
 
@@ -61,22 +78,17 @@ class CountOnceCOCOEvaluator(COCOEvaluator):
 
     def __init__(self, dataset_name: str, *, limit: int = _COCO_LIMIT, **options: Any) -> None:
         self._ids = [record["image_id"] for record in DatasetCatalog.get(dataset_name)]
-        whole, self._limit = without_part(dataset_name), limit
+        self._limit = limit
+        whole = without_part(dataset_name)
         self._is_part = whole != dataset_name
         # A model with a lower limit scores the same under COCO's, which has the fast evaluation.
         options["max_dets_per_image"] = _NO_LIMIT if limit < 0 else max(limit, _COCO_LIMIT)
-        # The base class takes its ground truth only from the json_file of a name's metadata.
-        truth, scratch = _ground_truth(whole), MetadataCatalog.get(uuid.uuid4().hex)
-        metadata = MetadataCatalog.get(whole).as_dict()
-        scratch.set(**{key: metadata[key] for key in metadata.keys() - {"name", "json_file"}})
-        try:
-            with temporary_json(truth, "truth.json") as scratch.json_file:
-                super().__init__(scratch.name, distributed=False, **options)
-        finally:
-            MetadataCatalog.remove(scratch.name)
+        with scratch_dataset(whole, ground_truth(whole)) as scratch:
+            super().__init__(scratch, distributed=False, **options)
 
     def process(self, inputs: list[Any], outputs: list[Any]) -> None:
-        super().process(*without_padding(inputs, outputs))
+        inputs, outputs = without_padding(inputs, outputs)
+        super().process(inputs, [with_boxes(output) for output in outputs])
 
     def evaluate(self, img_ids: list[Any] | None = None) -> dict[str, Any]:
         mine = {prediction["image_id"]: prediction for prediction in reversed(self._predictions)}
@@ -90,7 +102,7 @@ class CountOnceCOCOEvaluator(COCOEvaluator):
         with failing_together(), redirect_stdout(StringIO()) as printed:
             results = super().evaluate(img_ids) if get_rank() == 0 else {}
         if summary := [line for line in printed.getvalue().splitlines() if "Average" in line]:
-            logger.info("\n".join(["COCO summary:", *summary]))
+            logger.debug("\n".join(["COCO summary:", *summary]))
         return results
 
     def _derive_coco_results(

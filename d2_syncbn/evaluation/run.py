@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from detectron2.evaluation import (
     DatasetEvaluator,
     DatasetEvaluators,
@@ -12,15 +13,20 @@ from detectron2.evaluation import (
     inference_on_dataset,
     print_csv_format,
 )
+from detectron2.structures import BitMasks, Boxes
 from tabulate import tabulate
 from torch import nn
 
+from ..compat import get_logger
 from ..core.batch_norm.kinds import is_sharded
 from ..core.comm.collectives import get_rank
 from ..core.errors import InputError
 from ..data.spec import without_part
 from ..data.test_loader import PADDING_KEY, pad_evenly
 from ..data.text import brief
+from ..progress import Progress
+
+logger = get_logger(__name__)
 
 
 @contextmanager
@@ -54,10 +60,42 @@ def run_evaluation(model: Any, loader: Any, evaluator: Any, sets: Sequence[str])
     if isinstance(model, nn.Module) and is_sharded(model):
         loader = pad_evenly(loader)
     with keeping_modes(model):
-        results = inference_on_dataset(model, loader, SkipPadding(evaluator))
+        results = inference_on_dataset(
+            model, Progress(loader, "Evaluating"), SkipPadding(evaluator)
+        )
     if get_rank() == 0:
         print_csv_format(results)
+        _log_totals(results)
     return results
+
+
+def _log_totals(results: Mapping[str, Any]) -> None:
+    """One line for each task. A name with a hyphen is that of one class's score."""
+    for task, scores in results.items():
+        named = scores if isinstance(scores, Mapping) else {"": scores}
+        totals = [f"{name} {score:.2f}" for name, score in named.items() if "-" not in name]
+        logger.info(f"{task}: {', '.join(totals).strip()}")
+
+
+def with_boxes(output: Any) -> Any:
+    """A model's output for one image. Masks that have no boxes get those that enclose them."""
+    if "instances" not in output or output["instances"].has("pred_boxes"):
+        return output
+    found = output["instances"].to("cpu")
+    if found.has("pred_masks"):
+        masks = BitMasks(getattr(found.pred_masks, "tensor", found.pred_masks))
+        found.pred_masks = masks.tensor
+        found.pred_boxes = masks.get_bounding_boxes()
+    elif found.get_fields() and len(found):
+        raise InputError(
+            "The model's detections have neither pred_boxes nor pred_masks. Give it one of them, "
+            "or --import a module that has a build_evaluator(cfg, dataset_name)."
+        )
+    else:
+        found.pred_boxes = Boxes(torch.zeros(0, 4))
+        found.pred_classes = torch.zeros(0, dtype=torch.long)
+        found.scores = torch.zeros(0)
+    return {**output, "instances": found}
 
 
 def without_padding(inputs: list[Any], outputs: list[Any]) -> tuple[list[Any], list[Any]]:

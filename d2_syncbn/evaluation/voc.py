@@ -16,7 +16,7 @@ from ..core.errors import InputError
 from ..data.catalog import adopt, voc_spec_of
 from ..data.spec import without_part
 from ..data.text import file_names
-from .run import class_table, without_padding
+from .run import class_table, with_boxes, without_padding
 
 logger = get_logger(__name__)
 _MAX_PAIRS = 1 << 16  # detection-box pairs compared at a time, which bounds the memory
@@ -152,7 +152,7 @@ class VOCEvaluator(DatasetEvaluator):
 
     def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
         for sample, output in zip(*without_padding(inputs, outputs)):
-            found = output["instances"].to("cpu")
+            found = with_boxes(output)["instances"].to("cpu")
             columns = (found.pred_boxes.tensor, found.scores, found.pred_classes)
             rows = np.column_stack([column.detach().double().numpy() for column in columns])
             self._detections.setdefault(str(sample["image_id"]), rows.tobytes())

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,14 +34,20 @@ class ConvertedWeights:
     tensors: dict[str, Tensor]  # by their names in detectron2's ResNet
     prefix: str  # what was stripped from the source's keys
     settings: dict[str, Any]  # the config values that the weights need
+    assumed: str  # the architecture that was assumed, if the source names none
 
 
 def convert_weights(
     source: str, prefix: str | None = None, *, trust: bool = False
 ) -> ConvertedWeights:
     """Convert a file or a Hugging Face model. It fails unless the whole backbone is filled."""
-    path, normalisation = _locate(source)
-    state = _flatten(_read(path, trust))
+    path = _locate(source)
+    content = _read(path, trust)
+    card = _model_card(path)
+    named = _named_architecture(content, card)
+    _check_plain(source, named or os.path.basename(source))
+    normalisation = _IMAGENET | card.get("pretrained_cfg", {})
+    state = _flatten(content)
     prefix = _find_prefix(state) if prefix is None else prefix
     own = {k[len(prefix) :]: v for k, v in state.items() if k.startswith(prefix)}
     if _ANCHOR not in own:
@@ -50,14 +57,16 @@ def convert_weights(
         for key, value in own.items()
         if re.match(r"(conv1|bn1|layer\d)\.", key) and not key.endswith("num_batches_tracked")
     }
-    settings = _architecture(own) | {
+    settings: dict[str, Any] = _architecture(own) | {
         "MODEL.RESNETS.STRIDE_IN_1X1": False,
         "MODEL.PIXEL_MEAN": [round(255 * value, 3) for value in normalisation["mean"]],
         "MODEL.PIXEL_STD": [round(255 * value, 3) for value in normalisation["std"]],
         "INPUT.FORMAT": "RGB",
     }
     _check_filled(tensors, settings)
-    return ConvertedWeights({k: v.float() for k, v in tensors.items()}, prefix, settings)
+    family = "ResNeXt" if settings["MODEL.RESNETS.NUM_GROUPS"] > 1 else "ResNet"
+    assumed = "" if named else f"{family}-{settings['MODEL.RESNETS.DEPTH']}"
+    return ConvertedWeights({k: v.float() for k, v in tensors.items()}, prefix, settings, assumed)
 
 
 def _optional(module: str) -> Any:
@@ -68,27 +77,49 @@ def _optional(module: str) -> Any:
         raise InputError(f"This source needs {name}. Run `pip install {name}`.") from None
 
 
-def _locate(source: str) -> tuple[str, Mapping[str, Any]]:
+def _locate(source: str) -> str:
+    """The path of the weights. Those of a Hugging Face model get its config.json beside them."""
     if os.path.isfile(source):
-        return source, _IMAGENET
+        return source
     is_file_name = source.endswith((".pth", ".pt", ".tar", ".safetensors", ".bin", ".ckpt"))
     if is_file_name or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
         raise InputError(f"{source} is not a file. Give one, or a name like timm/resnet50.a1_in1k.")
-    if re.search(r"resnet(aa|blur)|resnextaa", source):
-        raise InputError(
-            f"{source} is anti-aliased: it pools where detectron2's ResNet strides, although the "
-            "names of its weights fit. Use a plain ResNet or ResNeXt."
-        )
+    _check_plain(source, os.path.basename(source))
     download = _optional("huggingface_hub").hf_hub_download
     try:
-        with open(download(source, "config.json")) as file:
-            normalisation = _IMAGENET | json.load(file).get("pretrained_cfg", {})
-        return download(source, "model.safetensors"), normalisation
+        download(source, "config.json")
+        return download(source, "model.safetensors")
     except Exception as error:
         raise InputError(
             f"{source} is not a file, and Hugging Face did not give it ({error}). Check the name, "
             "or download the weights and give their path."
         ) from None
+
+
+def _model_card(path: str) -> dict[str, Any]:
+    """The config.json that timm keeps beside the weights, if there is one."""
+    file = Path(path).with_name("config.json")
+    if not file.is_file():
+        return {}
+    try:
+        card = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{file} cannot be read ({error}). Fix it, or move it away.") from None
+    return card if isinstance(card, dict) and "architecture" in card else {}
+
+
+def _named_architecture(content: Any, card: Mapping[str, Any]) -> str:
+    """The training scripts of timm and MoCo save that name as "arch"."""
+    saved = content.get("arch") if isinstance(content, Mapping) else None
+    return saved if isinstance(saved, str) else str(card.get("architecture", ""))
+
+
+def _check_plain(source: str, name: str) -> None:
+    if re.search(r"res(net|next)(aa|blur)", name.lower()):
+        raise InputError(
+            f"{source} is {name}, which is anti-aliased: it pools where detectron2's ResNet "
+            "strides, although the names of its weights fit. Use a plain ResNet or ResNeXt."
+        )
 
 
 def _read(path: str, trust: bool) -> Any:

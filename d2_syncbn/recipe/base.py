@@ -24,7 +24,8 @@ from ..core.comm.collectives import failing_together, get_rank
 from ..core.errors import Check, InputError, describe, problems_of
 from ..core.files import write_atomically
 from ..data.catalog import Datasets
-from ..data.checks import DataCheck, Needs
+from ..data.checks import DataCheck
+from ..data.needs import Needs
 from ..data.spec import PARTS
 from ..modeling.deterministic import deterministic_kernels, make_deterministic
 from .settings import Settings, check_writable, is_local
@@ -121,7 +122,8 @@ class Recipe(ABC):
 
     def needs(self) -> Needs:
         """What the model asks of its data."""
-        names = ("masks", "mask_format", "crop", "keypoints", "keypoint_count", "detections")
+        names: tuple[str, ...] = ("masks", "mask_format", "crop", "keypoints", "keypoint_count")
+        names += ("detections", "filter_empty")
         needs = {name: found for name, found in self._found(names).items() if found[1] is not False}
         key = self.key("keypoint_sigmas")
         return {**needs, "keypoint_sigmas": (key, self.get(key) or ())}

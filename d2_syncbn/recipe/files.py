@@ -1,7 +1,5 @@
 """Reading a YAML or LazyConfig file and applying its overrides."""
 
-import difflib
-import inspect
 import io
 import logging
 import os
@@ -22,14 +20,13 @@ from ..extensions import extended_defaults, import_extensions, where_raised
 from ..trust.configs import check_proposal_files, check_tags, check_targets
 from ..trust.pickles import load_pickle
 from . import Recipe, recipe_of
+from .values import check_keys, dotted_keys, override_lazy, settle_values
 
 MAX_YAML_BYTES = 4 << 20
 
 _PACKAGE = Path(__file__).parents[1]
 # Installed inside the package; in a checkout, beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-
-_MAY_BE_NONE = ("SOLVER.WEIGHT_DECAY_", "SOLVER.BIAS_LR_FACTOR", "SEED")
 
 
 def _read_yaml(path: str, modules: Sequence[ModuleType], trust: bool) -> dict[str, Any]:
@@ -115,15 +112,16 @@ def _read(path: str, overrides: list[Any], modules: list[ModuleType], trust: boo
         raise InputError(f"Cannot load {path}: {_explain(error)}") from None
     try:
         if is_lazy:
-            _override_lazy(cfg, overrides)
+            override_lazy(cfg, overrides)
         elif len(overrides) % 2:
             raise InputError(
                 f"The overrides end with {overrides[-1]!r}, which leaves a key without a value. "
                 "For a YAML config write KEY VALUE pairs, and quote a value that has spaces."
             )
         else:
+            check_keys([str(key) for key in overrides[::2]], cfg, "The overrides set")
             cfg.merge_from_list(overrides)
-            _check_empty_values(cfg, editable_copy(get_cfg()))
+            settle_values(cfg, extended_defaults(modules, editable_copy(get_cfg())))
     except InputError:
         raise
     except Exception as error:
@@ -187,60 +185,8 @@ def _merge_yaml(loaded: CfgNode, path: str, modules: list[ModuleType]) -> CfgNod
     cfg = extended_defaults(modules, editable_copy(get_cfg()))
     has_old_keys = "WEIGHT" in loaded.get("MODEL", ()) or "AUG_ON" in loaded.get("TEST", ())
     if loaded.get("VERSION", cfg.VERSION) == cfg.VERSION and not has_old_keys:
+        check_keys(dotted_keys(loaded), cfg, f"{path} sets")
         cfg.merge_from_other_cfg(loaded)
     else:
         cfg.merge_from_file(path)  # which upgrades the keys of an old version
     return cfg
-
-
-def _check_empty_values(cfg: CfgNode, defaults: CfgNode, prefix: str = "") -> None:
-    """yacs takes a key without a value as None, whatever its type. For text that means ""."""
-    for name, default in defaults.items():
-        key = prefix + name
-        if cfg[name] is None and default is not None and not key.startswith(_MAY_BE_NONE):
-            if not isinstance(default, str | bool) or key == "OUTPUT_DIR":
-                raise InputError(f"{key} has no value. Give it one, or remove the key.")
-            cfg[name] = type(default)()
-        elif isinstance(default, CfgNode):
-            _check_empty_values(cfg[name], default, f"{key}.")
-
-
-def _override_lazy(cfg: DictConfig, overrides: list[str]) -> None:
-    for override in overrides:
-        key, equals, _ = override.partition("=")
-        if not equals:
-            raise InputError(f"{override!r} is not an override for a .py config. Write key=value.")
-        key = key.lstrip("+")
-        _check_lazy_key(cfg, key)
-        old = OmegaConf.select(cfg, key, throw_on_resolution_failure=False)
-        LazyConfig.apply_overrides(cfg, [override])
-        new = OmegaConf.select(cfg, key)
-        if isinstance(old, int | float) and isinstance(new, str):
-            kind = "true or false" if isinstance(old, bool) else "a number"
-            raise InputError(f"{key} is {new!r}, and the config has {old} there. Give {kind}.")
-
-
-def _check_lazy_key(cfg: DictConfig, key: str) -> None:
-    """An override may add a field, so only a key that is evidently misspelled is refused."""
-    node: Any = cfg
-    for part in key.split("."):
-        if not isinstance(node, DictConfig):
-            return
-        if part not in node.keys():  # noqa: SIM118, since `in` hides a field without a value
-            break
-        node = OmegaConf.select(node, part, throw_on_resolution_failure=False)
-    else:
-        return
-    known, is_closed = [str(name) for name in node], node is cfg
-    if callable(target := node.get("_target_")):
-        parameters = inspect.signature(target).parameters
-        if part in parameters:
-            return
-        known += parameters
-        is_closed = all(p.kind is not p.VAR_KEYWORD for p in parameters.values())
-        if not is_closed:
-            return
-    close = difflib.get_close_matches(part, known, 1, 0.6 if is_closed else 0.85)
-    if close or is_closed:
-        advice = f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(known)}."
-        raise InputError(f"The override {key} names {part}, which the config lacks. {advice}")

@@ -4,13 +4,16 @@ import copy
 import pickle
 import tempfile
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from detectron2.config import LazyConfig, instantiate
-from detectron2.data import DatasetCatalog
+from detectron2.config import LazyCall, LazyConfig, instantiate
+from detectron2.data import DatasetCatalog, get_detection_dataset_dicts
+from detectron2.data.detection_utils import create_keypoint_hflip_indices
+from detectron2.data.transforms import RandomFlip
 from detectron2.engine import HookBase
 from detectron2.solver import LRMultiplier
 from detectron2.utils.registry import locate
@@ -20,9 +23,10 @@ from torch import nn
 from ..core.comm.collectives import get_world_size
 from ..core.errors import Check, InputError
 from ..core.sampling.seeds import precise_bn_seed
-from ..data.catalog import Datasets, adopt
-from ..data.checks import Needs
+from ..data.catalog import Datasets, adopt, is_coco_path
+from ..data.needs import Needs
 from ..data.samplers import PaddedTrainingSampler, check_batch_size
+from ..data.spec import without_part
 from ..data.train_loader import build_for_ranks, build_train_loader
 from ..evaluation.build import build_evaluator
 from ..evaluation.run import run_evaluation
@@ -32,6 +36,8 @@ from ..modeling.invariant import TWINS
 from .base import Mapper, Recipe
 from .settings import check_minimum
 
+_FLIP_INDICES = "dataloader.train.mapper.keypoint_hflip_indices"
+_COCO_FLIP_INDICES = create_keypoint_hflip_indices("keypoints_coco_2017_train")
 _LOADERS = ("dataloader.train", "train.precise_bn.data_loader")
 
 
@@ -57,6 +63,8 @@ class LazyRecipe(Recipe):
         "keypoints": "model.roi_heads.keypoint_head",
         "keypoint_count": "model.roi_heads.keypoint_head.num_keypoints",
         "keypoint_sigmas": "dataloader.evaluator.kpt_oks_sigmas",
+        "flip_pairs": "train.keypoint_flip_pairs",
+        "filter_empty": "dataloader.train.dataset.filter_empty",
         "detections": "model.roi_heads.box_predictor.test_topk_per_image",
     }
 
@@ -93,10 +101,15 @@ class LazyRecipe(Recipe):
 
     def datasets(self) -> Datasets:
         train, test = (self._names(self.key(f"{use}_sets")) for use in ("train", "test"))
-        options = self.get("train.holdout") or 0, self.get("train.coco_image_root") or ""
-        datasets = Datasets(train, test, *options)
+        datasets = Datasets(
+            train,
+            test,
+            holdout=self.get("train.holdout") or 0,
+            image_root=self.get("train.coco_image_root") or "",
+            flip_pairs=self.get(self.key("flip_pairs")),
+        )
         if self.get("dataloader.evaluator") is None and not self.settings.val_loss:
-            return Datasets(datasets.names("train"), (), *options)
+            return replace(datasets, train=datasets.names("train"), test=())
         return datasets
 
     def needs(self) -> Needs:
@@ -110,7 +123,22 @@ class LazyRecipe(Recipe):
         needs |= {need: (key, self.get(key)) for need, key in others if self.get(key) is not None}
         if self.get("dataloader.train.mapper.use_instance_mask"):
             needs.setdefault("mask_format", (self.key("mask_format"), "polygon"))
+        loads_dicts = _target(self.get("dataloader.train.dataset")) is get_detection_dataset_dicts
+        if loads_dicts and self.get(self.key("filter_empty")) is None:  # which is on by default
+            needs["filter_empty"] = self.key("filter_empty"), True
+        steps = self.get("dataloader.train.mapper.augmentations") or ()
+        if self._chooses_flip_pairs() and any(_target(step) is RandomFlip for step in steps):
+            needs["flip"] = self.key("flip_pairs"), self.get(self.key("flip_pairs"))
         return needs
+
+    def _chooses_flip_pairs(self) -> bool:
+        """Whether the mapper's flipped keypoints are ours to fill in."""
+        if not self.get("dataloader.train.mapper.use_keypoint"):
+            return False
+        # detectron2's keypoint configs come with the indices of COCO's people.
+        is_file = any(is_coco_path(without_part(n)) for n in self._names(self.key("train_sets")))
+        has_own = self.get(_FLIP_INDICES) not in (None, _COCO_FLIP_INDICES)
+        return self.get(self.key("flip_pairs")) is not None or (is_file and not has_own)
 
     def _complete(self) -> Recipe:
         """Fill in the names of held-out parts, the loaders' seed and the detection limit."""
@@ -128,7 +156,11 @@ class LazyRecipe(Recipe):
             is_ours = _target(self.get(key)) in (build_train_loader, PaddedTrainingSampler)
             if is_ours and self.get(f"{key}.seed") in (None, -1):
                 values[f"{key}.seed"] = "${train.seed}"
-        evaluator, limit = self.get("dataloader.evaluator"), self.needs().get("detections")
+        if self._chooses_flip_pairs():
+            indices = LazyCall(create_keypoint_hflip_indices)
+            values[_FLIP_INDICES] = indices(dataset_names=list(datasets.names("train")))
+        evaluator = self.get("dataloader.evaluator")
+        limit = self.needs().get("detections")
         is_ours = _target(evaluator) is build_evaluator
         if limit and is_ours and "max_dets_per_image" not in evaluator:
             values["dataloader.evaluator.max_dets_per_image"] = limit[1]

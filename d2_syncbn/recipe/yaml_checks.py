@@ -18,9 +18,11 @@ from ..core.sampling.seeds import preserved_rng
 from ..data.samplers import SOURCES, check_batch_size
 from ..data.train_loader import sampler_entry
 from ..evaluation.build import evaluator_type
+from ..extensions import provided
 from ..modeling.build import register_parts
 from ..modeling.invariant import check_invariant_config
 from ..modeling.sync_groups import SYNC_GROUP_REGISTRY
+from .project_keys import check_project_keys
 from .settings import check_minimum
 
 HAVE_ROI_HEADS = ("GeneralizedRCNN", "PanopticFPN", "RankInvariantRCNN")
@@ -68,7 +70,9 @@ def yaml_checks(
     if "build_train_loader" not in overridden:
         checks += [partial(check_choice, get(key), known, key) for key, known in _CHOICES.items()]
         checks.append(partial(_check_input, cfg, training=training))
-    if "build_evaluator" not in overridden:
+    if training:
+        checks.append(partial(check_project_keys, cfg, overridden))
+    if "build_evaluator" not in overridden and not provided(cfg, "build_evaluator"):
         checks += [partial(evaluator_type, name) for name in cfg.DATASETS.TEST]
     if cfg.TEST.AUG.ENABLED and "test_with_TTA" not in overridden:
         checks.append(partial(_check_test_augmentation, cfg))

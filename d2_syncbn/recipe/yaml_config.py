@@ -21,8 +21,8 @@ from ..core.comm.collectives import get_world_size
 from ..core.errors import Check, InputError
 from ..core.sampling.seeds import preserved_rng
 from ..data.catalog import Datasets
-from ..data.checks import Needs
 from ..data.mappers import build_test_mapper, build_train_mapper
+from ..data.needs import Needs
 from ..data.spec import without_part
 from ..data.test_loader import build_test_loader, test_dicts
 from ..data.train_loader import build_train_loader, training_dicts
@@ -36,9 +36,14 @@ from .yaml_checks import HAVE_ROI_HEADS, yaml_checks
 
 logger = get_logger(__name__)
 
-_OUR_BUILDERS = SimpleNamespace(
-    build_test_loader=build_test_loader, build_evaluator=build_evaluator
-)
+
+def evaluator_for(cfg: Any, dataset_name: str) -> DatasetEvaluator:
+    """The evaluator of a module given to --import, or else ours."""
+    build = provided(cfg, "build_evaluator") or build_evaluator
+    return build(cfg, dataset_name)
+
+
+_OUR_BUILDERS = SimpleNamespace(build_test_loader=build_test_loader, build_evaluator=evaluator_for)
 
 
 class YAMLRecipe(Recipe):
@@ -59,6 +64,8 @@ class YAMLRecipe(Recipe):
         "keypoints": "MODEL.KEYPOINT_ON",
         "keypoint_count": "MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS",
         "keypoint_sigmas": "TEST.KEYPOINT_OKS_SIGMAS",
+        "flip_pairs": "INPUT.KEYPOINT_FLIP_PAIRS",
+        "filter_empty": "DATALOADER.FILTER_EMPTY_ANNOTATIONS",
         "detections": "TEST.DETECTIONS_PER_IMAGE",
         "scaling": "SOLVER.REFERENCE_WORLD_SIZE",
         "test_augmentation": "TEST.AUG.ENABLED",
@@ -87,11 +94,17 @@ class YAMLRecipe(Recipe):
         return Datasets.of(self.cfg)
 
     def needs(self) -> Needs:
-        kind, needs = self.cfg.MODEL.META_ARCHITECTURE, dict(super().needs())
-        head = "ROI_HEADS" if kind in HAVE_ROI_HEADS else kind == "RetinaNet" and "RETINANET"
-        has_pixels = kind in ("SemanticSegmentor", "PanopticFPN")
-        heads = {"classes": head, "pixel_classes": has_pixels and "SEM_SEG_HEAD"}
-        keys = {need: f"MODEL.{head}.NUM_CLASSES" for need, head in heads.items() if head}
+        needs = dict(super().needs())
+        kind = self.cfg.MODEL.META_ARCHITECTURE
+        keys = {}
+        if kind in HAVE_ROI_HEADS:
+            keys["classes"] = "MODEL.ROI_HEADS.NUM_CLASSES"
+        if kind == "RetinaNet":
+            keys["classes"] = "MODEL.RETINANET.NUM_CLASSES"
+        if kind in ("SemanticSegmentor", "PanopticFPN"):
+            keys["pixel_classes"] = "MODEL.SEM_SEG_HEAD.NUM_CLASSES"
+        if self.cfg.INPUT.RANDOM_FLIP == "horizontal":
+            keys["flip"] = self.key("flip_pairs")
         return needs | {need: (key, self.get(key)) for need, key in keys.items()}
 
     def _divided(self) -> Recipe:
@@ -124,7 +137,8 @@ class YAMLRecipe(Recipe):
         return apply_sync_bn_config(self.cfg, model)
 
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        return solver.build_optimizer(self.cfg, model)
+        build = provided(self.cfg, "build_optimizer") or solver.build_optimizer
+        return build(self.cfg, model)
 
     def build_lr_scheduler(self, optimizer: torch.optim.Optimizer) -> Any:
         """The schedule of a module given to --import, such as DeepLab's, or else detectron2's."""

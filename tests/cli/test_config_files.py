@@ -37,7 +37,10 @@ def test_yaml_and_its_base_as_windows_saves_them(tmp_path, encoding):
         ("SOLVER:\n\tMAX_ITER: 1", [], "line 2"),
         (YAML.encode("cp1252"), [], "UTF-8"),
         (YAML + "SOLVER: {BASE_LR: 0.1}", [], "line 2 and again on line 5"),
-        ("SOLVER: {MAX_ITR: 1}", [], "SOLVER.MAX_ITR"),
+        ("SOLVER: {MAX_ITR: 1}", [], "Did you mean SOLVER.MAX_ITER?"),
+        ("BASE_LR: 0.1", [], "Did you mean SOLVER.BASE_LR?"),
+        (YAML, ["solver.base_rl", "0.1"], "Did you mean SOLVER.BASE_LR?"),
+        ("SOLVER: {STEPS: [10, many]}", [], "SOLVER.STEPS has 'many'"),
         ("SOLVER: 3", [], "SOLVER"),
         ("SOLVER:\n  MAX_ITER:\n", [], "SOLVER.MAX_ITER has no value"),
         ("OUTPUT_DIR:", [], "OUTPUT_DIR has no value"),
@@ -86,3 +89,13 @@ def test_an_override_may_add_a_field_and_a_dumped_lazy_config_loads(tmp_path):
 def test_an_unknown_device_is_refused(device):
     with pytest.raises(InputError, match="to cuda or cpu"):
         device_type(device)
+
+
+def test_numbers_in_quotes_are_numbers(tmp_path):
+    text = """
+SOLVER: {STEPS: ['10', '20'], BASE_LR: '0.5', WEIGHT_DECAY_BIAS: '0'}
+MODEL: {ANCHOR_GENERATOR: {SIZES: [['8', '16']]}, PIXEL_STD: ['1.5', '2', '3']}
+TEST: {KEYPOINT_OKS_SIGMAS: ['0.5']}"""
+    (tmp_path / "quoted.yaml").write_text(text)
+    (tmp_path / "plain.yaml").write_text(text.replace("'", ""))
+    assert load_config(str(tmp_path / "quoted.yaml")) == load_config(str(tmp_path / "plain.yaml"))

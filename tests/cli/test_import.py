@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 import pytest
-from commands import Command
-from detectors import metrics
+import torch
+from commands import Command, train_command
+from detectors import metrics, saved, tiny_options
 from PIL import Image
 
 PARTS = """
@@ -123,3 +124,56 @@ def test_a_module_that_cannot_be_imported_gets_one_line(tmp_path, name, text, ca
     flags = ("--import", tmp_path / name, "--config-file", "demo_R_50_C4_narrow.yaml")
     command = Command("check-data", *flags).finish(1)
     assert cause in command.last_line and "Traceback" not in command.output
+
+
+KEYS = """
+def add_project_config(cfg):
+    cfg.SOLVER.OPTIMIZER = "ADAMW"
+    cfg.SOLVER.BACKBONE_MULTIPLIER = 1.0
+"""
+BUILDERS = """
+import torch
+from detectron2.evaluation import DatasetEvaluator
+
+def build_optimizer(cfg, model):
+    return torch.optim.AdamW(model.parameters(), 1e-4)
+
+class Constant(DatasetEvaluator):
+    def evaluate(self):
+        return {"own": {"score": 7.0}}
+
+def build_evaluator(cfg, dataset_name):
+    return Constant()
+"""
+
+
+def test_a_projects_optimizer_is_used_or_its_key_refused(shapes, tmp_path):
+    (tmp_path / "project.py").write_text(KEYS)
+    options = {"flags": ("--import", tmp_path / "project.py"), "ranks": 1}
+    refused = train_command(shapes, tmp_path / "run", **options).finish(1).output
+    assert "reads SOLVER.OPTIMIZER ADAMW, so" in refused and "d2-syncbn run" in refused
+    (tmp_path / "project.py").write_text(KEYS + BUILDERS)
+    train_command(shapes, tmp_path / "run", **options).finish()
+    assert metrics(tmp_path / "run")["own/score"] == 7
+    assert "exp_avg" in str(saved(tmp_path / "run")["trainer"]["_trainer"]["optimizer"]["state"])
+
+
+def test_a_backbone_gets_a_quiet_console_and_statistics_are_not_needed(shapes, tmp_path):
+    train_command(shapes, tmp_path / "a", ranks=1).finish()
+    model = saved(tmp_path / "a")["model"]
+    trunk = {k.removeprefix("backbone."): v for k, v in model.items() if k.startswith("backbone.")}
+    torch.save({"model": trunk, "matching_heuristics": True}, tmp_path / "trunk.pth")
+    weights = ("MODEL.WEIGHTS", tmp_path / "trunk.pth")
+    console = train_command(shapes, tmp_path / "b", *weights, ranks=1).finish().output
+    assert "Loaded the backbone" in console and "bbox: AP " in console
+    for noise in ("not in the file", "copypaste", "s / iter", "Streaming", "BN audit"):
+        assert noise not in console
+    assert "copypaste" in (tmp_path / "b/log.txt").read_text()
+
+    torch.save({k: v for k, v in model.items() if "running_" not in k}, tmp_path / "bare.pth")
+    for name in ("a/model_final.pth", "bare.pth"):
+        files = ("--checkpoint", tmp_path / name, "--output", tmp_path / f"new_{name[0]}.pth")
+        config = ("--config-file", "demo_R_50_C4_narrow.yaml", *tiny_options(shapes, tmp_path))
+        Command("recalibrate", *files, *config).finish()
+    for key, value in saved(tmp_path, "new_a.pth")["model"].items():
+        torch.testing.assert_close(saved(tmp_path, "new_b.pth")["model"][key], value)

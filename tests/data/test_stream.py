@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ranks import run_ranks
 from reference import identical
-from torch.utils.data import SubsetRandomSampler
+from torch.utils.data import IterableDataset, SubsetRandomSampler
 
 from d2_syncbn import SAMPLER_REGISTRY, PaddedTrainingSampler, build_train_loader
 from d2_syncbn.cli.demo.shapes import draw_dataset
+from d2_syncbn.core.errors import NeedsProcesses
 
 
 def take(loader, count):
@@ -131,3 +132,22 @@ def test_weights_come_from_the_dicts(shapes):
     assert set(take(PaddedTrainingSampler(cfg, dicts), 20)) == {1}
     with pytest.raises(ValueError, match="sample_weight"):
         build_train_loader(cfg)
+
+
+class Counting(IterableDataset):
+    def __iter__(self):
+        return ({"width": 2, "height": 1, "number": number} for number in itertools.count())
+
+
+def test_an_iterable_data_set_is_loaded_and_resumed(shapes, tmp_path):
+    def numbers(loader, count):
+        return [[sample["number"] for sample in batch] for batch in take(loader, count)]
+
+    cfg = tiny_config(shapes, tmp_path, "SOLVER.IMS_PER_BATCH", 2, "DATALOADER.NUM_WORKERS", 0)
+    first = build_train_loader(cfg, dataset=Counting(), mapper=dict)
+    assert numbers(first, 2) == [[0, 1], [2, 3]]
+    second = build_train_loader(Counting(), mapper=None, total_batch_size=2)
+    second.load_state_dict(first.state_dict())
+    assert numbers(second, 1) == [[4, 5]]
+    with pytest.raises(NeedsProcesses, match="Counting"):
+        build_train_loader(Counting(), mapper=None, total_batch_size=2, virtual_ranks=2)

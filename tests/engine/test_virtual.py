@@ -28,7 +28,8 @@ R50 = ("MODEL.BACKBONE.NAME", "build_resnet_backbone", "SOLVER.BASE_LR", 0.002) 
 
 
 def _run(rank, data, output, *overrides):
-    torch.set_num_threads(2 - rank % 2)  # the trainer must not keep what it finds
+    if "cuda" not in overrides:  # a simulated GPU's rounding would follow this too
+        torch.set_num_threads(2 - rank % 2)  # the trainer must not keep what it finds
     trainer = train(tiny_config(data, output, *overrides), resume=True)
     logged = [name for name in trainer.storage.histories() if "time" not in name]
     detections = {path.name: path.read_text() for path in output.glob("inference/*/*.txt")}

@@ -18,7 +18,7 @@ from .kinds import (
     is_synced,
     weighting_of,
 )
-from .layer import AnyDimBatchNorm, SyncBatchNorm, SyncBatchNormAct
+from .layer import AnyDimBatchNorm, SyncBatchNorm
 
 _SYNC_ATTRIBUTES = (
     "process_group",
@@ -52,7 +52,7 @@ def convert_layers(
     module: nn.Module, group: ProcessGroup | None, wanted: Callable[[nn.Module], bool]
 ) -> nn.Module:
     def convert(layer: nn.Module) -> nn.Module:
-        synced = _retype(layer, SyncBatchNormAct if has_activation(layer) else SyncBatchNorm)
+        synced = _retype(layer, _synced_type(layer))
         synced.weighting = weighting_of(layer)
         synced.process_group = group
         synced._identity = next_identity()
@@ -85,6 +85,14 @@ def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
         return _retype(layer, inferred.get(layer, cls) if cls is AnyDimBatchNorm else cls)
 
     return _replace(module, is_synced, revert)
+
+
+def _synced_type(layer: nn.Module) -> type[SyncBatchNorm]:
+    if not has_activation(layer):
+        return SyncBatchNorm
+    from .timm_layer import TimmSyncBatchNormAct
+
+    return TimmSyncBatchNormAct
 
 
 def _plain_type(layer: nn.Module) -> type[nn.Module]:

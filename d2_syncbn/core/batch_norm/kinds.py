@@ -59,7 +59,8 @@ def forward_owner(layer: nn.Module) -> type[nn.Module]:
 def has_activation(layer: nn.Module) -> bool:
     """Whether the layer follows BN with its ``drop`` and ``act`` submodules, as timm's do."""
     owner = forward_owner(layer)
-    known = owner is SyncBatchNormAct or _full_name(owner) in _TIMM
+    is_ours = owner is SyncBatchNorm and isinstance(layer, SyncBatchNormAct)
+    known = is_ours or _full_name(owner) in _TIMM
     return known and hasattr(layer, "drop") and hasattr(layer, "act")
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.distributed import ProcessGroup
 
 from ..comm.collectives import get_world_size, sum_over
@@ -125,8 +126,19 @@ class SyncBatchNorm(AnyDimBatchNorm):
             raise ValueError(f"Expected (N, C, ...) input of 2 to 5 dimensions, got {input.dim()}.")
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, fx.Proxy):
+            # torch.fx treats its own layers as leaves, and this one becomes a leaf too.
+            tracer: Any = input.tracer
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {})
+        return self._finish(self._normalize(input))
+
+    def _finish(self, output: Tensor) -> Tensor:
+        """What follows the normalisation."""
+        return output
+
+    def _normalize(self, input: Tensor) -> Tensor:
         if not self.training:
-            return super().forward(input)
+            return nn.BatchNorm2d.forward(self, input)
         self._check_input_dim(input)
         if input.shape[1] != self.num_features:
             raise ValueError(f"Expected {self.num_features} channels, got {tuple(input.shape)}.")
@@ -206,10 +218,10 @@ class SyncBatchNorm(AnyDimBatchNorm):
 
 
 class SyncBatchNormAct(SyncBatchNorm):
-    """What timm's ``BatchNormAct2d`` converts to. It keeps that layer's two submodules."""
+    """A layer that ends with the two submodules of timm's ``BatchNormAct2d``."""
 
     drop: nn.Module
     act: nn.Module
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.act(self.drop(super().forward(x)))
+    def _finish(self, output: Tensor) -> Tensor:
+        return self.act(self.drop(output))

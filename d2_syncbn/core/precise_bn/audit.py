@@ -54,8 +54,10 @@ class BNAudit:
         return max(means), max(variances)
 
     def __str__(self) -> str:
-        ranks = "on 1 rank" if self.world_size == 1 else f"between {self.world_size} ranks"
-        head = f"BN audit: {len(self.spread)} of {self.num_layers} layers differ {ranks}."
+        if self.world_size == 1:
+            return "BN audit: there is one rank, so nothing can differ."
+        counts = f"{len(self.spread)} of {self.num_layers}"
+        head = f"BN audit: {counts} layers differ between {self.world_size} ranks."
         if names := self.differing_parameters:
             head += f" {len(names)} trainable parameters differ: {some(names, 3)}."
         if self.identical:

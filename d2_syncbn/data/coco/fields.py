@@ -7,11 +7,9 @@ from typing import Any
 
 from ...core.errors import InputError, some
 from ..findings import Findings
-from ..text import brief, class_name
+from ..text import brief, check_decoded, class_name
 
 _FLAGS = {"none": 0, "": 0, "0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
-_OTHER_SIDE = {"left": "right", "Left": "Right", "LEFT": "RIGHT", "l": "r", "L": "R"}
-_LEFT = re.compile(r"left|Left|LEFT|(?<![A-Za-z])[lL](?![a-z])")
 
 
 def numbers(values: Any, field: str) -> list[float]:
@@ -32,6 +30,7 @@ def identifier(entry: dict[str, Any], field: str) -> int | str:
         return value
     if not isinstance(value, str | float) or value == "":
         raise InputError(f'"{field}" is {brief(value)}. Give it a number.')
+    check_decoded(str(value), f'the "{field}"')
     whole = re.fullmatch(r"(0|-?[1-9]\d{0,30})(\.0)?", str(value).strip())
     return int(whole[1]) if whole else str(value)
 
@@ -58,7 +57,11 @@ def read_categories(
             name = class_name("" if entry.get("name") is None else str(entry["name"]))
             if not name:
                 raise InputError('it has no "name". Give it one.')
-            if key in found:
+            points = entry.get("keypoints")
+            points = [str(point) for point in points] if isinstance(points, list) else []
+            for point in points:
+                check_decoded(point, "the keypoint name")
+            if key in found and found[key]["name"] != name:
                 raise InputError(f"{brief(found[key]['name'])!r} has the same id. Renumber one.")
         except InputError as error:
             findings.error(f"category {number}: {error}")
@@ -66,9 +69,10 @@ def read_categories(
         if str(key) not in used and _is_roboflow_parent(entry, entries):
             findings.note("categories that only group the others, left out", name)
             continue
-        points = entry.get("keypoints")
-        points = [str(point) for point in points] if isinstance(points, list) else []
-        found[key] = {"name": name, "keypoints": points}
+        # VIA lists a category again for each object that has it.
+        category = found.setdefault(key, {"name": name, "keypoints": points})
+        if "frequency" in entry:  # LVIS scores rare, common and frequent classes apart
+            category["frequency"] = entry["frequency"]
     counts = Counter(category["name"] for category in found.values())
     if repeated := [brief(name) for name, count in counts.items() if count > 1]:
         findings.error(f"several categories are named {some(repeated)}. Give each its own name.")
@@ -82,9 +86,3 @@ def _is_roboflow_parent(entry: dict[str, Any], entries: list[dict[str, Any]]) ->
     if entry.get("supercategory") != "none" or len(entries) < 2:
         return False
     return all(other is entry or other.get("supercategory") == entry["name"] for other in entries)
-
-
-def flip_pairs(names: list[str]) -> list[tuple[str, str]]:
-    """The keypoints that swap places when an image is mirrored, such as left_eye and right_eye."""
-    pairs = [(name, _LEFT.sub(lambda side: _OTHER_SIDE[side[0]], name, 1)) for name in names]
-    return [(left, right) for left, right in pairs if left != right and right in names]

@@ -12,14 +12,19 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from ...core.errors import InputError, some
-from ..findings import Findings, with_progress
+from ...progress import Progress
+from ..findings import Findings
 from ..geometry import check_in_pixels, pending_rotation
 from ..images import read_header
-from ..text import as_western, brief, decode, fold, read_bytes
-from .fields import flip_pairs, identifier, numbers, read_categories
+from ..keypoints import flip_pairs
+from ..text import brief, check_decoded, decode, fold, read_bytes
+from .fields import identifier, numbers, read_categories
 from .objects import complete, written_box
 
 MAX_JSON_BYTES = 2 << 30
+
+# The classes that an LVIS image is known to lack, and those that it has not all labels of.
+LVIS_KEYS = ("neg_category_ids", "not_exhaustive_category_ids")
 
 Entry = dict[str, Any]
 _SAMPLE = 50
@@ -51,9 +56,10 @@ def read_coco(path: Path, image_root: str) -> COCOFile:
     by_id, objects = _index(images, annotations, findings)
     findings.raise_errors()
     finder = ImageFinder(path, image_root, [image["file_name"] for image in by_id.values()])
-    for image_id in with_progress(by_id, f"Reading {path}"):
+    for image_id in Progress(by_id, f"Reading {path}"):
         name = by_id[image_id]["file_name"]
         try:
+            check_decoded(name, 'the "file_name"')
             reader.read(image_id, by_id[image_id], finder.find(name), objects[image_id])
         except InputError as error:
             findings.error(f"{brief(name)}: {error}")
@@ -96,6 +102,8 @@ def _index(
     by_id: dict[Any, Entry] = {}
     for number, image in enumerate(images, 1):
         try:
+            if "coco_url" in image:  # LVIS names its images by that address alone
+                image.setdefault("file_name", "/".join(str(image["coco_url"]).split("/")[-2:]))
             if not isinstance(image.get("file_name"), str) or not image["file_name"].strip("\0 "):
                 by_id[identifier(image, "id")] = image  # so its annotations get no error too
                 raise InputError('it has no "file_name". Add it.')
@@ -168,6 +176,14 @@ class _Reader:
                     note('objects with "ignore", which are not learned, but which COCO scores')
         shown = dict(zip(("width", "height"), header.shown))
         self._images.append({"id": image_id, "file_name": header.file_name, **shown})
+        for key in LVIS_KEYS:
+            if key in image:
+                self._images[-1][key] = self._category_ids(image[key])
+
+    def _category_ids(self, written: Any) -> list[int]:
+        """The ids in the completed file of the categories that an LVIS image lists."""
+        keys = [identifier({"id": value}, "id") for value in written or ()]
+        return [self._categories[key]["id"] for key in keys if key in self._categories]
 
     def _tally(self, boxes: list[list[float]], size: tuple[int, int]) -> None:
         for x, y, third, fourth in boxes:
@@ -193,10 +209,11 @@ class _Reader:
 
     def metadata(self) -> dict[str, Any]:
         categories = self._categories.values()
+        is_lvis = any(key in image for image in self._images for key in LVIS_KEYS)
         result: dict[str, Any] = {
             "thing_classes": [category["name"] for category in categories],
             "thing_dataset_id_to_contiguous_id": {c["id"]: n for n, c in enumerate(categories)},
-            "evaluator_type": "coco",
+            "evaluator_type": "lvis" if is_lvis else "coco",
         }
         if names := self._keypoints:
             result |= {"keypoint_names": names, "keypoint_flip_map": flip_pairs(names)}
@@ -225,7 +242,7 @@ class ImageFinder:
         else:
             here, above = json_file.parent, json_file.absolute().parent.parent
             roots = [here, here / "images" / subset, here / "images", here / subset]
-            roots += [above / "images" / subset, above / "images", above / subset]
+            roots += [above / "images" / subset, above / "images", above / subset, above]
         sample = names[:: len(names) // _SAMPLE + 1]
         self.root = max(roots, key=lambda root: sum(bool(self._look(root, n)) for n in sample))
 
@@ -262,4 +279,4 @@ class ImageFinder:
 
 
 def _parts(name: str) -> list[str]:
-    return as_western(name).strip().replace("\\", "/").split("/")
+    return name.strip().replace("\\", "/").split("/")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...core.errors import InputError, some
 from ..images import IMAGE_SUFFIXES, find_files
-from ..text import as_western, brief, decode, fold, read_bytes
+from ..text import brief, check_decoded, decode, fold, read_bytes
 
 _USUAL_SPLITS = ("train", "trainval", "valid", "val", "test")
 
@@ -166,19 +166,23 @@ _LAST_COLUMN = re.compile(r"(?<![\s,;])[\s,;]+([-+]?\d+)$")
 def read_lines(path: Path) -> Counter[str]:
     """The file's lines in order, without blank ones, and how often each occurs."""
     try:
-        text = decode(read_bytes(path, MAX_SPLIT_BYTES, "a split file"))
+        return _count_lines(decode(read_bytes(path, MAX_SPLIT_BYTES, "a split file")))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _count_lines(text: str) -> Counter[str]:
     lines: Counter[str] = Counter()
     for line, count in Counter(text.splitlines()).items():
         line = line.replace("\ufeff", "").strip("\0\x1a").strip().rstrip(",;")
         if len(line) > MAX_LINE_LENGTH:
             raise InputError(
-                f"{path}: the line {brief(line, 40)!r} is over the limit of {MAX_LINE_LENGTH} "
+                f"the line {brief(line, 40)!r} is over the limit of {MAX_LINE_LENGTH} "
                 "characters. Write one image id on each line."
             )
+        check_decoded(line, "the line")
         if line:
-            lines[as_western(line)] += count
+            lines[line] += count
     return lines
 
 

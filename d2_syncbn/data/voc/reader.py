@@ -11,7 +11,8 @@ from typing import Any
 from detectron2.structures import BoxMode
 
 from ...core.errors import InputError, some
-from ..findings import Findings, with_progress
+from ...progress import Progress
+from ..findings import Findings
 from ..geometry import (
     Box,
     Note,
@@ -54,7 +55,7 @@ def find_class_names(
     cache = cache or AnnotationCache()
     cache.spellings = Counter()
     files = VOCFolder(dirname, split).all_annotation_files()
-    for path in with_progress(files, f"Finding the classes of {dirname}"):
+    for path in Progress(files, f"Finding the classes of {dirname}"):
         with suppress(InputError):  # `read_voc` reports the broken files of a split in use
             cache.spellings.update(obj.name for obj in cache.read(path, keep=True).objects)
     commonest: dict[str, str] = {}
@@ -118,7 +119,7 @@ def read_voc(
     if folder.is_entire_folder and split != "all":
         findings.note(f"no split files, so {split!r} is the entire folder", folder.root)
     ids, dicts = folder.ids(), []
-    for image_id in with_progress(ids, f"Reading split {split!r}"):
+    for image_id in Progress(ids, f"Reading split {split!r}"):
         if ids[image_id] > 1:
             findings.note("repeated ids, used once", image_id)
         try:

@@ -11,12 +11,12 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from ...core.errors import InputError
 from ..geometry import check_in_pixels
-from ..text import STRAY, as_western, brief, class_name, decode, read_bytes
+from ..text import UNDECODED, brief, class_name, decode, read_bytes
 
 MAX_XML_BYTES = 16 << 20
 
 _DECLARATION = re.compile(r"\s*<\?xml\s[^>]*\?>")
-_ENCODING = re.compile(rb"""\s*<\?xml\s[^>]*?encoding\s*=\s*["']([\w.-]+)""")
+_ENCODING = re.compile(rb"""\s*<\?xml\s[^>]*?encoding\s*=\s*["'](?!(?i:utf))([\w.-]+)""")
 _UNSET = ("", "unspecified")
 _FLAGS = {"0": False, "0.0": False, "false": False, "no": False}
 _FLAGS |= {"1": True, "1.0": True, "true": True, "yes": True}
@@ -47,27 +47,24 @@ def read_annotation(path: Path) -> VOCAnnotation:
         if _tag(child) != "object" and _children(child, "object"):
             raise InputError(f"<object> tags are inside <{_tag(child)}>. Move them up a level.")
     check_in_pixels([obj.box for obj in objects])
-    return VOCAnnotation(as_western(_text(root, "filename")), _size(root), objects)
+    return VOCAnnotation(_text(root, "filename"), _size(root), objects)
 
 
-def _declared_encoding(data: bytes) -> str | None:
-    """The legacy encoding that the file declares, which expat itself cannot read if multi-byte.
-
-    Editors convert a file to UTF-8 and leave its declaration, so a declaration counts only if it
-    leaves no more stray bytes than UTF-8 does.
-    """
-    if (declared := _ENCODING.match(data)) and not declared[1].lower().startswith(b"utf"):
-        with suppress(LookupError, InputError):
-            name = declared[1].decode()
-            strays = [len(STRAY.findall(decode(data, encoding))) for encoding in (name, None)]
-            return name if strays[0] <= strays[1] else None
-    return None
+def _text_of(data: bytes) -> str:
+    """The file's text. expat would stop at any bad byte, and knows no encoding such as GBK."""
+    text = decode(data)
+    declared = _ENCODING.match(data)
+    # Editors save a file as UTF-8 and leave its declaration, so valid UTF-8 is taken as that.
+    if declared and UNDECODED in text:
+        with suppress(LookupError, UnicodeError):
+            return decode(data, declared[1].decode())
+    return text
 
 
 def _parse(path: Path) -> Element:
-    data = read_bytes(path, MAX_XML_BYTES, "one XML file")
-    text = decode(data, _declared_encoding(data)).rstrip("\0\x1a")
-    if declaration := _DECLARATION.match(text):  # its line breaks stay, for the line numbers
+    text = _text_of(read_bytes(path, MAX_XML_BYTES, "one XML file")).rstrip("\0\x1a")
+    declaration = _DECLARATION.match(text)
+    if declaration:  # its line breaks stay, for the line numbers
         text = "\n" * declaration[0].count("\n") + text[declaration.end() :]
     try:
         return ElementTree.fromstring(text)

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -28,6 +27,7 @@ from ...data.hosted import RankLoaders, are_processes, own_shares, unused_ranks
 from ...data.train_loader import TrainLoader, build_for_ranks, build_train_loader
 from ...modeling.bn_forward import choose_forward
 from ...modeling.build import has_layers_to_update
+from ...progress import Progress
 from ...recipe.yaml_config import YAMLRecipe
 from ..virtual_step import ThreadStep, VirtualStep
 from .schedule import is_due
@@ -62,8 +62,11 @@ def recalibrate(
     """
 
     def update(model: nn.Module) -> PreciseBNReport:
-        progress = "tqdm" if sys.stderr.isatty() else None
-        return update_bn_stats(model, batches(), num_iter, progress, forward=choose_forward(model))
+        own = batches()
+        totals = [total for total in (length_of(own), num_iter) if total is not None]
+        if totals and get_rank() == 0:
+            own = Progress(own, "PreciseBN", min(totals))
+        return update_bn_stats(model, own, num_iter, forward=choose_forward(model))
 
     logger.info("Running PreciseBN.")
     if virtual_ranks and each is None:
@@ -79,7 +82,10 @@ def recalibrate(
 def log_audit(model: nn.Module, storage: EventStorage | None) -> None:
     """Every rank must call this."""
     audit = audit_bn(model)
-    (logger.info if audit.identical and not audit.differing_parameters else logger.warning)(audit)
+    if not audit.identical or audit.differing_parameters:
+        logger.warning(audit)
+    elif audit.world_size > 1:
+        logger.info(audit)
     names = ("differing_layers", "differing_parameters", "mean_spread", "var_spread")
     values = len(audit.spread), len(audit.differing_parameters), *audit.max_spread
     if storage is not None:

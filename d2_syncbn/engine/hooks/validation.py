@@ -22,6 +22,7 @@ from ...core.state.snapshot import Snapshot
 from ...core.virtual.scheduler import Scheduler
 from ...data.spec import image_key, without_part
 from ...data.test_loader import build_test_loader
+from ...progress import Progress
 from ...recipe import Recipe, recipe_of
 from ..parallel import unshard
 from .schedule import hooks_of, move_before
@@ -139,7 +140,7 @@ class _NoDropout(TorchFunctionMode):
 @torch.no_grad()
 def _losses(model: nn.Module, loader: Iterable[Any]) -> dict[Any, dict[str, float]]:
     before, results = Snapshot(model), {}
-    for [(key, seed, sample)] in loader:
+    for [(key, seed, sample)] in Progress(loader, "Measuring the validation loss"):
         if sample is not None:  # a mapper returns None to skip an image
             seed_rng(seed, device=True)
             with _NoDropout():

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ...compat import get_logger
-from ...core.batch_norm.kinds import unwrap
+from ...core.batch_norm.kinds import live_bn_layers, unwrap
 from ...core.comm.collectives import failing_together
 from ...core.errors import InputError, describe, some
 from ...trust.pickles import Untrusted
@@ -65,13 +65,20 @@ class _Loader(SafeCheckpointer):
 
 
 def load_weights(
-    model: nn.Module, path: str, key: str, *, complete: bool, trust: bool = False
+    model: nn.Module,
+    path: str,
+    key: str,
+    *,
+    complete: bool,
+    needs_statistics: bool = True,
+    trust: bool = False,
 ) -> dict[str, Any]:
     """Load ``path`` into the model, and return the file's other entries. Every rank must call this.
 
     Args:
         key: the config key or flag that gave the path, for messages.
         complete: the file must fill the entire model. Otherwise it must fill some of the backbone.
+        needs_statistics: False lets the file lack the running statistics of trained BN layers.
         trust: let the file run code.
     """
     with failing_together():
@@ -87,6 +94,13 @@ def load_weights(
             raise
         except Exception as error:
             raise InputError(_unreadable(path, error, loader.file_keys)) from error
+        if not needs_statistics:
+            computed = {
+                f"{name}.running_{kind}"
+                for name in live_bn_layers(model)
+                for kind in ("mean", "var")
+            }
+            loader.unfilled = [name for name in loader.unfilled if name not in computed]
         if complete and loader.unfilled:
             raise InputError(
                 f"{path} has no usable value for {some(loader.unfilled, 3)}, which would stay "
@@ -95,16 +109,28 @@ def load_weights(
             )
         _check_backbone(loader, path)
         _check_finite(loader.file_faults, path)
+    _report(loader, path)
+    return rest
+
+
+def _report(loader: _Loader, path: str) -> None:
+    """A backbone's file is expected to lack the heads, and to have a classifier of its own."""
+    parts = {name.partition(".")[0] for name in loader.model.state_dict()}
+    is_of_whole_model = any(str(name).partition(".")[0] in parts for name in loader.file_keys)
+    trunk = {id(tensor) for tensor in _trunk(loader.model).state_dict(keep_vars=True).values()}
+    tensors = loader.model.state_dict(keep_vars=True)
+    fills_trunk = not any(id(tensors[name]) in trunk for name in loader.unfilled)
+    is_backbone = fills_trunk and not is_of_whole_model and not loader.misshapen
     for what, keys in {
         "of the model are not in the file and keep their initial values": loader.unfilled,
         "of the file have another shape than the model's": loader.misshapen,
         "of the file have no place in the model": loader.unused,
     }.items():
-        if keys:
+        if keys and not is_backbone:
             logger.warning(f"{path}: {len(keys)} tensors {what}: {some(keys, 3)}.")
-            logger.debug(f"All of them: {', '.join(keys)}")
-    logger.info(f"Loaded the weights {path}.")
-    return rest
+        if keys:
+            logger.debug(f"These tensors {what}: {', '.join(keys)}")
+    logger.info(f"Loaded the {'backbone' if is_backbone else 'weights'} {path}.")
 
 
 def load_saved_model(model: nn.Module, checkpoint: dict[str, Any], path: str) -> None:
@@ -139,11 +165,16 @@ def _unreadable(path: str, error: Exception, file_keys: list[str]) -> str:
     return f"{path} cannot be read as weights ({cause}). {_remedy(path, file_keys) or remedy}"
 
 
-def _check_backbone(loader: _Loader, path: str) -> None:
-    part: Any = unwrap(loader.model)
+def _trunk(model: nn.Module) -> nn.Module:
+    """The backbone without its feature pyramid."""
+    part = unwrap(model)
     for name in ("backbone", "bottom_up"):
         part = getattr(part, name, part)
-    wanted = {id(parameter) for parameter in part.parameters()}
+    return part
+
+
+def _check_backbone(loader: _Loader, path: str) -> None:
+    wanted = {id(parameter) for parameter in _trunk(loader.model).parameters()}
     filled = {id(p) for key, p in loader.model.named_parameters() if key not in loader.unfilled}
     if wanted and not wanted & filled:
         remedy = _remedy(path, loader.file_keys) or "Give weights that were made for this backbone."

@@ -124,3 +124,26 @@ def test_a_reverted_model_scripts_and_exports():
     assert identical(model.state_dict(), state)
     assert_close(torch.jit.script(model)(x), expected)
     assert_close(torch.export.export(model, (x,)).module()(x), expected)
+
+
+def test_timms_freeze_and_converter_keep_the_activations():
+    timm = pytest.importorskip("timm")
+    model = timm.create_model("test_efficientnet").double().eval()
+    x = torch.randn(2, 3, 32, 32, dtype=torch.float64)
+    expected = model(x)
+    converted = convert_sync_batchnorm(model)
+    assert_close(timm.layers.convert_sync_batchnorm(copy.deepcopy(converted)).eval()(x), expected)
+    timm.utils.freeze(converted)
+    assert not any(isinstance(module, SyncBatchNorm) for module in converted.modules())
+    assert_close(converted(x), expected)
+
+
+def test_a_feature_extractor_keeps_the_layers():
+    extraction = pytest.importorskip("torchvision.models.feature_extraction")
+    plain = net()
+    synced = convert_sync_batchnorm(copy.deepcopy(plain))
+    extractor = extraction.create_feature_extractor(synced, {"2": "features"})
+    x = torch.randn(5, 3, 2, 2)
+    for training in (True, False):
+        assert_close(extractor.train(training)(x)["features"], plain.train(training)[:3](x))
+    assert extractor.get_submodule("2") is synced[2]

@@ -53,10 +53,11 @@ def contents(name):
     ]
 
 
-def perfect_score(name):
+def perfect_score(name, found_in=None):
     evaluator = build_evaluator(name)
     evaluator.reset()
-    for record in DatasetCatalog.get(name):
+    adopt(found_in or name)
+    for record in DatasetCatalog.get(found_in or name):
         boxes = torch.tensor([obj["bbox"] for obj in record["annotations"]]).float()
         found = Instances((48, 64), scores=torch.ones(len(boxes)))
         found.pred_boxes = Boxes(torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], 1))
@@ -118,7 +119,8 @@ EXPORTS = {
     "strings": (as_strings(clean()), {}),
     "no boxes, only masks": (change(clean(), "annotations", bbox=lambda e: []), {}),
     "upper case": (change(clean(), "images", file_name=lambda e: e["file_name"].upper()), {}),
-    **{name: (clean(), {"encoding": name}) for name in ("utf-8-sig", "utf-16", "cp1252")},
+    **{name: (clean(), {"encoding": name}) for name in ("utf-8-sig", "utf-16")},
+    "via": (clean() | {"categories": clean()["categories"] * 3}, {}),
 }
 
 

@@ -12,8 +12,8 @@ from detectron2.data.detection_utils import read_image
 from PIL import Image
 from test_voc import CLEAN, XML, add, declared, read, root  # noqa: F401
 
+from d2_syncbn import progress
 from d2_syncbn.core.errors import InputError
-from d2_syncbn.data import findings
 from d2_syncbn.data.voc.folder import list_splits
 
 # ruff: noqa: F811
@@ -61,7 +61,7 @@ def test_a_rotated_tiff_reads_as_the_same_jpeg(root, orientation, compression):
 
 @pytest.mark.parametrize(
     "name, encoding",
-    [("行人", "gbk"), ("人", "gbk"), ("A类", "gbk"), ("ネコ", "shift_jis"), ("кот", "cp1251")],
+    [("行人", "gbk"), ("ネコ", "shift_jis"), ("kočka", "cp1250"), ("café", "cp1252")],
 )
 def test_an_undeclared_encoding_makes_no_second_class(root, name, encoding):
     xml = XML.replace("café", name)
@@ -76,13 +76,15 @@ def test_an_undeclared_encoding_makes_no_second_class(root, name, encoding):
     )
 
 
-@pytest.mark.parametrize("name", ["größe", "été", "AÇÃO", "men\u2019s", "90°"])
-def test_western_names_in_windows_1252_still_load(root, name):
-    add(root, "a", XML.replace("café", name).encode("cp1252"))
-    assert read(root, classes=[name, "dog"]) == {"a": CLEAN}
+def test_a_split_line_that_does_not_decode_names_its_file(root):
+    add(root, "kočka", XML)
+    split(root, "")
+    (root / "ImageSets/Main/train.txt").write_bytes("kočka".encode("cp1250"))
+    with pytest.raises(InputError, match=r"train\.txt: the line .* save it as UTF-8"):
+        read(root)
 
 
-@pytest.mark.parametrize("declaration", ["utf-8", "us-ascii", "GB2312", "ANSI"])
+@pytest.mark.parametrize("declaration", ["utf-8", "UTF-16", "ANSI"])
 def test_stray_bytes_in_unused_tags_and_a_stale_declaration(root, declaration):
     xml = declared(declaration).replace("café", "行人们").encode()
     add(root, "a", xml.replace(b"<size>", b"<path>D:\\\xff\x81.jpg</path><size>"))
@@ -180,6 +182,6 @@ print(sum(path.endswith(".xml") for path in opened))
 
 
 def test_a_slow_read_logs_its_progress(shapes, tmp_path, log, monkeypatch):
-    monkeypatch.setattr(findings, "_PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(progress, "_SECONDS", 0)
     DatasetCatalog.get(register(shapes, "test"))
     assert "Reading split 'test': 4 of 5." in log.messages

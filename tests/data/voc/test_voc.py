@@ -68,7 +68,7 @@ XML_VARIANTS = {
     "utf-16 without a bom": XML.encode("utf-16-be"),
     "gbk": declared("GBK").encode("gbk"),
     "latin-1": declared("ISO-8859-1").encode("latin-1"),
-    "undeclared windows": XML.encode("cp1252"),
+    "stale declaration": declared("ISO-8859-1"),
     "misdeclared": "\n" + declared("UTF-16"),
 }
 
