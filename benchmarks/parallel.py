@@ -2,7 +2,7 @@
 
     ./run python -m benchmarks.parallel --config-file FILE --setups 2:DDP,2:FSDP [KEY VALUE ...]
 
-A set-up is RANKS:MODE, with :invariant after it for SOLVER.RANK_INVARIANT.
+A set-up is RANKS:MODE, such as 4:DDP.
 """
 
 import argparse
@@ -32,10 +32,7 @@ def _local_mib(tensors: list[Any]) -> float:
 
 
 def _trainer(cfg: CfgNode, mode: str) -> _Trainer:
-    """``mode`` is a set-up without its rank count."""
-    parallel, *flags = mode.split(":")
-    overrides = ("SOLVER.PARALLEL", parallel, "SOLVER.RANK_INVARIANT", bool(flags))
-    trainer = _Trainer(changed(cfg, *overrides, "SEED", max(cfg.SEED, 0)))
+    trainer = _Trainer(changed(cfg, "SOLVER.PARALLEL", mode, "SEED", max(cfg.SEED, 0)))
     trainer.checkpointer.logger.disabled = True
     trainer.resume_or_load(resume=False)
     return trainer
@@ -49,7 +46,7 @@ def _losses(cfg: CfgNode, mode: str, steps: int) -> list[float]:
 
 
 def _costs(cfg: CfgNode) -> list[list[str]]:
-    trainers = {mode: _trainer(cfg, mode) for mode in ("DDP", "FSDP", "DDP:invariant")}
+    trainers = {mode: _trainer(cfg, mode) for mode in ("DDP", "FSDP")}
     with EventStorage():
         times = interleaved({mode: t.run_step for mode, t in trainers.items()}, rounds=11)
     rows = []
@@ -100,11 +97,9 @@ def run(args: argparse.Namespace) -> None:
     cfg.DATASETS.VOC.ROOT = data_folder(args, "voc-sample/VOC2007")
     cfg.DATASETS.TRAIN, cfg.MODEL.ROI_HEADS.NUM_CLASSES = ("trainval",), 20
     cfg.SOLVER.WARMUP_ITERS = 100  # the recipe's
-    panels = {
-        "RANK_INVARIANT False": ["2:DDP", "2:FSDP", "1:DDP", "4:DDP"],
-        "RANK_INVARIANT True": [f"{s}:invariant" for s in ("2:DDP", "2:FSDP", "1:DDP", "4:DDP")],
-    }
-    curves = {title: compare(title, cfg, setups, 12) for title, setups in panels.items()}
+    setups = ["2:DDP", "2:FSDP", "1:DDP", "4:DDP"]
+    panels = {"real ranks": cfg, "4 virtual ranks": changed(cfg, "SOLVER.VIRTUAL_RANKS", 4)}
+    curves = {title: compare(title, variant, setups, 12) for title, variant in panels.items()}
     plot(args.output_dir / "parallel.png", curves)
     rows = on_ranks(args.ranks, args.device, _costs, voc_recipe(args, (192, 224, 256), rois=16))
     headers = ["mode", "s a step", "time over DDP", "MiB a rank: parameters + optimizer"]
@@ -113,8 +108,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _setups(text: str) -> list[str]:
     for setup in text.split(","):
-        if not re.fullmatch(r"[1-9]\d*:(DDP|FSDP)(:invariant)?", setup):
-            raise argparse.ArgumentTypeError(f"{setup!r} is not like 2:FSDP or 4:DDP:invariant")
+        if not re.fullmatch(r"[1-9]\d*:(DDP|FSDP)", setup):
+            raise argparse.ArgumentTypeError(f"{setup!r} is not like 2:FSDP or 4:DDP")
     return text.split(",")
 
 

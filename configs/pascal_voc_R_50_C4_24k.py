@@ -77,7 +77,6 @@ train.update(
     eval_period=0,
     seed=-1,
     parallel="DDP",
-    rank_invariant=False,
     sync_group=L(d2_syncbn.new_sync_group)(group_size=None),
     # The trainer fills in the model, and gives this copy of the loader a seed of its own.
     precise_bn=L(d2_syncbn.DistributedPreciseBN)(

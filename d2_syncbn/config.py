@@ -49,7 +49,7 @@ _DEFAULTS: dict[str, Any] = {
     "INPUT.KEYPOINT_FLIP_PAIRS": None,
     # "DDP", or "FSDP" to shard parameters, gradients and optimizer state.
     "SOLVER.PARALLEL": "DDP",
-    # Make a step compute the same losses and gradients on any number of ranks.
+    # Training refuses True. The key is here so that the dumped configs which have it still open.
     "SOLVER.RANK_INVARIANT": False,
     # The number of ranks that the run is defined on. It then gives the same result on any number of
     # processes up to that. 0 is off.

@@ -4,7 +4,7 @@ import argparse
 import hashlib
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -104,25 +104,17 @@ def _digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def check_replaceable(folder: Path, names: Iterable[str], unlisted: Collection[str] = ()) -> None:
-    """Refuse to replace a file that no command wrote, or that was changed since.
-
-    Args:
-        unlisted: files that count as ours if the folder has no list, as older releases wrote none.
-    """
+def check_replaceable(folder: Path, names: Iterable[str]) -> None:
+    """Refuse to replace a file that no command wrote, or that was changed since."""
     listing = folder / _WRITTEN
-    known, exempt = (listing.read_text().split(), ()) if listing.is_file() else ([], unlisted)
-    paths = (folder / name for name in names if name not in exempt)
-    if foreign := [
-        p.name for p in paths if os.path.lexists(p) and not (p.is_file() and _digest(p) in known)
-    ]:
+    known = listing.read_text().split() if listing.is_file() else []
+    paths = [folder / name for name in names if os.path.lexists(folder / name)]
+    foreign = [path.name for path in paths if not path.is_file() or _digest(path) not in known]
+    if foreign:
         raise InputError(
             f"{folder} has {some(foreign, 3)}, which this command did not write and would replace. "
             "Move that away, or use another --output."
         )
-    for name in exempt:
-        if (folder / name).is_file():
-            note_written(folder / name)
 
 
 def note_written(path: Path) -> None:

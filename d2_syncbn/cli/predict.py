@@ -5,7 +5,6 @@ import colorsys
 import json
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -46,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
     check_writable(str(output), "--output")
     headers = _read_headers(_image_paths(args.images, output))
     drawings = [f"{stem}.jpg" for stem in file_names([path.stem for path in headers])]
-    check_replaceable(output, [*drawings, _RESULTS], _earlier_files(output))
+    check_replaceable(output, [*drawings, _RESULTS])
     finished = open_run(args, args.device)
     mapper = finished.recipe.test_mapper()
     painter = Painter(finished.class_names, finished.stuff_names)
@@ -90,13 +89,6 @@ def _decode(header: ImageHeader) -> np.ndarray:
         return read_image(header.file_name, "RGB")
     except (OSError, ValueError, SyntaxError) as error:
         raise InputError(f"it cannot be decoded ({error}). Replace it.") from None
-
-
-def _earlier_files(output: Path) -> list[str]:
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        if entries := json.loads((output / _RESULTS).read_bytes()):
-            return [_RESULTS, *(entry["drawing"] for entry in entries)]
-    return []
 
 
 def _image_paths(given: Sequence[str], output: Path) -> list[Path]:

@@ -1,7 +1,6 @@
 """d2-syncbn recalibrate."""
 
 import argparse
-import os
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -38,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--output is {args.output}. Give a name that ends in .pth.")
     check_other_file(args.checkpoint, args.output)
     plot = Path(args.output).with_suffix(".png")
-    check_replaceable(plot.parent, [plot.name], [plot.name] if os.path.exists(args.output) else [])
+    check_replaceable(plot.parent, [plot.name])
     Job(args).launch(_main)
 
 

@@ -62,8 +62,6 @@ class _Batches(Dataset[list[Any]]):
         seed_rng(seed)
         for _ in range(_MAX_REPLACEMENTS):
             sample = map_record(self.mapper, self.records[index])
-            if isinstance(sample, dict):
-                return {**sample, "sample_seed": seed}
             if sample is not None:
                 return sample
             index = random.randrange(len(self.records))  # the mapper rejected this image

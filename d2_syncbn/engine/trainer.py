@@ -322,8 +322,6 @@ class SyncBNTrainer(Loop, DefaultTrainer):
             self.recipe.verify_results(results)
         return results
 
-    run = train
-
     def save_checkpoint(self, name: str) -> None:
         """Save the run now. Every rank must call this. It returns when the file is on disk."""
         self._saver.save(name)

@@ -12,16 +12,10 @@ from torch import Tensor, nn
 
 from ..core.batch_norm.kinds import is_sharded, live_bn_layers, own_type, unwrap
 from ..core.precise_bn.estimator import Forward
-from .invariant import RankInvariantRCNN
 
 # Each of these runs its backbone once, on ``preprocess_image(batch).tensor``. Types are compared
 # exactly, since a subclass may do otherwise.
-_KNOWN_ARCHITECTURES = (
-    modeling.GeneralizedRCNN,
-    modeling.PanopticFPN,
-    modeling.RetinaNet,
-    RankInvariantRCNN,
-)
+_KNOWN_ARCHITECTURES = (modeling.GeneralizedRCNN, modeling.PanopticFPN, modeling.RetinaNet)
 
 
 def choose_forward(model: nn.Module) -> Forward | None:

@@ -12,14 +12,6 @@ from ..config import editable_copy
 from ..core.batch_norm.convert import convert_layers
 from ..core.batch_norm.kinds import is_synced, live_bn_layers
 from ..core.batch_norm.layer import SyncBatchNorm
-from .invariant import (
-    TWIN_KEYS,
-    TWIN_NAMES,
-    TWINS,
-    RankInvariantRCNN,
-    RankInvariantRPN,
-    check_invariant_model,
-)
 from .roi_heads import Res5ROIHeadsExtraNorm
 from .sync_groups import build_sync_group
 
@@ -27,18 +19,12 @@ logger = get_logger(__name__)
 
 
 def register_parts() -> None:
-    """Register our model parts under the names that are free.
+    """Register our ROI heads, if their name is free.
 
-    This is not done on import, since users' scripts often register Res5ROIHeadsExtraNorm too.
+    This is not done on import, since users' scripts often register a class of that name.
     """
-    registries = {
-        RankInvariantRCNN: modeling.META_ARCH_REGISTRY,
-        RankInvariantRPN: modeling.PROPOSAL_GENERATOR_REGISTRY,
-    }
-    for cls in (Res5ROIHeadsExtraNorm, *TWINS.values()):
-        registry = registries.get(cls, modeling.ROI_HEADS_REGISTRY)
-        if cls.__name__ not in registry:
-            registry.register(cls)
+    if Res5ROIHeadsExtraNorm.__name__ not in modeling.ROI_HEADS_REGISTRY:
+        modeling.ROI_HEADS_REGISTRY.register(Res5ROIHeadsExtraNorm)
 
 
 def has_layers_to_update(model: nn.Module) -> bool:
@@ -55,10 +41,6 @@ def build_model(cfg: CfgNode) -> nn.Module:
     """Build detectron2's model and apply our keys to it. Every rank must call this."""
     register_parts()
     cfg = editable_copy(cfg)
-    if cfg.SOLVER.RANK_INVARIANT:
-        for name, key in TWIN_KEYS:
-            node = cfg.MODEL.get(name, cfg.MODEL)
-            node[key] = TWIN_NAMES.get(node[key], node[key])  # `make_invariant` refuses others
     return apply_sync_bn_config(cfg, modeling.build_model(cfg))
 
 
@@ -68,8 +50,6 @@ def apply_sync_bn_config(cfg: CfgNode, model: nn.Module) -> nn.Module:
         model = use_our_sync_bn(model, lambda: build_sync_group(cfg))
     elif cfg.MODEL.SYNC_BN.GROUP != "World":
         logger.warning("MODEL.SYNC_BN.GROUP is ignored, because MODEL.SYNC_BN.ENABLED is False.")
-    if cfg.SOLVER.RANK_INVARIANT:
-        make_invariant(model)
     return model
 
 
@@ -80,12 +60,3 @@ def _is_foreign(module: nn.Module) -> bool:
 def use_our_sync_bn(model: nn.Module, build_group: Callable[[], ProcessGroup | None]) -> nn.Module:
     has_foreign = any(map(_is_foreign, model.modules()))
     return convert_layers(model, build_group(), _is_foreign) if has_foreign else model
-
-
-def make_invariant(model: nn.Module) -> None:
-    check_invariant_model(model)
-    layers = [m for m in model.modules() if isinstance(m, SyncBatchNorm)]
-    if changed := sum(layer.weighting != "elements" for layer in layers):
-        logger.info(f"SOLVER.RANK_INVARIANT: set weighting='elements' on {changed} SyncBN layers.")
-    for layer in layers:
-        layer.weighting = "elements"

@@ -13,16 +13,10 @@ from torch import Tensor, nn
 from ..core.batch_norm.kinds import has_base
 from ..core.errors import InputError
 from ..extensions import extended_defaults, extensions_of
-from .invariant import TWINS
 
 _BUILT_IN = re.compile(r"(coco|keypoints_coco|lvis|cityscapes|voc|ade20k)_[\w.]+")
 _SYNCED = ("SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
-_STOCK_CLASSES = {
-    cls.__name__: Res5ROIHeads if issubclass(base, Res5ROIHeads) else base
-    for base, twin in TWINS.items()
-    for cls in (base, twin)
-    if cls.__module__.startswith("d2_syncbn")
-}
+_STOCK_CLASSES = {"Res5ROIHeadsExtraNorm": Res5ROIHeads}
 _NORM, _MASK = "roi_heads.res5.norm.", "roi_heads.mask_head."
 
 
@@ -111,7 +105,7 @@ def stock_yaml_config(cfg: CfgNode, model: nn.Module, mask_width: int | None) ->
                 value = changes(value, default.get(key, CfgNode(new_allowed=True)), key)
             elif "NORM" in key and (value in _SYNCED or value == "BN"):
                 value = _plain_norm(model, parent == "RETINANET")
-            elif key in ("NAME", "META_ARCHITECTURE") and value in _STOCK_CLASSES:
+            elif key == "NAME" and value in _STOCK_CLASSES:
                 value = _STOCK_CLASSES[value].__name__
             if value != {} and value != default.get(key):
                 result[key] = value

@@ -30,9 +30,8 @@ from ..data.spec import without_part
 from ..data.train_loader import build_for_ranks, build_train_loader
 from ..evaluation.build import build_evaluator
 from ..evaluation.run import run_evaluation
-from ..modeling.build import has_layers_to_update, make_invariant, use_our_sync_bn
+from ..modeling.build import has_layers_to_update, use_our_sync_bn
 from ..modeling.export import stock_lazy_model
-from ..modeling.invariant import TWINS
 from .base import Mapper, Recipe
 from .settings import check_minimum
 
@@ -190,17 +189,12 @@ class LazyRecipe(Recipe):
         return checks
 
     def build_model(self) -> nn.Module:
-        cfg, settings = copy.deepcopy(self.cfg), self.settings
-        parts = (cfg.model, cfg.model.get("proposal_generator"), cfg.model.get("roi_heads"))
-        for node in filter(None, parts) if settings.rank_invariant else ():
-            node._target_ = TWINS.get(_target(node), node._target_)
-        return self._convert(instantiate(cfg.model).to(settings.device))
+        model = instantiate(copy.deepcopy(self.cfg).model)
+        return self._convert(model.to(self.settings.device))
 
     def _convert(self, model: nn.Module) -> nn.Module:
         if self.settings.sync_bn:
             model = use_our_sync_bn(model, lambda: instantiate(self.get("train.sync_group")))
-        if self.settings.rank_invariant:
-            make_invariant(model)
         return model
 
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:

@@ -81,6 +81,11 @@ class Settings:
         return known_mode(self.best_metric) if self.best_mode == "auto" else self.best_mode
 
     def _check_together(self, key: Callable[[str], str]) -> None:
+        if self.rank_invariant:
+            raise InputError(
+                f"{key('rank_invariant')} has been removed, since its runs still drifted apart. "
+                f"Set it to False, and {key('virtual_ranks')} to the recipe's number of GPUs."
+            )
         if not isinstance(self.ema_decay, int | float) or not 0 <= self.ema_decay < 1:
             raise InputError(f"{key('ema_decay')} is {self.ema_decay!r}. Use 0 to below 1.")
         if self.best_metric and self.mode_of_best() is None:

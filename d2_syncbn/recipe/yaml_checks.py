@@ -20,12 +20,11 @@ from ..data.train_loader import sampler_entry
 from ..evaluation.build import evaluator_type
 from ..extensions import provided
 from ..modeling.build import register_parts
-from ..modeling.invariant import check_invariant_config
 from ..modeling.sync_groups import SYNC_GROUP_REGISTRY
 from .project_keys import check_project_keys
 from .settings import check_minimum
 
-HAVE_ROI_HEADS = ("GeneralizedRCNN", "PanopticFPN", "RankInvariantRCNN")
+HAVE_ROI_HEADS = ("GeneralizedRCNN", "PanopticFPN")
 
 # detectron2 first looks at these keys in a step or an evaluation, so building does not check them.
 _BOX_LOSSES = ("smooth_l1", "giou", "diou", "ciou")
@@ -92,14 +91,12 @@ def _training_checks(cfg: CfgNode) -> list[Check]:
     if precise.ENABLED:
         checks.append(partial(look_up, HOOK_REGISTRY, precise.NAME, "TEST.PRECISE_BN.NAME"))
         checks.append(partial(check_num_iter, precise.NUM_ITER))
-    if cfg.SOLVER.RANK_INVARIANT:
-        checks.append(partial(check_invariant_config, cfg))
     return checks
 
 
 def _check_test_augmentation(cfg: CfgNode) -> None:
     model = cfg.MODEL
-    is_rcnn = model.META_ARCHITECTURE in ("GeneralizedRCNN", "RankInvariantRCNN")
+    is_rcnn = model.META_ARCHITECTURE == "GeneralizedRCNN"
     if not is_rcnn or model.KEYPOINT_ON or model.LOAD_PROPOSALS or cfg.SOLVER.PARALLEL == "FSDP":
         raise InputError(
             "TEST.AUG.ENABLED needs a GeneralizedRCNN without keypoints, precomputed proposals or "

@@ -34,11 +34,15 @@ def bn_statistics(path):
 
 def test_recalibrate_on_any_rank_count(shapes, checkpoint, tmp_path):
     """Batches of 4, 4 and 2 images do not divide between 3 ranks."""
-    original, invariant = checkpoint.read_bytes(), ("SOLVER.RANK_INVARIANT", True)
+    original = checkpoint.read_bytes()
     for ranks in (1, 3):
         flags = ("--exact", "--evaluate", "--num-gpus", ranks)
         command = recalibrate(
-            shapes, checkpoint, tmp_path / f"{ranks}.pth", *flags, overrides=invariant
+            shapes,
+            checkpoint,
+            tmp_path / f"{ranks}.pth",
+            *flags,
+            overrides=("SOLVER.VIRTUAL_RANKS", 4),
         )
         output = command.finish().output
     assert all(text in output for text in ("moved most", "bbox/AP50", "from 10 images"))

@@ -171,7 +171,7 @@ dataloader.train.update(total_batch_size=4, num_workers=0)
 dataloader.train.dataset.names, dataloader.test.dataset.names = "train", "test"
 dataloader.train.mapper.augmentations[0].short_edge_length = [64, 80]
 dataloader.test.mapper.augmentations[0].short_edge_length = 64
-train.update(device="cpu", init_checkpoint="", max_iter=3, seed=0, rank_invariant=True)
+train.update(device="cpu", init_checkpoint="", max_iter=3, seed=0)
 train.checkpointer.update(period=1, max_to_keep=2)
 train.precise_bn.num_iter = 2
 dataloader.evaluator.output_dir = "${{train.output_dir}}/inference/test"
@@ -210,7 +210,7 @@ def _first_batches(rank, path):
     for values in ({}, {}, {"train.seed": 4}):
         own = {"train.seed": 3, "train.output_dir": "", "dataloader.train.seed": None} | values
         loader = SyncBNTrainer(recipe.with_values(own).cfg).data_loader
-        batches.append([sample["sample_seed"] for sample in next(loader)])
+        batches.append([sample["image"].sum().item() for sample in next(loader)])
     return batches
 
 
@@ -238,7 +238,6 @@ def _subclass(rank, path):
 
     cfg = load_config(path, [f"train.output_dir={path}.run", "train.holdout=0.4"])
     cfg.dataloader.test.dataset.names = "train"
-    cfg.train.rank_invariant = False
     trainer = Trainer(cfg)
     error = error_of(trainer.test, trainer.cfg, trainer.model)
     return type(trainer.model.backbone.stem.conv1.norm), seeds, error
@@ -265,7 +264,7 @@ def test_a_checkpoint_on_a_signal_has_the_file_prefix(lazy, tmp_path):
 
 def test_a_lazy_config_on_virtual_ranks_and_its_recalibration(lazy, tmp_path):
     options = ["train.virtual_ranks=4", "train.sync_group.group_size=2", "train.max_iter=1"]
-    options += ["train.rank_invariant=False", "dataloader.evaluator=null"]
+    options += ["dataloader.evaluator=null"]
     for ranks in (1, 3):
         folder, config = tmp_path / str(ranks), ("--config-file", lazy)
         config += ("--num-gpus", ranks)

@@ -15,13 +15,10 @@ from detectors import (
 from detectron2.data import build_detection_test_loader
 from detectron2.evaluation import DatasetEvaluator
 from ranks import error_of, run_ranks
-from reference import identical, statistics, worst_error
+from reference import identical
 from torch.testing import assert_close
 
-from d2_syncbn import SyncBatchNorm, build_precise_bn_hook
-
 FSDP = ("SOLVER.PARALLEL", "FSDP")
-INVARIANT = ("SOLVER.RANK_INVARIANT", True)
 
 
 def _run(rank, data, output, *overrides):
@@ -143,67 +140,7 @@ def test_an_old_torch_gets_a_clear_message(shapes, tmp_path):
     assert "Upgrade torch" in error_of(QuietTrainer, tiny_config(shapes, tmp_path, *FSDP))
 
 
-def _invariant(rank, data, output, *overrides):
-    cfg = tiny_config(data, output, "DATASETS.TEST", (), "SOLVER.MAX_ITER", 3, *overrides)
-    trainer = QuietTrainer(cfg)
-    build_precise_bn_hook(cfg, trainer.model).update_stats()
-    precise = {k.removeprefix("module."): v for k, v in statistics(trainer.model).items()}
-    trainer.resume_or_load()
-    trainer.train()
-    names = [name for name in trainer.storage.histories() if "loss" in name]
-    return {name: losses(trainer, name) for name in names}, precise
-
-
-@pytest.mark.parametrize(
-    "model, worlds",
-    [((), (2, 4)), (MASK_OPTIONS, (2,)), (FPN_OPTIONS, (2,)), (FPN_OPTIONS + MASK_OPTIONS, (2, 4))],
-    ids=["faster-c4", "mask-c4", "faster-fpn", "mask-fpn"],
-)
-def test_a_step_is_the_same_on_any_rank_count(shapes, tmp_path, model, worlds):
-    options = (*model, *INVARIANT, "SOLVER.CHECKPOINT_PERIOD", 1, "SOLVER.BASE_LR", 0.002)
-    expected, precise = run_ranks(1, _invariant, shapes, tmp_path / "1", *options)[0]
-
-    def gradients(folder):  # the momentum after the first step
-        state = saved(folder, "model_0000000.pth")["trainer"]["_trainer"]["optimizer"]["state"]
-        return torch.cat([entry["momentum_buffer"].flatten() for entry in state.values()])
-
-    for world in worlds:
-        curves, stats = run_ranks(world, _invariant, shapes, tmp_path / str(world), *options)[0]
-        for name, curve in expected.items():
-            assert curves[name][0] == pytest.approx(curve[0], rel=1e-5)
-        assert curves["total_loss"] == pytest.approx(expected["total_loss"], rel=1e-3)
-        assert worst_error(stats, precise) < 1e-4
-        gap = gradients(tmp_path / str(world)) - gradients(tmp_path / "1")
-        assert gap.norm() < 1e-3 * gradients(tmp_path / "1").norm()
-
-    (tmp_path / "resumed").mkdir()
-    shutil.copy(tmp_path / "2/model_0000001.pth", tmp_path / "resumed")
-    resumed = run_ranks(1, _invariant, shapes, tmp_path / "resumed", *options)[0][0]
-    assert resumed["total_loss"] == pytest.approx(expected["total_loss"][2:], rel=1e-3)
-
-
-def test_control_with_the_switch_off_differs(shapes, tmp_path):
-    one, two = (run_ranks(n, _invariant, shapes, tmp_path / str(n))[0] for n in (1, 2))
-    assert two[0]["total_loss"][0] != pytest.approx(one[0]["total_loss"][0], rel=1e-3)
-    assert worst_error(two[1], one[1]) > 1e-2
-
-
-def test_the_switch_sets_the_weighting_and_logs_it(shapes, log):
-    for flag, expected in ((False, "ranks"), (True, "elements")):
-        model = QuietTrainer.build_model(tiny_config(shapes, "", "SOLVER.RANK_INVARIANT", flag))
-        assert {m.weighting for m in model.modules() if isinstance(m, SyncBatchNorm)} == {expected}
-    assert "set weighting='elements' on 24" in log.text
-
-
-@pytest.mark.parametrize(
-    "overrides, name",
-    [
-        (("MODEL.RESNETS.NORM", "BN"), "backbone.stem.conv1.norm"),
-        (("MODEL.SYNC_BN.GROUP", "Node"), "MODEL.SYNC_BN.GROUP is 'Node'"),
-        (("MODEL.ROI_HEADS.NAME", "CascadeROIHeads"), "CascadeROIHeads"),
-        (("DATALOADER.SAMPLER_TRAIN", "TrainingSampler"), "TrainingSampler"),
-    ],
-)
-def test_what_cannot_be_invariant_is_refused_by_name(shapes, tmp_path, overrides, name):
-    error = error_of(QuietTrainer, tiny_config(shapes, tmp_path, *INVARIANT, *overrides))
-    assert "RANK_INVARIANT is set, but" in error and name in error
+def test_the_removed_switch_names_what_replaces_it_and_its_runs_still_open(shapes, tmp_path):
+    cfg = tiny_config(shapes, tmp_path, "SOLVER.RANK_INVARIANT", True)
+    assert "SOLVER.VIRTUAL_RANKS" in error_of(QuietTrainer, cfg)
+    assert "bbox" in QuietTrainer.test(cfg, QuietTrainer.build_model(cfg))

@@ -114,7 +114,7 @@ assert type(layer) is d2_syncbn.SyncBatchNorm and "ranks=[0, 1]" in repr(layer)
 assert not output.any() and layer.train()(torch.randn(4, 2)).requires_grad
 print(list(kept["sampler"]), kept["report"].batches, [cls.__name__ for cls in kept["classes"]])"""
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
-    expected = "[1, 3, 0] [1] ['RankInvariantRCNN', 'Res5ROIHeadsExtraNorm']\n"
+    expected = "[1, 3, 0] [1] ['GeneralizedRCNN', 'Res5ROIHeadsExtraNorm']\n"
     assert result.stdout == expected, result.stderr
 
 
@@ -143,7 +143,7 @@ def test_pickles_and_a_lazy_dump_of_version_2_open():
     assert kept["audit"].identical and "differ" in str(kept["audit"]) and kept["batch"].shares()
     assert any("Recomputed" in type(module).__name__ for module in kept["model"].modules())
     twin = pickle.loads(b"cd2_syncbn.modeling.invariant.parts\nRankInvariantRCNN\n.")
-    assert twin.__name__ == "RankInvariantRCNN"
+    assert twin.__name__ == "GeneralizedRCNN"
     recipe = load_recipe(str(RELEASED / "version_2_lazy_holdout.yaml")).for_inference()
     assert type(recipe.build_model().roi_heads.res5.norm) is d2_syncbn.SyncBatchNorm
     assert recipe.datasets().names("test")[0].endswith("(held out)")

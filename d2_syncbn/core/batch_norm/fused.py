@@ -1,8 +1,6 @@
 """The steps of synchronised BN as one or two Triton launches each."""
 
-import warnings
-from collections.abc import Callable
-from functools import lru_cache, wraps
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,40 +70,17 @@ def _vector(values: Tensor | None, channels: int) -> Tensor | None:
     return values if values is None else values.contiguous()
 
 
-class _LaunchError(RuntimeError):
-    pass
-
-
 def _launch(kernel: Any, programs: int, *args: Any, **options: int) -> None:
     try:
         if programs:
             with torch.cuda.device_of(args[0]):  # Triton launches on the current device
                 kernel[(programs,)](*args, **options)
     except Exception as error:
-        raise _LaunchError(f"A Triton kernel could not start: {describe(error)}") from error
-
-
-def _or_portable(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a step switch to torch operators for good if its kernel cannot start.
-
-    Triton compiles each variant at its first use, so that can happen long after the self-check.
-    The collectives stay the same, so the other ranks are not affected.
-    """
-
-    @wraps(step)
-    def guarded(self: "Fused", *args: Any) -> Any:
-        if step.__name__ not in self.failed_steps:
-            try:
-                return step(self, *args)
-            except _LaunchError as error:
-                if not self.may_fall_back:
-                    raise
-                self.failed_steps.add(step.__name__)
-                text = f"SyncBatchNorm now does {step.__name__} with slower torch operators."
-                warnings.warn(f"{text} {error}", stacklevel=2)
-        return getattr(Portable, step.__name__)(self, *args)
-
-    return guarded
+        # Other kernels would round differently, so a run never changes them on its way.
+        raise RuntimeError(
+            f"A Triton kernel of SyncBatchNorm could not start ({describe(error)}). Resume the run, "
+            "and if this happens again, set MODEL.SYNC_BN.KERNELS to 'torch'."
+        ) from error
 
 
 class Fused(Portable):
@@ -117,10 +92,7 @@ class Fused(Portable):
 
     def __init__(self, kernels: Any) -> None:
         self._kernels = kernels
-        self.may_fall_back = False
-        self.failed_steps: set[str] = set()
 
-    @_or_portable
     def measure(self, x: Tensor, weight: int) -> Local:
         x, t = _tiled(x)
         count, channels = values_per_channel(x), x.shape[1]
@@ -138,7 +110,6 @@ class Fused(Portable):
     def message(self, local: Local) -> Tensor:
         return F.pad(super().message(local), (0, 1)) if local.message is None else local.message
 
-    @_or_portable
     def finish(
         self, local: Local, sums: Tensor | None, dtype: torch.dtype, running: Running | None
     ) -> Statistics:
@@ -158,7 +129,6 @@ class Fused(Portable):
         momentum = running.momentum and float(np.float32(running.momentum))
         running._replace(momentum=momentum).update(mean, var, usable)
 
-    @_or_portable
     def normalize(
         self, x: Tensor, stats: Statistics, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Tensor:
@@ -169,7 +139,6 @@ class Fused(Portable):
         _launch(self._kernels.normalize, t.blocks * t.tiles, *args, **t.tile)
         return y
 
-    @_or_portable
     def gradient_sums(
         self, grad: Tensor, x: Tensor, stats: Statistics, weight: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -185,7 +154,6 @@ class Fused(Portable):
         _launch(self._kernels.write_gradients, programs, *args, **_PARTS_TILE)
         return results
 
-    @_or_portable
     def input_gradient(
         self,
         grad: Tensor,
@@ -201,7 +169,6 @@ class Fused(Portable):
         _launch(self._kernels.input_gradient, t.blocks * t.tiles, *args, **t.tile)
         return result
 
-    @_or_portable
     def accumulate(self, total: Moments, dropped: Tensor, local: Local) -> None:
         channels = local.mean.numel()
         _vector(total.mean, channels)

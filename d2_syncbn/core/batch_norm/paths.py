@@ -1,4 +1,4 @@
-"""Choosing between the Triton kernels and the portable path.
+"""Choosing, once for each device and group, between the Triton kernels and the portable path.
 
 Both make the same collectives with the same sizes, so no choice made here can cause a hang.
 """
@@ -55,15 +55,10 @@ def pinned(kernels: str) -> Iterator[None]:
 
 
 def kernels_in_use() -> str:
-    """Whether the layers have so far run on "triton", on "torch" operators, or on "both"."""
-    paths = (
-        []
-        if _pins[-1] == "torch"
-        else [path for path in chosen.values() if isinstance(path, Fused)]
-    )
-    if not paths or not all(_agreed.values()):
-        return "torch"
-    return "both" if any(path.failed_steps for path in paths) else "triton"
+    """Whether the layers have so far run on "triton" or on "torch" operators."""
+    has_kernels = any(isinstance(path, Fused) for path in chosen.values())
+    is_used = has_kernels and _pins[-1] != "torch" and all(_agreed.values())
+    return "triton" if is_used else "torch"
 
 
 def is_transformed() -> bool:
@@ -82,9 +77,7 @@ def choose_path(x: Tensor, ranks: Ranks = None) -> Portable:
     if key not in chosen:
         chosen[key] = _load(*key)
     path = chosen[key]
-    if isinstance(path, Fused):
-        path.may_fall_back = _pins[-1] == "auto"
-    elif _pins[-1] == "triton" and x.dtype in _DTYPES:
+    if not isinstance(path, Fused) and _pins[-1] == "triton" and x.dtype in _DTYPES:
         raise InputError(
             "MODEL.SYNC_BN.KERNELS is 'triton', but Triton is not installed or its kernels failed "
             "their check. Install the version that torch asks for, or set the key to 'torch'."

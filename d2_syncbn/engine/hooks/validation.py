@@ -144,7 +144,7 @@ def _losses(model: nn.Module, loader: Iterable[Any]) -> dict[Any, dict[str, floa
         if sample is not None:  # a mapper returns None to skip an image
             seed_rng(seed, device=True)
             with _NoDropout():
-                losses = model([{**sample, "sample_seed": seed}])
+                losses = model([sample])
             losses = {"total_loss": losses} if isinstance(losses, Tensor) else losses
             results[key] = {name: float(loss) for name, loss in losses.items()}
             before.restore()  # so that RetinaNet's moving normaliser cannot make order matter

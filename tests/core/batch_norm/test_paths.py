@@ -232,31 +232,20 @@ class _FailingLater:
         return None if name == self.broken else getattr(kernels, name)
 
 
-def _a_variant_fails(rank, device, broken):
-    x, grad = (part.float().to(device) for part in uneven(rank))
+def _a_variant_fails(rank, device):
+    x = uneven(rank)[0].float().to(device)
     kernels = _FailingLater()
     paths.chosen[x.device, x.dtype] = paths.checked(Fused(kernels), x.device, x.dtype)
-    layers = [prepared(SyncBatchNorm(4)).to(device) for _ in range(3)]
-    expected = step(layers[0], x, grad)
-    kernels.broken = broken if rank == 1 else None
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert_close(step(layers[1], x, grad), expected, atol=1e-4, rtol=1e-4)
+    kernels.broken = "finish"
     in_use = paths.kernels_in_use()
     with paths.pinned("torch"):
         assert not isinstance(paths.choose_path(x), Fused) and paths.kernels_in_use() == "torch"
-    return (
-        in_use,
-        any("slower torch" in str(w.message) for w in caught),
-        statistics(layers[1].cpu()),
-    )
+    return in_use, error_of(SyncBatchNorm(4).to(device), x)
 
 
-@pytest.mark.parametrize("broken", ["sum_powers", "finish", "input_gradient"])
-def test_a_kernel_that_fails_in_mid_run_neither_ends_nor_splits_the_job(kernel_device, broken):
-    first, second = run_ranks(2, _a_variant_fails, kernel_device, broken, device=kernel_device)
-    assert first[:2] == ("triton", False) and second[:2] == ("both", True)
-    assert identical(first[2], second[2])
+def test_a_kernel_that_fails_in_mid_run_is_an_error_with_a_way_out(kernel_device):
+    [(in_use, error)] = run_ranks(1, _a_variant_fails, kernel_device, device=kernel_device)
+    assert in_use == "triton" and "set MODEL.SYNC_BN.KERNELS to 'torch'" in error
 
 
 def _pinned_to_triton(rank, device):
