@@ -25,7 +25,8 @@ def main() -> None:
     )
     parser.add_argument("--output-dir", type=Path, default="output/bench")
     args = parser.parse_args()
-    if unknown := set(args.names) - {*NAMES, *ON_REQUEST}:
+    unknown = set(args.names) - {*NAMES, *ON_REQUEST}
+    if unknown:
         parser.error(f"unknown benchmarks: {', '.join(sorted(unknown))}")
     if "gpu_layer" in args.names and not torch.cuda.is_available():
         parser.error(

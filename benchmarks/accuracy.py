@@ -16,7 +16,9 @@ from .common import changed, detector, first_batches, on_ranks, peer, show, voc_
 
 
 def _measure(cfg: CfgNode) -> list[list[Any]]:
-    model, batches, ranks = detector(cfg), first_batches(cfg, 10), comm.get_world_size()
+    model = detector(cfg)
+    batches = first_batches(cfg, 10)
+    ranks = comm.get_world_size()
     distribute_bn = peer("timm.utils", "timm").distribute_bn
     methods = {
         "ours": DistributedPreciseBN(0, model, batches, len(batches)).update_stats,
@@ -28,7 +30,8 @@ def _measure(cfg: CfgNode) -> list[list[Any]]:
     rows = []
 
     def add_row(name: str, reference: InputReference) -> None:
-        audit, errors = audit_bn(model), reference.errors().values()
+        audit = audit_bn(model)
+        errors = reference.errors().values()
         worst = [max(audit.max_spread), max(e[0] for e in errors), max(e[1] for e in errors)]
         differing = f"{len(audit.spread)} of {audit.num_layers}"
         rows.append([ranks, name, differing, *(f"{v:.1e}" if v else "0" for v in worst)])

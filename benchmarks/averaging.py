@@ -25,7 +25,8 @@ def _run(cfg: CfgNode) -> tuple[int, dict[str, dict]]:
     trainer.train()
     if comm.is_main_process():
         log_summary(trainer)
-    test, [average] = changed(cfg, "DATASETS.TEST", ("test",)), hooks_of(trainer, AverageWeights)
+    test = changed(cfg, "DATASETS.TEST", ("test",))
+    [average] = hooks_of(trainer, AverageWeights)
     results = {"the average, precise statistics": trainer.test(test, trainer.model)}
     average.apply(False)
     build_precise_bn_hook(cfg, trainer.model).update_stats()
@@ -38,7 +39,8 @@ def _run(cfg: CfgNode) -> tuple[int, dict[str, dict]]:
 def run(args: argparse.Namespace) -> None:
     cfg = load_config("bccd_R_18_FPN.yaml", ["MODEL.DEVICE", args.device, *ALL_THREE])
     cfg.DATASETS.VOC.ROOT = data_folder(args, "bccd")
-    cfg.MODEL.WEIGHTS, done = pretrained("resnet18.a1_in1k"), []
+    cfg.MODEL.WEIGHTS = pretrained("resnet18.a1_in1k")
+    done = []
     for seed in range(3):
         seeded = changed(cfg, "SEED", seed, "OUTPUT_DIR", str(args.output_dir / f"average_{seed}"))
         done.append(on_ranks(args.ranks, args.device, _run, seeded))

@@ -23,9 +23,11 @@ def _run(cfg: CfgNode) -> dict[str, Any]:
     trainer = SyncBNTrainer(changed(cfg, "TEST.PRECISE_BN.ENABLED", False))
     trainer.checkpointer.logger.disabled = True
     trainer.resume_or_load(resume=False)
-    results, model = {"running averages": trainer.train()}, trainer.model
+    results = {"running averages": trainer.train()}
+    model = trainer.model
     build_precise_bn_hook(cfg, model).update_stats()
-    seconds, audit = now() - start, audit_bn(model)
+    seconds = now() - start
+    audit = audit_bn(model)
     if cfg.TEST.PRECISE_BN.NAME == "PreciseBN":
         buffers = [buffer for pair in running_stats(model).values() for buffer in pair]
         own = [buffer.clone() for buffer in buffers]

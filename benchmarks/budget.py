@@ -13,11 +13,14 @@ from d2_syncbn.modeling.bn_forward import choose_forward
 
 from .common import changed, data_folder, detector, load_config, on_ranks, pretrained, show
 
-BUDGETS, DRAWS, LONG_PASS = (16, 32, 64, 128, 256, 512), 3, 8192
+BUDGETS = (16, 32, 64, 128, 256, 512)
+DRAWS = 3
+LONG_PASS = 8192
 
 
 def _measure(cfg: CfgNode) -> dict[str, list[float]]:
-    model, dicts = detector(cfg), training_dicts(cfg)
+    model = detector(cfg)
+    dicts = training_dicts(cfg)
 
     def statistics_from(images: int, draw: int = 0) -> list[tuple]:
         seeded = changed(cfg, "SEED", images + draw)
@@ -30,7 +33,8 @@ def _measure(cfg: CfgNode) -> dict[str, list[float]]:
     truth = statistics_from(LONG_PASS)
     curves: dict[str, list[float]] = {}
     for images in BUDGETS:
-        means, variances = [], []
+        means = []
+        variances = []
         draws = [pair for draw in range(DRAWS) for pair in statistics_from(images, draw)]
         for (mean, var), (true_mean, true_var) in zip(draws, truth * DRAWS):
             alive = true_var > 1e-8
@@ -46,8 +50,10 @@ def _measure(cfg: CfgNode) -> dict[str, list[float]]:
 def run(args: argparse.Namespace) -> None:
     cfg = load_config("bccd_R_18_FPN.yaml", ["MODEL.DEVICE", args.device, "SEED", 0])
     cfg.DATASETS.VOC.ROOT = data_folder(args, "voc-sample/VOC2007")
-    cfg.MODEL.WEIGHTS, cfg.MODEL.FPN.NORM = pretrained("resnet18.a1_in1k"), ""
-    cfg.INPUT.MIN_SIZE_TRAIN, cfg.SOLVER.IMS_PER_BATCH = (96, 128, 160), 16
+    cfg.MODEL.WEIGHTS = pretrained("resnet18.a1_in1k")
+    cfg.MODEL.FPN.NORM = ""
+    cfg.INPUT.MIN_SIZE_TRAIN = (96, 128, 160)
+    cfg.SOLVER.IMS_PER_BATCH = 16
     curves = on_ranks(args.ranks, args.device, _measure, cfg)
     rows = [[n, *(f"{c[i]:.4f}" for c in curves.values())] for i, n in enumerate(BUDGETS)]
     show(f"Error against a pass of {LONG_PASS} images", ["images", *curves], rows)

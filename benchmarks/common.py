@@ -62,11 +62,13 @@ def _keep_result(function: Callable[..., Any], arguments: tuple[Any, ...], path:
         path.write_bytes(pickle.dumps(result))
 
 
-def on_ranks(ranks: int, device: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Rank 0's result."""
+def on_ranks(
+    ranks: int, device: str, function: Callable[..., Any], *arguments: Any, **options: Any
+) -> Any:
+    """Rank 0's result. ``options`` are those of `launch`."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "result")
-        launch(_keep_result, ranks, args=(function, arguments, path), device=device)
+        launch(_keep_result, ranks, args=(function, arguments, path), device=device, **options)
         return pickle.loads(path.read_bytes())
 
 
@@ -133,10 +135,15 @@ def voc_recipe(args: argparse.Namespace, short_sides: tuple[int, ...], rois: int
     """The full-width R50-C4 recipe on the VOC sample, with images and ROIs that a CPU can take."""
     cfg = load_config("pascal_voc_R_50_C4_24k_moco.yaml", [])
     cfg.DATASETS.VOC.ROOT = data_folder(args, "voc-sample/VOC2007")
-    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = ("trainval",), ()
-    cfg.MODEL.WEIGHTS, cfg.MODEL.DEVICE = pretrained("resnet50.a1_in1k"), args.device
-    cfg.INPUT.MIN_SIZE_TRAIN, cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = short_sides, rois
-    cfg.SOLVER.IMS_PER_BATCH, cfg.DATALOADER.NUM_WORKERS, cfg.SEED = 2 * args.ranks, 0, 0
+    cfg.DATASETS.TRAIN = ("trainval",)
+    cfg.DATASETS.TEST = ()
+    cfg.MODEL.WEIGHTS = pretrained("resnet50.a1_in1k")
+    cfg.MODEL.DEVICE = args.device
+    cfg.INPUT.MIN_SIZE_TRAIN = short_sides
+    cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = rois
+    cfg.SOLVER.IMS_PER_BATCH = 2 * args.ranks
+    cfg.DATALOADER.NUM_WORKERS = 0
+    cfg.SEED = 0
     cfg.OUTPUT_DIR = str(args.output_dir / "scratch")
     return cfg
 

@@ -16,7 +16,9 @@ from d2_syncbn import PaddedSampler, PaddedTrainingSampler, build_train_loader
 
 from .common import changed, interleaved, peer, show, voc_recipe
 
-INDICES, COCO_IMAGES, BATCHES = 10_000_000, 118_287, 25
+INDICES = 10_000_000
+COCO_IMAGES = 118_287
+BATCHES = 25
 
 
 def _exhaust(items: Any, count: int | None = None) -> None:
@@ -38,7 +40,8 @@ def _epoch() -> None:
 
 
 def _seek() -> None:
-    rng, rows = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    rows = []
     options = {"total_batch_size": 16, "seed": 0, "group_ids": rng.random(COCO_IMAGES) < 0.75}
     for name, factors in (("shuffle", None), ("repeat_factor", 1 + rng.random(COCO_IMAGES) ** 8)):
         sampler = PaddedTrainingSampler(COCO_IMAGES, repeat_factors=factors, **options)
@@ -52,7 +55,8 @@ def _throughput(args: argparse.Namespace) -> None:
     rows = []
     for workers in (0, 2):
         cfg = voc_recipe(args, tuple(range(480, 801, 32)), rois=512)
-        cfg.DATALOADER.NUM_WORKERS, cfg.SOLVER.IMS_PER_BATCH = workers, 4
+        cfg.DATALOADER.NUM_WORKERS = workers
+        cfg.SOLVER.IMS_PER_BATCH = 4
         ours = build_train_loader(cfg)
         cfg = changed(cfg, "DATALOADER.SAMPLER_TRAIN", "TrainingSampler")
         stock = iter(build_detection_train_loader(cfg))

@@ -31,7 +31,8 @@ class _StopMidway(HookBase):
 
 
 def _run(cfg: CfgNode, stops: bool) -> tuple[list[float], Any, str]:
-    trainer, results = SyncBNTrainer(cfg), None
+    trainer = SyncBNTrainer(cfg)
+    results = None
     trainer.register_hooks([_StopMidway()] if stops else [])
     trainer.resume_or_load()
     with suppress(_Midway):
@@ -46,7 +47,8 @@ def run(args: argparse.Namespace) -> None:
     cfg.MODEL.WEIGHTS = pretrained("resnet18.a1_in1k")
     cfg.SOLVER.CHECKPOINT_PERIOD = cfg.SOLVER.MAX_ITER // 2
     cfg.SOLVER.DETERMINISTIC = args.device == "cuda"
-    figure, rows = Figure(figsize=(10, 3.6), layout="constrained"), []
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    rows = []
     for count, axes in zip((4, 0), figure.subplots(1, 2, sharey=True)):
         for (name, parts), width in zip(SPLITS.items(), (5, 2.5, 1) if count else (1, 1, 1)):
             curve = []

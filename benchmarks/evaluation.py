@@ -24,7 +24,9 @@ from d2_syncbn import build_evaluator, register_voc
 
 from .common import show
 
-IMAGES, DETECTIONS, CLASSES = 4952, 100_000, [f"class{n}" for n in range(20)]
+IMAGES = 4952
+DETECTIONS = 100_000
+CLASSES = [f"class{n}" for n in range(20)]
 _OBJECT = (
     "<object><name>{}</name><pose>Left</pose><truncated>0</truncated><difficult>{:d}</difficult>"
     "<bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox></object>"
@@ -33,16 +35,19 @@ _OBJECT = (
 
 def _make_set(root: Path, scale: int) -> tuple[list[Any], list[Any]]:
     """Three boxes an image, in both formats, and detections that are noisy copies of them."""
-    rng, image = np.random.default_rng(0), io.BytesIO()
+    rng = np.random.default_rng(0)
+    image = io.BytesIO()
     Image.new("L", (500, 500)).save(image, "JPEG")
     for folder in ("JPEGImages", "Annotations", "ImageSets/Main"):
         (root / folder).mkdir(parents=True)
     ids = [f"{n:06d}" for n in range(IMAGES * scale)]
     (root / "ImageSets/Main/test.txt").write_text("\n".join(ids))
-    outputs, coco = [], {"categories": [{"id": n, "name": c} for n, c in enumerate(CLASSES)]}
+    outputs = []
+    coco = {"categories": [{"id": n, "name": c} for n, c in enumerate(CLASSES)]}
     coco |= {"images": [{"id": i, "file_name": f"{i}.jpg"} for i in ids], "annotations": []}
     for image_id, part in zip(ids, np.array_split(np.arange(DETECTIONS * scale), len(ids))):
-        corner, labels = rng.integers(1, 300, (3, 2)), rng.integers(20, size=3)
+        corner = rng.integers(1, 300, (3, 2))
+        labels = rng.integers(20, size=3)
         boxes = np.hstack([corner, corner + rng.integers(40, 200, (3, 2))])
         xml = (_OBJECT.format(CLASSES[c], rng.random() < 0.1, *b) for c, b in zip(labels, boxes))
         (root / f"Annotations/{image_id}.xml").write_text(

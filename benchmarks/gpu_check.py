@@ -29,7 +29,8 @@ PARTS = {
 
 def run_part(name: str, words: list[str], limit: float = LIMIT_SECONDS) -> tuple[bool, str]:
     """Whether the part succeeded, and its section of the report."""
-    start, pipes = time.monotonic(), {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    start = time.monotonic()
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     process = subprocess.Popen([sys.executable, *words], text=True, start_new_session=True, **pipes)
     try:
         process.communicate(timeout=limit)
@@ -51,7 +52,8 @@ def main() -> int:
     parser.add_argument("--output-dir", type=Path, default="output/gpu-check")
     parser.add_argument("--tiny", action="store_true", help="check the parts' code on the CPU")
     args = parser.parse_args()
-    if unknown := set(args.parts) - PARTS.keys():
+    unknown = set(args.parts) - PARTS.keys()
+    if unknown:
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
     if not (args.tiny or torch.cuda.is_available()):
         parser.error("no GPU is available; set D2_SYNCBN_PYTHON to a Python whose torch has CUDA")
@@ -61,7 +63,8 @@ def main() -> int:
     head = (
         f"# d2_syncbn on {device}\n\nThis is {software}, cuDNN {torch.backends.cudnn.version()}.\n"
     )
-    report, failed = args.output_dir / "report.md", []
+    report = args.output_dir / "report.md"
+    failed = []
     for name in args.parts or PARTS:
         print(f"Running {name}.", flush=True)
         passed, section = run_part(name, [word.format(tiny=args.tiny) for word in PARTS[name]])

@@ -117,7 +117,8 @@ def count(
     precise_bn: bool = False,
 ) -> Cost:
     """The cost of a training forward and backward, or of a batch of PreciseBN, on two ranks."""
-    counter, layer = _Counter(), layer.to("meta")
+    counter = _Counter()
+    layer = layer.to("meta")
     x = torch.empty(SHAPE, dtype=dtype, device="meta", memory_format=layout, requires_grad=True)
     grad = torch.empty_like(x)
     is_torchs = isinstance(layer, nn.SyncBatchNorm)
@@ -140,8 +141,10 @@ def host_times(rounds: int = 41, calls: int = 50) -> dict[str, Timing]:
     Each operator of the dispatcher that would launch a kernel returns at once here.
     """
     x = torch.empty(SHAPE, device="meta", requires_grad=True)
-    grad, theirs = torch.empty_like(x), nn.SyncBatchNorm(SHAPE[1]).to("meta")
-    ours, library = SyncBatchNorm(SHAPE[1]).to("meta"), torch.library.Library("aten", "IMPL")
+    grad = torch.empty_like(x)
+    theirs = nn.SyncBatchNorm(SHAPE[1]).to("meta")
+    ours = SyncBatchNorm(SHAPE[1]).to("meta")
+    library = torch.library.Library("aten", "IMPL")
     vector = torch.empty(SHAPE[1], device="meta")
     for name, count in list(_VECTORS.items())[1:]:
         library.impl(name, lambda *args, n=count: (vector.new_empty(SHAPE[1]),) * n, "Meta")
@@ -166,7 +169,8 @@ def run(args: argparse.Namespace) -> None:
 
     from .common import on_simulated_gpus
 
-    channels, headers = SHAPE[1], ["layer", "launches", "passes", "host syncs", "collectives"]
+    channels = SHAPE[1]
+    headers = ["layer", "launches", "passes", "host syncs", "collectives"]
     ours = {"ours": True, PORTABLE: False}
     costs = {name: count(SyncBatchNorm(channels), triton=on) for name, on in ours.items()}
     costs[TORCH] = count(nn.SyncBatchNorm(channels))

@@ -25,7 +25,8 @@ from .report import Timing, show
 # The stem, res4 and the C4 head of the VOC recipe, for 2 images of 800x1200 and 1,024 ROIs.
 SHAPES = ((2, 64, 400, 600), (2, 1024, 50, 75), (1024, 2048, 7, 7))
 LAYOUTS = {"NCHW": torch.contiguous_format, "channels_last": torch.channels_last}
-PORTABLE, TORCH = "ours without Triton", "nn.SyncBatchNorm"
+PORTABLE = "ours without Triton"
+TORCH = "nn.SyncBatchNorm"
 KINDS: dict[str, Callable[[int], nn.Module]] = {
     "ours": SyncBatchNorm,
     PORTABLE: SyncBatchNorm,

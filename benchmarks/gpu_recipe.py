@@ -5,6 +5,7 @@ import itertools
 import logging
 import statistics
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,13 +34,19 @@ def _recipe(tiny: bool) -> Iterator[CfgNode]:
     """With AMP and RECOMPUTE, from scratch, on drawn images. ``tiny`` is the demo's model."""
     logging.disable(logging.INFO)
     cfg = load_config("demo_R_50_C4_narrow.yaml" if tiny else "pascal_voc_R_50_C4_24k.yaml")
-    cfg.MODEL.WEIGHTS, cfg.MODEL.ROI_HEADS.NUM_CLASSES = "", 3
-    cfg.SEED, cfg.SOLVER.BASE_LR, cfg.TEST.PRECISE_BN.ENABLED = 0, 1e-3, False
-    cfg.SOLVER.AMP.ENABLED, cfg.SOLVER.RECOMPUTE = not tiny, True
-    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = ("train",), ()
+    cfg.MODEL.WEIGHTS = ""
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES = 3
+    cfg.SEED = 0
+    cfg.SOLVER.BASE_LR = 1e-3
+    cfg.TEST.PRECISE_BN.ENABLED = False
+    cfg.SOLVER.AMP.ENABLED = not tiny
+    cfg.SOLVER.RECOMPUTE = True
+    cfg.DATASETS.TRAIN = ("train",)
+    cfg.DATASETS.TEST = ()
     with tempfile.TemporaryDirectory() as folder:
         draw_dataset(Path(folder), {"train": 64})
-        cfg.DATASETS.VOC.ROOT, cfg.OUTPUT_DIR = folder, f"{folder}/run"
+        cfg.DATASETS.VOC.ROOT = folder
+        cfg.OUTPUT_DIR = f"{folder}/run"
         yield cfg
 
 
@@ -50,7 +57,8 @@ class _Trainer(SyncBNTrainer):
     def build_train_loader(cls, cfg: CfgNode) -> Any:
         """One decoded batch, again and again."""
         size = (64, 96) if cfg.MODEL.DEVICE == "cpu" else cls.size
-        mapper, cache = DatasetMapper(cfg, True, augmentations=[T.Resize(size)]), []
+        mapper = DatasetMapper(cfg, True, augmentations=[T.Resize(size)])
+        cache = []
 
         def same_image(record: Any) -> Any:
             cache[:] = cache or [mapper(record)]
@@ -61,7 +69,8 @@ class _Trainer(SyncBNTrainer):
 
 def _measure(cfg: CfgNode, way: str, passes: int) -> None:
     logging.disable(logging.INFO)
-    trainer, times = _Trainer(cfg), []
+    trainer = _Trainer(cfg)
+    times = []
     step = trainer._trainer
     with EventStorage(), trainer.recipe.applied():
         for _ in range(7):
@@ -74,6 +83,7 @@ def _measure(cfg: CfgNode, way: str, passes: int) -> None:
             step.update_weights()
             step.optimizer.zero_grad()
             times.append(now() - start)
+    syncs = [str(_host_syncs(trainer))] if _on_gpu() and passes == 1 else []
     own = [torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()] if _on_gpu() else []
     sums = map(sum, zip(*comm.all_gather([psutil.Process().memory_full_info().pss, *own])))
     in_use = [torch.cuda.mem_get_info()[1] - torch.cuda.mem_get_info()[0]] if _on_gpu() else []
@@ -81,7 +91,19 @@ def _measure(cfg: CfgNode, way: str, passes: int) -> None:
     comm.synchronize()
     if comm.is_main_process():
         headers = ["s a step", "host GiB", "GPU GiB allocated", "reserved", "in use on the GPU"]
-        show(way, headers[: 1 + len(sizes)], [[f"{statistics.median(times[2:]):.2f}", *sizes]])
+        headers.append("host syncs of process 0")
+        row = [f"{statistics.median(times[2:]):.2f}", *sizes, *syncs]
+        show(way, headers[: len(row)], [row])
+
+
+def _host_syncs(trainer: SyncBNTrainer) -> int:
+    """Those of one step. In its debugging mode, torch warns of each."""
+    with EventStorage(), trainer.recipe.applied(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        trainer._trainer.run_step()
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 def peak_of_a_step(count: int, size: tuple[int, int], rois: int, *, recompute: bool) -> int:
@@ -106,9 +128,10 @@ def _on_gpu() -> bool:
 def time_step(way: str, tiny: bool) -> None:
     """``way`` is "virtual", "shared" or "accumulated". Sizes are sums over the processes."""
     count = 2 if tiny else 8
+    virtual = ("SOLVER.VIRTUAL_RANKS", count)
     title, ranks, passes, overrides = {
-        "virtual": ("virtual ranks", 1, 1, ("SOLVER.VIRTUAL_RANKS", count)),
-        "shared": ("real ranks that share the device", count, 1, ()),
+        "virtual": ("virtual ranks as threads", 1, 1, virtual),
+        "shared": ("virtual ranks as processes", count, 1, virtual),
         "accumulated": ("accumulated batches", 1, count, ("SOLVER.IMS_PER_BATCH", 2)),
     }[way]
     with _recipe(tiny) as cfg:
@@ -124,9 +147,11 @@ def repeat(capped: bool, tiny: bool) -> None:
     with _recipe(tiny) as cfg:
         cfg.SOLVER.update(MAX_ITER=2 if tiny else 200, STEPS=(), IMS_PER_BATCH=4)
         cfg.SOLVER.update(VIRTUAL_RANKS=2, DETERMINISTIC=True)
-        trainer, start = SyncBNTrainer(cfg), now()
+        trainer = SyncBNTrainer(cfg)
+        start = now()
         trainer.train()
-    ours, seconds = trainer.state_dict()["d2_syncbn"], f"{now() - start:.0f}"
+    ours = trainer.state_dict()["d2_syncbn"]
+    seconds = f"{now() - start:.0f}"
     host = f"{psutil.Process().memory_info().rss / GIB:.1f}"
     row = [fingerprint(trainer.model.state_dict()), ours["kernels"], ours["memory_retries"]]
     headers = ["fingerprint", "kernels", "allocations that failed", "s", "host GiB"]

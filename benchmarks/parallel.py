@@ -60,7 +60,8 @@ def _costs(cfg: CfgNode) -> list[list[str]]:
 
 def compare(title: str, cfg: CfgNode, setups: list[str], steps: int) -> dict[str, list[float]]:
     """Print a table in which each set-up's losses are compared with the first's."""
-    curves, rows = {}, []
+    curves = {}
+    rows = []
     for setup in setups:
         ranks, _, mode = setup.partition(":")
         with tempfile.TemporaryDirectory() as folder:
@@ -95,7 +96,8 @@ def plot(path: Path, panels: dict[str, dict[str, list[float]]]) -> None:
 def run(args: argparse.Namespace) -> None:
     cfg = load_config("demo_R_50_C4_narrow.yaml", ["MODEL.DEVICE", args.device])
     cfg.DATASETS.VOC.ROOT = data_folder(args, "voc-sample/VOC2007")
-    cfg.DATASETS.TRAIN, cfg.MODEL.ROI_HEADS.NUM_CLASSES = ("trainval",), 20
+    cfg.DATASETS.TRAIN = ("trainval",)
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES = 20
     cfg.SOLVER.WARMUP_ITERS = 100  # the recipe's
     setups = ["2:DDP", "2:FSDP", "1:DDP", "4:DDP"]
     panels = {"real ranks": cfg, "4 virtual ranks": changed(cfg, "SOLVER.VIRTUAL_RANKS", 4)}
@@ -123,7 +125,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default="parallel.png")
     parser.add_argument("opts", nargs=argparse.REMAINDER)
     args = parser.parse_args()
-    cfg, title = load_config(args.config_file, args.opts), Path(args.config_file).stem
+    cfg = load_config(args.config_file, args.opts)
+    title = Path(args.config_file).stem
     plot(args.plot, {title: compare(title, cfg, args.setups, max(args.steps, 3))})
 
 

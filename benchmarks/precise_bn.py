@@ -27,7 +27,8 @@ from .common import (
 
 
 def _passes(cfg: CfgNode) -> dict[str, Callable[[list[Any]], object]]:
-    ours, stock = detector(cfg), detector(changed(cfg, "MODEL.SYNC_BN.ENABLED", False))
+    ours = detector(cfg)
+    stock = detector(changed(cfg, "MODEL.SYNC_BN.ENABLED", False))
     return {
         "ours": lambda data: DistributedPreciseBN(0, ours, data, len(data)).update_stats(),
         "stock": lambda data: hooks.PreciseBN(0, stock, data, len(data)).update_stats(),
@@ -45,7 +46,8 @@ def _time(cfg: CfgNode) -> list[str]:
 def _memory(cfg: CfgNode) -> list[str]:
     """Needs fresh ranks: tensors that fill the holes of a used heap stay resident once freed."""
     ctypes.CDLL(None).mallopt(-3, 1 << 17)  # M_MMAP_THRESHOLD: each tensor has its own mapping
-    batch, passes = first_batches(cfg, 1), _passes(cfg).values()
+    batch = first_batches(cfg, 1)
+    passes = _passes(cfg).values()
     for work in passes:
         work(batch)  # loads the kernels
     return [

@@ -40,7 +40,8 @@ from .gpu_recipe import peak_of_a_step
 from .report import show
 from .thin import in_every_rank
 
-RANKS, IMAGES = 8, (2, 3, 800, 1200)
+RANKS = 8
+IMAGES = (2, 3, 800, 1200)
 GIB = 2**30
 
 
@@ -90,7 +91,8 @@ def _cast_as_autocast_does(model: nn.Module) -> None:
 
 def _dense_loss(model: Any, images: Tensor) -> Tensor:
     """Every layer of the detector. Proposals and losses depend on data, and are left out."""
-    heads, features = model.roi_heads, model.backbone(images)["res4"]
+    heads = model.roi_heads
+    features = model.backbone(images)["res4"]
     box = torch.tensor([0.0, 0, 64, 64])  # on the CPU, since the pooler needs their number
     boxes = [Boxes(box.repeat(heads.batch_size_per_image, 1))] * len(images)
     outputs = model.proposal_generator.rpn_head([features])
@@ -128,7 +130,8 @@ def _peak_gib(
     )
     if amp:
         _cast_as_autocast_does(ranks.model)
-    dtype, path = torch.float16 if amp else torch.float32, Fused(DryKernels(lambda args: None))
+    dtype = torch.float16 if amp else torch.float32
+    path = Fused(DryKernels(lambda args: None))
     with on_path(path, torch.device("meta"), dtype):
         peak = _counted_peak(ranks, torch.empty(images, dtype=dtype, device="meta"))
     weights_and_momentum = 2 * sum(p.nbytes for p in ranks.model.parameters())
@@ -137,7 +140,8 @@ def _peak_gib(
 
 def _against_resident_memory(*, recompute: bool) -> list[str]:
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 16)  # freed tensors leave resident memory
-    options, like = ("MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 32), torch.empty(2, 3, 192, 256)
+    options = ("MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 32)
+    like = torch.empty(2, 3, 192, 256)
     meta, real = (_hosted(4, device, *options, recompute=recompute) for device in ("meta", "cpu"))
     with on_path(Fused(DryKernels(lambda args: None)), torch.device("meta"), like.dtype):
         counted = _counted_peak(meta, like.to("meta")) / 2**20
@@ -149,7 +153,9 @@ def _against_resident_memory(*, recompute: bool) -> list[str]:
 
 def against_a_real_step() -> None:
     """The trainer's second step on a simulated GPU, with its proposals, losses and optimizer."""
-    count, size, rois = 4, (320, 480), 64
+    count = 4
+    size = (320, 480)
+    rois = 64
     rows = []
     for recompute in (False, True):
         counted = _peak_gib(count, recompute=recompute, amp=False, images=(2, 3, *size), rois=rois)

@@ -23,7 +23,8 @@ from d2_syncbn.engine.saving.rank_state import digest
 
 from .common import load_config, show
 
-KILLS, ITERATIONS = 20, 40
+KILLS = 20
+ITERATIONS = 40
 # The number of virtual ranks, and the numbers of processes that share one device.
 WAYS = {"4 virtual ranks in 1 to 4 processes": (4, range(1, 5)), "2 real ranks": (0, [2])}
 
@@ -49,7 +50,8 @@ def _train(output: str, device: str, virtual_ranks: int) -> None:
     cfg = load_config("demo_R_50_C4_narrow.yaml", ["OUTPUT_DIR", output, "MODEL.DEVICE", device])
     cfg.DATASETS.VOC.ROOT = str(Path(output).with_name("data"))
     cfg.DATASETS.update(TRAIN=("train",), TEST=("test",))
-    cfg.MODEL.ROI_HEADS.NUM_CLASSES, cfg.DATALOADER.NUM_WORKERS = 3, 1
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES = 3
+    cfg.DATALOADER.NUM_WORKERS = 1
     cfg.SOLVER.update(MAX_ITER=ITERATIONS, CHECKPOINT_PERIOD=1, MAX_CHECKPOINTS=2, EMA_DECAY=0.9)
     cfg.SOLVER.update(VIRTUAL_RANKS=virtual_ranks, DETERMINISTIC=device == "cuda")
     cfg.TEST.update(EVAL_PERIOD=6, VAL_LOSS=True, BEST_METRIC="val/total_loss")
@@ -80,12 +82,15 @@ def _result(process: subprocess.Popen[bytes], output: Path) -> Any:
 
 
 def _soak(folder: Path, device: str, virtual_ranks: int, counts: Any) -> list[str]:
-    rng, moments = random.Random(virtual_ranks), []
-    calm, killed = folder / f"calm{virtual_ranks}", folder / f"killed{virtual_ranks}"
+    rng = random.Random(virtual_ranks)
+    moments = []
+    calm = folder / f"calm{virtual_ranks}"
+    killed = folder / f"killed{virtual_ranks}"
     expected = _result(_start(calm, device, virtual_ranks, 2), calm)
     for number in range(KILLS):
         goal = (number * ITERATIONS + rng.randrange(ITERATIONS)) // KILLS + 1
-        process, start = _start(killed, device, virtual_ranks, rng.choice(counts)), time.time()
+        process = _start(killed, device, virtual_ranks, rng.choice(counts))
+        start = time.time()
         while process.poll() is None and not (
             len(read_rows(killed / STEPS)) >= goal and (killed / STEPS).stat().st_mtime > start
         ):

@@ -116,9 +116,10 @@ def main() -> None:
             ("detectron2's trainer and layer", 2, "stock", 0),
             ("ours", 2, "DDP", 0),
             ("ours, 8 virtual ranks as threads", 2, "threads", 8),
+            ("ours, 8 virtual ranks as processes", 8, "processes", 8),
         ):
             sized = changed(cfg, "SOLVER.IMS_PER_BATCH", 2 * (count or processes))
-            *counts, peak = on_ranks(processes, "cuda", step_counts, sized, way, count)
+            *counts, peak = on_ranks(2, "cuda", step_counts, sized, way, count, num_ranks=processes)
             rows.append([name, *counts, f"{peak:.0f}"])
         headers = ["step", "host syncs", "outside the forward", "operator calls", "peak MiB"]
         show("A step of the demo's model on 2 simulated GPUs, in one process", headers, rows)

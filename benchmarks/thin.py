@@ -39,28 +39,30 @@ def _loss(model: nn.Module, images: torch.Tensor) -> torch.Tensor:
     return model(images).square().mean()
 
 
-def steppers(each: int, pixels: int, device: str, *, thin: bool) -> dict[str, Callable[[], Any]]:
-    """Both train on the same ``each`` batches of two images in a process."""
-    real, hosting = (resnet(thin=thin, device=device) for _ in range(2))
-    processes = dist.get_world_size() if dist.is_initialized() else 1
-    ranks = VirtualRanks(hosting, each * processes)
-    if processes > 1:
-        real = nn.parallel.DistributedDataParallel(real, broadcast_buffers=False)
-    batches = [torch.randn(2, 3, pixels, pixels, device=device) for _ in range(each)]
-    optimizers = [torch.optim.SGD(model.parameters(), 1e-6) for model in (hosting, real)]
+def stepper(model: nn.Module, batches: list[torch.Tensor]) -> Callable[[], Any]:
+    """A step that accumulates the batches."""
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
 
-    def ours() -> None:
-        optimizers[0].zero_grad()
-        ranks.backward(_loss, batches)
-        optimizers[0].step()
-
-    def ddp() -> None:
-        optimizers[1].zero_grad()
+    def step() -> None:
+        optimizer.zero_grad()
         for batch in batches:
-            _loss(real, batch).backward()
-        optimizers[1].step()
+            _loss(model, batch).backward()
+        optimizer.step()
 
-    return {"ours": ours, "DDP": ddp}
+    return step
+
+
+def thread_stepper(model: nn.Module, batches: list[torch.Tensor]) -> Callable[[], Any]:
+    """A step with one virtual rank for each batch."""
+    ranks = VirtualRanks(model, len(batches) * dist.get_world_size())
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        ranks.backward(_loss, batches)
+        optimizer.step()
+
+    return step
 
 
 @contextmanager
@@ -73,27 +75,19 @@ def in_every_rank(ranks: VirtualRanks, make: Callable[[], TorchDispatchMode]) ->
         ranks.each(lambda _: next(modes).__exit__(None, None, None))
 
 
-def collectives_of(step: Callable[[], Any]) -> int:
-    """By the process groups' own counters."""
-    groups = list(dist.distributed_c10d._world.pg_map)
-    before = sum(group._get_sequence_number_for_group() for group in groups)
-    step()
-    return sum(group._get_sequence_number_for_group() for group in groups) - before
-
-
 def hand_over_ms(device: str, rounds: int = 31) -> Timing:
     """What 8 thin ranks in one process take beyond 8 plain passes, for each of their hand-overs.
 
     The plain passes run the layers' synced path too, as a world of one that sums nothing.
     """
-    model, batches = (
-        resnet(thin=True, device=device),
-        [torch.randn(2, 3, 32, 32, device=device)] * 8,
-    )
-    plain, ranks = resnet(thin=True, device=device), VirtualRanks(model, 8)
+    model = resnet(thin=True, device=device)
+    batches = [torch.randn(2, 3, 32, 32, device=device)] * 8
+    plain = resnet(thin=True, device=device)
+    ranks = VirtualRanks(model, 8)
     layers = [layer for layer in plain.modules() if isinstance(layer, nn.BatchNorm2d)]
     for layer in layers:
-        layer._is_synced, layer._sum = (lambda: True), (lambda direction, values: values)
+        layer._is_synced = lambda: True
+        layer._sum = lambda direction, values: values
     times = []
     for _ in range(rounds + 3):
         start = time.perf_counter()

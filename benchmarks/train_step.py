@@ -31,7 +31,9 @@ from .common import (
 )
 
 # Assumptions of the estimate, not measurements: a tree all-reduce, and 8 GPUs to a machine.
-HOP_SECONDS, NETWORK_BYTES_PER_SECOND, GPUS_PER_MACHINE = 10e-6, 12.5e9, 8
+HOP_SECONDS = 10e-6
+NETWORK_BYTES_PER_SECOND = 12.5e9
+GPUS_PER_MACHINE = 8
 IN_STEP = "unsynced BN, ranks kept in step"
 
 
@@ -69,7 +71,9 @@ def _measure(cfg: CfgNode) -> dict[str, tuple[Timing, int, int, str]]:
     configs["unsynced BN"] = configs[IN_STEP] = changed(stock, "MODEL.RESNETS.NORM", "BN")
     if cfg.MODEL.DEVICE == "cuda":
         configs["nn.SyncBatchNorm"] = changed(stock, "MODEL.RESNETS.NORM", "SyncBN")
-    batch, steps, traffic = first_batches(cfg, 1)[0], {}, {}
+    batch = first_batches(cfg, 1)[0]
+    steps = {}
+    traffic = {}
     with EventStorage():
         for name, variant in configs.items():
             model = detector(variant)

@@ -42,7 +42,8 @@ def fix_openmp_thread_count() -> None:
 
     A convolution's backward on the CPU would wait forever for the missing threads.
     """
-    if set_dynamic := getattr(ctypes.CDLL(torch._C.__file__), "omp_set_dynamic", None):
+    set_dynamic = getattr(ctypes.CDLL(torch._C.__file__), "omp_set_dynamic", None)
+    if set_dynamic:
         set_dynamic(0)
 
 

@@ -27,15 +27,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return import_module(f".{args.command.replace('-', '_')}", __name__).run(args) or 0
     except Preempted as stop:
-        text, status = stop.message, REQUEUE_STATUS
+        text = stop.message
+        status = REQUEUE_STATUS
     except KeyboardInterrupt:
-        text, status = "Interrupted. Checkpoints already on disk are intact.", 130
+        text = "Interrupted. Checkpoints already on disk are intact."
+        status = 130
     except InputError as error:
-        text, status = f"Error: {message_of(error)}", 1
+        text = f"Error: {message_of(error)}"
+        status = 1
     except RankError as error:
-        text, status = str(error), 1
+        text = str(error)
+        status = 1
     except Exception as error:
-        text, status = Failure.of(error, 0).text, 1
+        text = Failure.of(error, 0).text
+        status = 1
     sys.stdout.flush()
     print(text, file=sys.stderr)
     return status

@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
         )
     if args.opts and not args.config_file:
         raise InputError(f"{args.opts[0]} is an override, which needs a --config-file.")
-    if others := [path for path in args.coco_json or () if not path.lower().endswith(".json")]:
+    others = [path for path in args.coco_json or () if not path.lower().endswith(".json")]
+    if others:
         raise InputError(f"--coco-json is {others[0]}. Give a file whose name ends in .json.")
     logger = get_logger("d2_syncbn")  # for the readers' progress and warnings
     logger.setLevel(logging.INFO)
@@ -56,7 +57,8 @@ def run(args: argparse.Namespace) -> None:
     problems = problems_of(partial(_check, datasets, part, args, images) for part in parts)
     if names:
         _print_overlaps(images)
-    if problems := problems or problems_of(together):
+    problems = problems or problems_of(together)
+    if problems:
         raise InputError("\n".join(problems))
 
 
@@ -82,7 +84,8 @@ def _describe(records: list[dict[str, Any]], classes: list[str]) -> str:
     counts = Counter(obj["category_id"] for obj in objects)
     parts = [f"{len(records)} images", f"{len(objects)} boxes"]
     for field, what in (("segmentation", "masks"), ("keypoints", "with keypoints")):
-        if count := sum(field in obj for obj in objects):
+        count = sum(field in obj for obj in objects)
+        if count:
             parts.append(f"{count} {what}")
     listed = some(
         (f"{brief(label)} {counts[n]}" for n, label in enumerate(classes)), _CLASSES_SHOWN
@@ -92,7 +95,8 @@ def _describe(records: list[dict[str, Any]], classes: list[str]) -> str:
 
 def _print_overlaps(images: dict[str, ImageSet]) -> None:
     for first, second in itertools.combinations(list(images)[:_SPLITS_COMPARED], 2):
-        if shared := images[first].shared_with([images[second]]):
+        shared = images[first].shared_with([images[second]])
+        if shared:
             print(f"{first} and {second} share {len(shared)} images.")
 
 

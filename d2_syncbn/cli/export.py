@@ -26,20 +26,17 @@ _FILES = ("model.pth", "classes.json", "config.yaml")
 _IMAGES_COMPARED = 4
 # Rounding can reorder two near-equal scores, and with them what NMS keeps.
 _SHARE_TO_MATCH = 0.95
-_SCORE_TOLERANCE, _BOX_TOLERANCE, _PIXEL_TOLERANCE = 1e-4, 0.05, 1e-3
+_SCORE_TOLERANCE = 1e-4
+_BOX_TOLERANCE = 0.05
+_PIXEL_TOLERANCE = 1e-3
 
 
 def run(args: argparse.Namespace) -> None:
     RunLog()
     output = Path(args.output)
     check_writable(str(output), "--output")
-    weights, config = str(output.resolve() / "model.pth"), output / "config.yaml"
-    is_export = (
-        (output / "classes.json").exists()
-        and config.is_file()
-        and os.fsencode(weights) in config.read_bytes()
-    )
-    check_replaceable(output, _FILES, _FILES if is_export else ())
+    weights = str(output.resolve() / "model.pth")
+    check_replaceable(output, _FILES)
     finished = open_run(args, "cpu")
     with tempfile.TemporaryDirectory(prefix="d2_syncbn-") as temporary:
         folder = Path(temporary)
@@ -61,9 +58,11 @@ def _write(finished: FinishedRun, folder: Path, weights: str) -> nn.Module:
     state, mask_width = stock_weights(finished.model)
     model = finished.recipe.export(finished.model, mask_width, folder / "config.yaml", weights)
     kinds = {type(module) for module in model.modules()}
-    if ours := sorted(kind.__name__ for kind in kinds if kind.__module__.startswith("d2_syncbn")):
+    ours = sorted(kind.__name__ for kind in kinds if kind.__module__.startswith("d2_syncbn"))
+    if ours:
         raise InputError(f"The model uses {some(ours)}, which detectron2 lacks. Train without it.")
-    if lacking := [k for k in model.state_dict() if k not in state and "num_batches" not in k]:
+    lacking = [k for k in model.state_dict() if k not in state and "num_batches" not in k]
+    if lacking:
         raise InputError(f"The export has no value for {some(lacking)}, so nothing was written.")
     stock = model.state_dict()  # with the keys and the layers' format versions that loading expects
     stock.update({key: state[key] for key in stock if key in state})
@@ -75,7 +74,8 @@ def _write(finished: FinishedRun, folder: Path, weights: str) -> nn.Module:
 def _sample_images(finished: FinishedRun, folder: Path) -> tuple[list[str], str]:
     """A few of the run's test images, or else an image of random blobs."""
     records = first_dataset(finished.recipe, "test")[:_IMAGES_COMPARED]
-    if files := [record["file_name"] for record in records if "file_name" in record]:
+    files = [record["file_name"] for record in records if "file_name" in record]
+    if files:
         return files, f"{len(files)} test images"
     pixels = np.random.default_rng(0).integers(256, size=(12, 16, 3), dtype=np.uint8)
     Image.fromarray(pixels).resize((640, 480)).save(folder / "sample.png")
@@ -84,7 +84,8 @@ def _sample_images(finished: FinishedRun, folder: Path) -> tuple[list[str], str]
 
 def _compare(finished: FinishedRun, exported: nn.Module, folder: Path) -> str:
     """Refuse an export whose output differs from the run's, and else say what was compared."""
-    models, mapper = (finished.model, exported), finished.recipe.test_mapper()
+    models = (finished.model, exported)
+    mapper = finished.recipe.test_mapper()
     parts: list[Any] = [module for model in models for module in model.modules()]
     for module in parts:
         if hasattr(module, "test_score_thresh"):  # so that there are detections to compare
@@ -95,7 +96,8 @@ def _compare(finished: FinishedRun, exported: nn.Module, folder: Path) -> str:
         with torch.no_grad():
             [ours], [theirs] = (model([mapper({"file_name": file_name})]) for model in models)
         matches = _matches(ours, theirs)
-        same, total = same + int(matches.sum()), total + len(matches)
+        same = same + int(matches.sum())
+        total = total + len(matches)
     what = "detections" if "instances" in ours else "pixels"
     if not total or same < _SHARE_TO_MATCH * total:
         raise InputError(
@@ -111,7 +113,8 @@ def _matches(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> torch.Tensor
         if "sem_seg" not in ours:
             raise InputError("The run's model gives neither detections nor regions to compare.")
         return (ours["sem_seg"].argmax(dim=0) == theirs["sem_seg"].argmax(dim=0)).flatten()
-    a, b = ours["instances"], theirs["instances"]
+    a = ours["instances"]
+    b = theirs["instances"]
     corners = (a.pred_boxes.tensor[:, None] - b.pred_boxes.tensor).abs()
     pairs = (corners < _BOX_TOLERANCE).all(dim=2) & (a.pred_classes[:, None] == b.pred_classes)
     pairs &= (a.scores[:, None] - b.scores).abs() < _SCORE_TOLERANCE

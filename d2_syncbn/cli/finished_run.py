@@ -35,7 +35,8 @@ class FinishedRun:
 
 def open_run(args: argparse.Namespace, device: str | None) -> FinishedRun:
     """Load ``args.run``. Without a ``device``, it is the run's own if this machine has that."""
-    folder, has_gpu = Path(args.run), torch.cuda.is_available()
+    folder = Path(args.run)
+    has_gpu = torch.cuda.is_available()
     recipe = load_dumped_recipe(folder, args.imports, trust=args.trust)
     checkpoint = Path(args.checkpoint or _choose_checkpoint(folder, recipe.settings))
     device = device or ("cuda" if has_gpu and recipe.settings.device.startswith("cuda") else "cpu")
@@ -70,12 +71,15 @@ def first_dataset(recipe: Recipe, use: str) -> Records:
 def _names(recipe: Recipe, model: nn.Module, saved: dict[str, Any]) -> tuple[list[str], list[str]]:
     count = getattr(getattr(model, "roi_heads", model), "num_classes", None)
     is_semantic = hasattr(model, "sem_seg_head")
-    things, stuff = saved.get("class_names"), saved.get("stuff_names")
+    things = saved.get("class_names")
+    stuff = saved.get("stuff_names")
     if not stuff and (things is None or is_semantic):  # an older checkpoint, or detectron2's
         first_dataset(recipe, "train")
-        things, stuff = things or recipe.class_names("train"), recipe.class_names("train", "stuff")
+        things = things or recipe.class_names("train")
+        stuff = recipe.class_names("train", "stuff")
     if count is None and is_semantic:
-        things, count = stuff, recipe.needs().get("pixel_classes", ("", len(stuff or ())))[1]
+        things = stuff
+        count = recipe.needs().get("pixel_classes", ("", len(stuff or ())))[1]
     if not things or count not in (None, len(things)):
         logger.warning(
             "The checkpoint holds no class names, and the run's data set cannot give them here, so "

@@ -54,7 +54,8 @@ class RunLog:
             handlers[-1].addFilter(_belongs_on_console)
         for logger in map(logging.getLogger, _LOGGERS):
             logger.setLevel(logging.DEBUG)
-            logger.propagate, logger.handlers = False, list(handlers)
+            logger.propagate = False
+            logger.handlers = list(handlers)
 
     def write_to(self, folder: str) -> None:
         """Append all records, past and future, to this rank's file in ``folder``."""

@@ -50,7 +50,8 @@ def run(args: argparse.Namespace) -> None:
     mapper = finished.recipe.test_mapper()
     painter = Painter(finished.class_names, finished.stuff_names)
     output.mkdir(parents=True, exist_ok=True)
-    entries, failed = [], []
+    entries = []
+    failed = []
     for (path, header), drawing in zip(Progress(headers.items(), "Predicting"), drawings):
         size = dict(zip(("width", "height"), header.shown))
         try:
@@ -92,7 +93,8 @@ def _decode(header: ImageHeader) -> np.ndarray:
 
 
 def _image_paths(given: Sequence[str], output: Path) -> list[Path]:
-    paths, output = [], output.resolve()
+    paths = []
+    output = output.resolve()
     for path in map(Path, given):
         if not os.path.exists(path):
             raise InputError(f"{path} does not exist. Give an image, or a folder of images.")
@@ -111,10 +113,12 @@ def _image_paths(given: Sequence[str], output: Path) -> list[Path]:
 
 
 def _read_headers(paths: list[Path]) -> dict[Path, ImageHeader]:
-    headers, findings = {}, Findings("The input")
+    headers = {}
+    findings = Findings("The input")
     for path in Progress(paths, "Checking the images"):
         try:
-            width, height = (header := read_header(path)).shown
+            header = read_header(path)
+            width, height = header.shown
             if width * height > MAX_PIXELS:
                 raise InputError(
                     f"{path}: it has {width}x{height} pixels, which is over the limit of "
@@ -207,7 +211,8 @@ class Painter:
             canvas.draw_binary_mask(labels == label, _colour(label), text=text, alpha=0.4)
 
     def _draw_objects(self, canvas: Visualizer, found: Any) -> None:
-        classes, masks = found.pred_classes.tolist(), None
+        classes = found.pred_classes.tolist()
+        masks = None
         if found.has("pred_masks"):
             masks = [GenericMask(mask.numpy(), *found.image_size) for mask in found.pred_masks]
         canvas.overlay_instances(

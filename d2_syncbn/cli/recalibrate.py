@@ -42,7 +42,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _configure(job: Job) -> Recipe:
-    args, recipe = job.args, job.recipe.for_inference()
+    args = job.args
+    recipe = job.recipe.for_inference()
     recipe = recipe.changed(output_dir=str(Path(args.output).with_suffix("")))
     if args.dataset:
         parts = {without_part(name): name for name in recipe.datasets().names("train")}
@@ -107,7 +108,8 @@ def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
         each = each_process(model, ("precise_bn",)) if recipe.settings.virtual_ranks else None
         report = recalibrate(model, lambda: batches, None, 0, each)
 
-    output, new = Path(args.output), running_stats(model)
+    output = Path(args.output)
+    new = running_stats(model)
     plot = output.with_suffix(".png")
     moved = {name: distance(*new[name], *old[name]) for name in report.counts}
     with failing_together():

@@ -27,14 +27,16 @@ Curves = dict[str, dict[int, float]]
 
 
 def log_overview(trainer: SyncBNTrainer) -> None:
-    model, settings = unwrap(trainer.model), trainer.settings
+    model = unwrap(trainer.model)
+    settings = trainer.settings
     layers = live_bn_layers(model).values()
     millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
     logger.info(
         f"Model: {own_type(model).__name__}, {millions:.1f}M parameters, {len(layers)} trained BN "
         f"layers, {sum(map(is_synced, layers))} of them synced."
     )
-    if classes := trainer.recipe.class_names("train"):
+    classes = trainer.recipe.class_names("train")
+    if classes:
         logger.info(f"Classes: {some(classes, 8)}.")
     virtual = f", hosting {settings.threads()} virtual ranks" if settings.threads() else ""
     logger.info(
@@ -56,8 +58,10 @@ def read_curves(path: Path) -> Curves:
 
 def log_summary(trainer: SyncBNTrainer) -> None:
     """Only rank 0 calls this. It covers the entire run, also the part before a resume."""
-    settings, folder = trainer.settings, Path(trainer.settings.output_dir)
-    if not (curves := read_curves(folder / METRICS)):
+    settings = trainer.settings
+    folder = Path(trainer.settings.output_dir)
+    curves = read_curves(folder / METRICS)
+    if not curves:
         return
     shown = [name for name in curves if _HEADLINE.search(name) or name == settings.best_metric]
     lines = [f"Finished {trainer.max_iter} iterations."]
@@ -69,7 +73,8 @@ def log_summary(trainer: SyncBNTrainer) -> None:
             curve, key=lambda steps: -math.inf if math.isnan(curve[steps]) else sign * curve[steps]
         )
         lines.append(f"{name}: last {_last(curve):.2f}, best {curve[best]:.2f} at step {best}")
-    if audit := curves.get("bn_audit/differing_layers"):
+    audit = curves.get("bn_audit/differing_layers")
+    if audit:
         lines.append(f"BN layers that differ between ranks: {_last(audit):.0f}")
     for title, name in (("Best", BEST), ("Last", f"{settings.checkpoint_prefix}_final")):
         if trainer.checkpointer.exists(name):

@@ -39,7 +39,8 @@ class _Trainer(SyncBNTrainer):
     run_files = _OWN_FILES
 
     def __init__(self, job: Job) -> None:
-        self._args, self._log = job.args, RunLog()
+        self._args = job.args
+        self._log = RunLog()
         super().__init__(job.recipe.cfg)
 
     def more_checks(self, recipe: Recipe) -> list[Check]:
@@ -61,8 +62,11 @@ def _train(job: Job) -> None:
 
 
 def _evaluate(job: Job) -> None:
-    log, args, recipe = RunLog(), job.args, job.recipe.for_inference()
-    settings, has_sets = recipe.settings, partial(check_test_set, recipe, "--eval-only")
+    log = RunLog()
+    args = job.args
+    recipe = job.recipe.for_inference()
+    settings = recipe.settings
+    has_sets = partial(check_test_set, recipe, "--eval-only")
     recipe.check(training=False, more=[*_weights_checks(recipe, args), has_sets])
     validation = ValidationLoss(recipe.cfg) if settings.val_loss else None
     finder = SafeCheckpointer(None, settings.output_dir)
@@ -111,7 +115,8 @@ def check_test_set(recipe: Recipe, flag: str) -> None:
 
 def _weights_checks(recipe: Recipe, args: argparse.Namespace) -> list[Check]:
     """A run that has a checkpoint to resume from does not need its initial weights."""
-    settings, folder = recipe.settings, Path(recipe.settings.output_dir)
+    settings = recipe.settings
+    folder = Path(recipe.settings.output_dir)
     if args.resume_from is not None:
         return [partial(_check_resume_file, args.resume_from)]
     if args.resume and (
@@ -143,7 +148,8 @@ def evaluation_folder(folder: str) -> str:
 
 def _start_log(log: RunLog, recipe: Recipe, args: argparse.Namespace) -> None:
     with failing_together():
-        if folder := recipe.settings.output_dir:
+        folder = recipe.settings.output_dir
+        if folder:
             log.write_to(folder)
             config = "\n".join(f"  {key}: {value}" for key, value in recipe.as_text().items())
             logger.debug(

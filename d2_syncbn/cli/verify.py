@@ -48,7 +48,8 @@ def _train(job: Job, folder: Path) -> None:
 
 def run(args: argparse.Namespace) -> int:
     job = Job(args)
-    count, device = job.recipe.settings.virtual_ranks, job.recipe.settings.device
+    count = job.recipe.settings.virtual_ranks
+    device = job.recipe.settings.device
     if count <= args.num_gpus:
         raise InputError(
             f"{job.recipe.key('virtual_ranks')} is {count}, so no process hosts several ranks. "

@@ -44,13 +44,15 @@ def register_voc(
 def _voc_spec(name: str, folder: Any, split: str, year: int, classes: Any) -> DatasetSpec:
     if isinstance(classes, str):
         raise InputError(f"class_names is the string {classes!r}. Pass a list of names.")
-    if numbers := [label for label in classes or () if not isinstance(label, str)]:
+    numbers = [label for label in classes or () if not isinstance(label, str)]
+    if numbers:
         raise InputError(
             f"The class name {numbers[0]!r} is not text. Put it in quotes, as in '{numbers[0]}', "
             "in DATASETS.VOC.CLASS_NAMES or class_names."
         )
     siblings = (spec.xml_files for spec in registered_specs() if spec.source == folder)
-    classes, files = classes and tuple(classes), next(siblings, None) or AnnotationCache()
+    classes = classes and tuple(classes)
+    files = next(siblings, None) or AnnotationCache()
     return DatasetSpec(name, "voc", folder, split, int(year), classes, xml_files=files)
 
 
@@ -109,10 +111,12 @@ def adopt(name: str) -> None:
 
 def voc_spec_of(name: str) -> DatasetSpec:
     """Our reading of a VOC set that anybody registered. Other loaders drop "difficult" flags."""
-    if (spec := spec_of(name)) is not None and spec.format == "voc":
+    spec = spec_of(name)
+    if spec is not None and spec.format == "voc":
         return spec
     metadata = MetadataCatalog.get(name)
-    if lacking := [k for k in ("dirname", "split", "thing_classes") if metadata.get(k) is None]:
+    lacking = [k for k in ("dirname", "split", "thing_classes") if metadata.get(k) is None]
+    if lacking:
         raise InputError(
             f"{name!r} is not a VOC data set: its metadata lacks {', '.join(lacking)}. Register "
             "it with register_voc."
@@ -133,7 +137,8 @@ class Datasets:
     flip_pairs: Any = None
 
     def __post_init__(self) -> None:
-        if others := [name for name in (*self.train, *self.test) if not isinstance(name, str)]:
+        others = [name for name in (*self.train, *self.test) if not isinstance(name, str)]
+        if others:
             raise InputError(f"The data set name {others[0]!r} is not text. Put it in quotes.")
         if not isinstance(self.holdout, int | float) or not 0 <= self.holdout < 1:
             raise InputError(

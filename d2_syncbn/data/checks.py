@@ -81,7 +81,8 @@ class DataCheck:
     """
 
     def __init__(self, datasets: Datasets, needs: Needs, uses: Sequence[str]) -> None:
-        self._datasets, self._needs = datasets, needs
+        self._datasets = datasets
+        self._needs = needs
         self._sets = [(name, use) for use in uses for name in datasets.names(use)]
         self._images: dict[str, dict[str, ImageSet]] = {"train": {}, "test": {}}
         self._hashes: dict[str, Any] = defaultdict(hashlib.sha256)
@@ -114,12 +115,14 @@ class DataCheck:
             small = [replace(spec, xml_files=AnnotationCache()) for spec in read]
             specs: list[DatasetSpec] = broadcast_object(small, 0, own_group(machines, "gloo"))
             for spec in () if any(ranks[0] == get_rank() for ranks in machines) else specs:
-                if (old := spec_of(spec.name)) is not None and old == spec:
+                old = spec_of(spec.name)
+                if old is not None and old == spec:
                     old.contents.update(spec.contents)
                 install(spec)
 
     def _load(self, name: str, use: str) -> Records | None:
-        if (records := load_records(name)) is not None:
+        records = load_records(name)
+        if records is not None:
             images = self._images[use][name] = ImageSet(records)
             files = [(os.path.basename(path), images.sizes.get(path)) for path in images.paths]
             what = "training" if use == "train" else use
@@ -140,25 +143,30 @@ class DataCheck:
     def _check_set(self, name: str, use: str) -> None:
         self._datasets.register(name, use)
         checks: list[Check] = [partial(check_class_count, name, self._needs, "classes")]
-        if (records := self._load(name, use)) is not None:
+        records = self._load(name, use)
+        if records is not None:
             checks.append(partial(_check_images, name, self._images[use][name]))
             checks.append(partial(check_boxes, name, records, use == "train"))
             checks.append(partial(_check_masks, name, records))
             checks.append(partial(check_needs, self._needs, name, records, use == "train"))
         if use == "test":
             checks.append(partial(check_class_count, name, self._needs, "pixel_classes"))
-        if problems := problems_of(checks):
+        problems = problems_of(checks)
+        if problems:
             raise InputError("\n".join(problems))
 
     def _check_same_classes(self) -> None:
         """A class id must mean the same in every set of a run."""
-        train, names = self._images["train"], [*self._images["train"], *self._images["test"]]
+        train = self._images["train"]
+        names = [*self._images["train"], *self._images["test"]]
         classes = {name: MetadataCatalog.get(name).get("thing_classes") for name in names}
         named = [name for name in names if classes[name]]
         for name in named[1:] if train else ():
-            first, other = classes[named[0]], classes[name]
+            first = classes[named[0]]
+            other = classes[name]
             if name not in train:  # a test set may spell them otherwise
-                first, other = [fold(str(n)) for n in first], [fold(str(n)) for n in other]
+                first = [fold(str(n)) for n in first]
+                other = [fold(str(n)) for n in other]
             has_file = "coco" in (format_of(named[0]), format_of(name))
             if first != other and (has_file or name in train or has_moved_class(first, other)):
                 first, other = (some(map(brief, classes[n]), 10) for n in (named[0], name))
@@ -168,11 +176,13 @@ class DataCheck:
                 )
 
     def _check_overlap(self) -> None:
-        train, test = self._images["train"], self._images["test"]
+        train = self._images["train"]
+        test = self._images["test"]
         if self._datasets.holdout and train and test and all(n == without_part(n) for n in train):
             logger.warning("DATASETS.HOLDOUT is ignored, because no set is in both TRAIN and TEST.")
         for name, images in test.items():
-            if not (shared := images.shared_with(train.values())):
+            shared = images.shared_with(train.values())
+            if not shared:
                 continue
             for other, theirs in train.items():
                 is_same = name != other and len(shared) == len(images.paths) == len(theirs.paths)
@@ -258,7 +268,8 @@ def _check_masks(name: str, records: Records) -> None:
     """Check run-length masks, except those of our COCO reader, which has checked them."""
     for record in records if format_of(name) != "coco" else ():
         for obj in objects_of([record]):
-            if isinstance(mask := obj.get("segmentation"), dict):
+            mask = obj.get("segmentation")
+            if isinstance(mask, dict):
                 try:
                     size = record.get("height"), record.get("width")
                     check_run_lengths(mask, *(size if all(size) else mask.get("size", (0, 0))))

@@ -31,7 +31,8 @@ def rotate_point(x: float, y: float, turn: int, size: tuple[int, int]) -> tuple[
 
 
 def rotate_box(box: Box, turn: int, size: tuple[int, int]) -> Box:
-    (x0, y0), (x1, y1) = rotate_point(*box[:2], turn, size), rotate_point(*box[2:], turn, size)
+    x0, y0 = rotate_point(*box[:2], turn, size)
+    x1, y1 = rotate_point(*box[2:], turn, size)
     return min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1)
 
 
@@ -47,10 +48,13 @@ def enclosing_box(box: Box, degrees: float, note: Note) -> Box:
     if degrees % 180 == 0:
         return box
     note("rotated rectangles, replaced by the upright boxes that enclose them")
-    x, y = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
-    width, height = box[2] - box[0], box[3] - box[1]
+    x = (box[0] + box[2]) / 2
+    y = (box[1] + box[3]) / 2
+    width = box[2] - box[0]
+    height = box[3] - box[1]
     cos, sin = (abs(round(f(math.radians(degrees)), 12)) for f in (math.cos, math.sin))
-    across, down = (width * cos + height * sin) / 2, (width * sin + height * cos) / 2
+    across = (width * cos + height * sin) / 2
+    down = (width * sin + height * cos) / 2
     return x - across, y - down, x + across, y + down
 
 

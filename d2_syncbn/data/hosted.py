@@ -32,13 +32,15 @@ class HostedBatch(list[Any]):
 def own_shares(batches: Iterable[HostedBatch]) -> Callable[[], Iterator[list[Any]]]:
     """Split batches by rank. Each hosted rank calls the result once, in turn, for its stream."""
     waiting: dict[int, deque[list[Any]]] = defaultdict(deque)
-    stream, slots = iter(batches), itertools.count()
+    stream = iter(batches)
+    slots = itertools.count()
 
     def of_slot(slot: int) -> Iterator[list[Any]]:
         while waiting[slot] or (batch := next(stream, None)) is not None:
             for other, share in enumerate(() if waiting[slot] else batch.shares()):  # type: ignore[union-attr]
                 waiting[other].append(share)
-            if share := waiting[slot].popleft():
+            share = waiting[slot].popleft()
+            if share:
                 yield share
 
     return lambda: of_slot(next(slots))

@@ -16,7 +16,9 @@ from ..core.errors import InputError
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 
 _UPRIGHT = "upright://"
-_ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT = 0x0112, 256, 257
+_ORIENTATION = 0x0112
+_TIFF_WIDTH = 256
+_TIFF_HEIGHT = 257
 _PNG_EXIF_KEYS = {"exif", "Raw profile type exif", "XML:com.adobe.xmp"}
 
 
@@ -94,13 +96,15 @@ def read_header(path: Path) -> ImageHeader:
         if not path.is_file():
             raise OSError("it is not a regular file")
         with path.open("rb") as file, Image.open(file) as image:
-            stored, name = image.size, str(path)
+            stored = image.size
+            name = str(path)
             # Asking a PNG for EXIF that is not in its header would decode it.
             has_exif = image.format != "PNG" or not _PNG_EXIF_KEYS.isdisjoint(image.info)
             orientation = image.getexif().get(_ORIENTATION) if has_exif else None
             if image.format == "TIFF" and orientation in range(2, 9):
                 tags = image.getexif()
-                stored, name = (tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT]), _UPRIGHT + name
+                stored = (tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT])
+                name = _UPRIGHT + name
                 PathManager.register_handler(_UprightTIFFs(), allow_override=True)
             deep = np.asarray(image) if image.mode.startswith(("I", "F")) else None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
@@ -113,7 +117,9 @@ def read_header(path: Path) -> ImageHeader:
 
 def _check_depth(pixels: np.ndarray, path: Path) -> None:
     """detectron2 clips pixels to 0..255. How to scale them instead is for the user to say."""
-    low, high, is_float = pixels.min(), pixels.max(), pixels.dtype.kind == "f"
+    low = pixels.min()
+    high = pixels.max()
+    is_float = pixels.dtype.kind == "f"
     if not (low >= 0 and high <= 255) or (is_float and 0 < high <= 1):
         kind = "floating-point" if is_float else f"{8 * pixels.itemsize}-bit"
         raise InputError(

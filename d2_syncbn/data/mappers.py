@@ -26,7 +26,8 @@ class _Mapper(DatasetMapper):
 
 def build_train_mapper(cfg: CfgNode) -> Callable[[Any], Any]:
     """The mapper of an imported module's ``build_train_mapper(cfg)``, or else detectron2's."""
-    if build := provided(cfg, "build_train_mapper"):
+    build = provided(cfg, "build_train_mapper")
+    if build:
         return build(cfg)
     is_semantic = "SemanticSegmentor" in cfg.MODEL.META_ARCHITECTURE
     if is_semantic and "SINGLE_CATEGORY_MAX_AREA" in cfg.INPUT.CROP:
@@ -44,7 +45,8 @@ def build_test_mapper(cfg: CfgNode) -> Callable[[Any], Any]:
 
 def _semantic_augmentations(cfg: CfgNode) -> list[Any]:
     """What PointRend's and DeepLab's keys ask for. Only their training scripts read those keys."""
-    options, crop = cfg.INPUT, cfg.INPUT.CROP
+    options = cfg.INPUT
+    crop = cfg.INPUT.CROP
     sizes = options.MIN_SIZE_TRAIN, options.MAX_SIZE_TRAIN, options.MIN_SIZE_TRAIN_SAMPLING
     steps: list[Any] = [T.ResizeShortestEdge(*sizes)]
     if crop.ENABLED:

@@ -99,7 +99,9 @@ class PaddedTrainingSampler(Sampler[int]):
         self._source = sampler
         self._group_ids = None if group_ids is None else np.asarray(group_ids)
         self.total_batch_size = total_batch_size
-        self._rank, self._world_size = get_rank(), get_world_size()  # workers cannot ask
+        # These are noted now, since a loader's workers cannot ask for them.
+        self._rank = get_rank()
+        self._world_size = get_world_size()
         self.reseed(shared_seed(seed))
 
     @classmethod
@@ -189,13 +191,15 @@ class PaddedTrainingSampler(Sampler[int]):
         """Cut an epoch into batches, one in each row. The padding is at the end of the last."""
         size = self.total_batch_size
         labels = np.zeros(len(order)) if self._group_ids is None else self._group_ids[order]
-        full, leftovers = [], []
+        full = []
+        leftovers = []
         for label in np.unique(labels):
             places = np.flatnonzero(labels == label)
             whole = len(places) - len(places) % size
             full.append(places[:whole].reshape(-1, size))
             leftovers.append(places[whole:])
-        rows, rest = np.concatenate(full), np.concatenate(leftovers)
+        rows = np.concatenate(full)
+        rest = np.concatenate(leftovers)
         places = np.concatenate([rows[np.argsort(rows[:, -1])].ravel(), rest])
         alike = np.flatnonzero(labels == labels[places[-1]])
         padding = np.resize(alike, -len(places) % size)

@@ -111,7 +111,8 @@ class DatasetSpec:
         return {"records": pickle.dumps(records), "truth": json.dumps(truth), "metadata": metadata}
 
     def _read_part(self) -> bytes:
-        records, is_held_out = pickle.loads(self._whole()["records"]), self.part == "test"
+        records = pickle.loads(self._whole()["records"])
+        is_held_out = self.part == "test"
         part = [r for r in records if (self._position(r) < self.share) == is_held_out]
         if not part:
             use, change = ("testing", "Raise") if is_held_out else ("training", "Lower")

@@ -19,7 +19,8 @@ PADDING_KEY = "is_padding"
 
 class _Samples(Dataset[Any]):
     def __init__(self, records: Any, mapper: Callable[[Any], Any] | None) -> None:
-        self.records, self.mapper = records, mapper
+        self.records = records
+        self.mapper = mapper
 
     def __getitem__(self, index: int) -> Any:
         return map_record(self.mapper, self.records[index])
@@ -29,7 +30,9 @@ class _Padded:
     """A loader that is filled up to ``length`` with its last batch, or if empty with ``spare``."""
 
     def __init__(self, loader: Any, length: int, spare: list[Any]) -> None:
-        self._loader, self._length, self._spare = loader, length, spare
+        self._loader = loader
+        self._length = length
+        self._spare = spare
 
     def __len__(self) -> int:
         return self._length

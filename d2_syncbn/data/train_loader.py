@@ -47,7 +47,9 @@ class _Batches(Dataset[list[Any]]):
     """Maps each sample under its own seed, whichever process does it."""
 
     def __init__(self, records: Any, mapper: Mapper | None) -> None:
-        self.records, self.mapper, self.virtual = records, mapper, False
+        self.records = records
+        self.mapper = mapper
+        self.virtual = False
 
     def __getitem__(self, keys: Keys) -> list[Any]:
         with preserved_rng():
@@ -83,7 +85,8 @@ class TrainLoader:
     ) -> None:
         if isinstance(records, list):
             records = DatasetFromList(records, copy=False)
-        self.sampler, self.num_workers = sampler, num_workers
+        self.sampler = sampler
+        self.num_workers = num_workers
         self.num_images = len(records)
         self._batches = _Batches(records, mapper)
         self.host(virtual_ranks)
@@ -93,7 +96,8 @@ class TrainLoader:
 
     def host(self, virtual_ranks: int) -> None:
         """Load for the caller's rank, or outside one for all the ranks that its process hosts."""
-        self.virtual_ranks, self._batches.virtual = virtual_ranks, virtual_ranks > 0
+        self.virtual_ranks = virtual_ranks
+        self._batches.virtual = virtual_ranks > 0
         self._ranks = virtual_ranks or get_world_size()
         self._hosted = hosted_ranks(self._ranks, get_world_size())[get_rank()]
         self._is_watched = True
@@ -127,7 +131,8 @@ class TrainLoader:
 
     def _keys(self, number: int, limit: int | None = None) -> Keys:
         indices = self.sampler.global_batch(number)[:limit]
-        seed, shares = self.sampler.seed, np.array_split(np.arange(len(indices)), self._ranks)
+        seed = self.sampler.seed
+        shares = np.array_split(np.arange(len(indices)), self._ranks)
         return [
             [
                 (int(indices[n]), derive_seed(seed, "sample", number, n))
@@ -145,7 +150,8 @@ class TrainLoader:
     def every_image_once(self) -> Iterable[list[Any]]:
         """Batches that hold every image of the data set once, ignoring the sampler's weights."""
         sampler = self.sampler.unweighted(self.num_images)
-        records, mapper = self._batches.records, self._batches.mapper
+        records = self._batches.records
+        mapper = self._batches.mapper
         plain = TrainLoader(records, mapper, sampler, self.num_workers, self.virtual_ranks)
         return plain.first_images(self.num_images)
 
@@ -203,7 +209,8 @@ def training_dicts(cfg: CfgNode) -> list[dict[str, Any]]:
 
 def sampler_entry(cfg: CfgNode) -> Any:
     """The registry's entry for DATALOADER.SAMPLER_TRAIN, or None for a name of detectron2's."""
-    name, stock = cfg.DATALOADER.SAMPLER_TRAIN, stock_sampler_names(cfg)
+    name = cfg.DATALOADER.SAMPLER_TRAIN
+    stock = stock_sampler_names(cfg)
     if name in stock and name not in SAMPLER_REGISTRY:
         return None
     return look_up(SAMPLER_REGISTRY, name, "DATALOADER.SAMPLER_TRAIN", also=stock)

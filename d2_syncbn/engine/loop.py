@@ -72,7 +72,8 @@ class Loop(TrainerBase):
     def _iterate(self) -> None:
         """Train to the end. After an error, no hook but the writers gets ``after_train``."""
         logger.info(f"Starting training from iteration {self.start_iter}")
-        state, self.iter = self._state, self.start_iter
+        state = self._state
+        self.iter = self.start_iter
         with (
             EventStorage(self.iter) as self.storage,
             self._saver.signals.listening(),
@@ -101,7 +102,9 @@ class Loop(TrainerBase):
             self.after_train()
 
     def _iteration(self, number: int) -> None:
-        state, saver, self.iter = self._state, self._saver, number
+        state = self._state
+        saver = self._saver
+        self.iter = number
         saver.before_iteration(is_last=number + 1 == self.max_iter)
         self._step.reseed(self.seed, "step", number)
         self.before_step()
@@ -119,7 +122,8 @@ class Loop(TrainerBase):
         self._end_iteration()
 
     def _end_iteration(self) -> None:
-        state, end = self._state, self._state.progress.max_iter or 0
+        state = self._state
+        end = self._state.progress.max_iter or 0
         if long_pass_is_due(self):  # its scores must be on disk before its checkpoint counts
             self._write_metrics()
         if self.max_iter <= self.iter + 1 < end:  # a hook has lowered max_iter
@@ -146,7 +150,8 @@ class Loop(TrainerBase):
 
     def _plan_start(self) -> Plan:
         """Decide what is left of a resumed run, and drop the records of what it will repeat."""
-        state, done = self._state, self.start_iter
+        state = self._state
+        done = self.start_iter
         if state.progress.iteration + 1 != done:  # a script has set start_iter
             state.progress = replace(state.progress, iteration=done - 1)
         state.load_hooks()
@@ -182,8 +187,10 @@ class Loop(TrainerBase):
             self.register_hooks([average])
 
     def _carry_out(self, plan: Plan) -> None:
-        state, saver = self._state, self._saver
-        self.max_iter, self._scores_at_end = plan.end, plan.scores_at_end
+        state = self._state
+        saver = self._saver
+        self.max_iter = plan.end
+        self._scores_at_end = plan.scores_at_end
         if not plan.work:
             return
         self.iter = self.storage.iter = state.progress.iteration

@@ -126,7 +126,8 @@ def shard_like(full: Any, parameter: Any) -> Any:
         return full
     from torch.distributed.tensor import distribute_tensor
 
-    mesh, placements = parameter.device_mesh, parameter.placements
+    mesh = parameter.device_mesh
+    placements = parameter.placements
     return distribute_tensor(full.to(parameter.device), mesh, placements, src_data_rank=None)
 
 

@@ -88,9 +88,12 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         data = recipe.check(training=True, more=self.more_checks(recipe), overridden=overridden)
         ask_for_processes(recipe, own_step="run_step" in overridden)
         self.recipe = recipe = prepare_rank(recipe)
-        self.cfg, self.settings = recipe.cfg, recipe.settings
-        self.seed, self.max_iter = self.settings.seed, self.settings.max_iter
-        self._folder, self._precise_bn = RunFolder(self.settings.output_dir), None
+        self.cfg = recipe.cfg
+        self.settings = recipe.settings
+        self.seed = self.settings.seed
+        self.max_iter = self.settings.max_iter
+        self._folder = RunFolder(self.settings.output_dir)
+        self._precise_bn = None
         self._warn_of_settings()
         with recipe.applied():
             self._trainer = self._step = self._build_step(overridden)
@@ -123,7 +126,8 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         return ()
 
     def _warn_of_settings(self) -> None:
-        settings, key = self.settings, self.recipe.key
+        settings = self.settings
+        key = self.recipe.key
         if settings.virtual_ranks and (settings.ddp or {}).get("fp16_compression"):
             logger.warning("fp16_compression is ignored: virtual ranks never compress gradients.")
         is_timed = settings.cudnn_benchmark and not settings.deterministic
@@ -174,7 +178,8 @@ class SyncBNTrainer(Loop, DefaultTrainer):
             return build_for_ranks(recipe.settings.threads(), recipe.settings.seed, build)
 
     def build_hooks(self) -> list[HookBase]:
-        settings, trainer = self.settings, weakref.proxy(self)
+        settings = self.settings
+        trainer = weakref.proxy(self)
         precise_bn = self._precise_bn = self._build_precise_bn_hook()
         needs_audit = precise_bn is not None and not isinstance(precise_bn, DistributedPreciseBN)
         test_data = " ".join(digest for what, digest in self._state.data.items() if "test" in what)

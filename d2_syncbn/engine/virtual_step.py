@@ -104,7 +104,8 @@ class ThreadStep(VirtualStep):
             self._may_update = False
 
     def forward_and_backward(self) -> dict[int, StepReport]:
-        loader, seconds = self._data_loader_iter, 0.0
+        loader = self._data_loader_iter
+        seconds = 0.0
         shares: list[Any] = [None] * len(self.ranks.hosted)
         if not isinstance(loader, RankLoaders):
             batch, seconds = timed_next(loader)

@@ -90,7 +90,8 @@ def evaluator_type(dataset_name: str) -> str:
             "override that in a subclass of SyncBNTrainer."
         )
     needed = ("stuff_classes", "ignore_label") if kind in _SEMANTIC else ()
-    if lacking := [key for key in needed if metadata.get(key) is None]:
+    lacking = [key for key in needed if metadata.get(key) is None]
+    if lacking:
         raise InputError(
             f"The metadata of {dataset_name!r} lacks {' and '.join(lacking)}, which its evaluation "
             "needs. Set that where the set is registered."

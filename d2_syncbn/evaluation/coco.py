@@ -24,12 +24,14 @@ from .run import class_table, with_boxes, without_padding
 logger = get_logger(__name__)
 
 
-_COCO_LIMIT, _NO_LIMIT = 100, 1 << 20
+_COCO_LIMIT = 100
+_NO_LIMIT = 1 << 20
 
 
 def ground_truth(name: str) -> dict[str, Any]:
     """The entire set's labels as they are now, and never from a file that an earlier run left."""
-    spec, file = spec_of(name), str(MetadataCatalog.get(name).get("json_file", ""))
+    spec = spec_of(name)
+    file = str(MetadataCatalog.get(name).get("json_file", ""))
     if spec is not None and spec.format == "coco":
         dataset = spec.ground_truth()
     elif file and not file.endswith(f"{name}_coco_format.json"):  # the name of detectron2's cache
@@ -38,7 +40,8 @@ def ground_truth(name: str) -> dict[str, Any]:
     else:
         dataset = convert_to_coco_dict(name)
     # pycocotools needs fields that tools leave out, and takes a match with id 0 for none.
-    objects, images = dataset.get("annotations", []), {i["id"]: i for i in dataset["images"]}
+    objects = dataset.get("annotations", [])
+    images = {i["id"]: i for i in dataset["images"]}
     has_masks = any(obj.get("segmentation") for obj in objects)
     for number, obj in enumerate(objects, 1):
         obj.update(id=number, iscrowd=obj.get("iscrowd") or 0)
@@ -101,7 +104,8 @@ class CountOnceCOCOEvaluator(COCOEvaluator):
         # pycocotools prints its progress, and a summary that detectron2 logs again.
         with failing_together(), redirect_stdout(StringIO()) as printed:
             results = super().evaluate(img_ids) if get_rank() == 0 else {}
-        if summary := [line for line in printed.getvalue().splitlines() if "Average" in line]:
+        summary = [line for line in printed.getvalue().splitlines() if "Average" in line]
+        if summary:
             logger.debug("\n".join(["COCO summary:", *summary]))
         return results
 

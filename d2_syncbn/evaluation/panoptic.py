@@ -69,7 +69,9 @@ class PanopticEvaluator(DatasetEvaluator):
         """Each pixel's segment id, and each segment's category id in the data set."""
         ids = ids.cpu().numpy().astype(np.int64)
         if segments is None:  # each pixel is then class * label_divisor + instance, or -1 for void
-            ids, divisor, known = ids + 1, self._metadata.label_divisor, self._stuff | self._things
+            ids = ids + 1
+            divisor = self._metadata.label_divisor
+            known = self._stuff | self._things
             return ids, {
                 n: known[(n - 1) // divisor] for n in np.unique(ids).tolist() if n != _VOID
             }
@@ -93,7 +95,8 @@ class PanopticEvaluator(DatasetEvaluator):
         for suffix, kinds in (("", (0, 1)), ("_th", (1,)), ("_st", (0,))):
             rows = [totals[key] for key in sorted(totals) if self._is_thing[key] in kinds]
             matches, errors, iou = np.reshape(rows, (-1, 3)).T
-            sq, rq = iou / np.maximum(matches, 1), matches / (matches + errors / 2)
+            sq = iou / np.maximum(matches, 1)
+            rq = matches / (matches + errors / 2)
             for key, values in (("PQ", sq * rq), ("SQ", sq), ("RQ", rq)):
                 results[key + suffix] = 100 * float(values.mean()) if rows else np.nan
         return {"panoptic_seg": results}

@@ -55,7 +55,8 @@ def _check_scores_parts(evaluator: Any, wholes: list[str]) -> None:
 
 def run_evaluation(model: Any, loader: Any, evaluator: Any, sets: Sequence[str]) -> dict[str, Any]:
     """Every rank must call this. Under FSDP all run equally many forwards."""
-    if wholes := [without_part(name) for name in sets if name != without_part(name)]:
+    wholes = [without_part(name) for name in sets if name != without_part(name)]
+    if wholes:
         _check_scores_parts(evaluator, wholes)
     if isinstance(model, nn.Module) and is_sharded(model):
         loader = pad_evenly(loader)

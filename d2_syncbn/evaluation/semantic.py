@@ -29,9 +29,11 @@ class SemanticEvaluator(DatasetEvaluator):
     """
 
     def __init__(self, dataset_name: str) -> None:
-        records, metadata = DatasetCatalog.get(dataset_name), MetadataCatalog.get(dataset_name)
+        records = DatasetCatalog.get(dataset_name)
+        metadata = MetadataCatalog.get(dataset_name)
         self._labels = {record["file_name"]: record["sem_seg_file_name"] for record in records}
-        self._names, self._ignored = metadata.stuff_classes, metadata.ignore_label
+        self._names = metadata.stuff_classes
+        self._ignored = metadata.ignore_label
         self.reset()
 
     def reset(self) -> None:
@@ -41,7 +43,8 @@ class SemanticEvaluator(DatasetEvaluator):
     def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
         count = len(self._names)
         for sample, output in zip(*without_padding(inputs, outputs)):
-            path, scores = self._labels[sample["file_name"]], output["sem_seg"]
+            path = self._labels[sample["file_name"]]
+            scores = output["sem_seg"]
             with PathManager.open(path, "rb") as file:
                 truth = np.asarray(Image.open(file), np.int64)
             labelled = truth != self._ignored
@@ -64,9 +67,12 @@ class SemanticEvaluator(DatasetEvaluator):
         confusion = np.zeros((len(self._names),) * 2, np.int64)  # truth by prediction
         for cells, counts in gathered.values():
             confusion.flat[cells] += counts
-        correct, true, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
+        correct = confusion.diagonal()
+        true = confusion.sum(1)
+        predicted = confusion.sum(0)
         true = np.where(true > 0, true, np.nan)
-        iou, accuracy = 100 * correct / (true + predicted - correct), 100 * correct / true
+        iou = 100 * correct / (true + predicted - correct)
+        accuracy = 100 * correct / true
         results = {
             "mIoU": np.nanmean(iou),
             "fwIoU": np.nansum(iou * true) / np.nansum(true),

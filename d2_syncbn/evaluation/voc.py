@@ -55,12 +55,16 @@ def average_precisions(
         ranked = by_class[bounds[label] : bounds[label + 1]]
         ranked = ranked[np.argsort(-scores[ranked], kind="stable")]
         places = np.argsort(match[ranked], kind="stable")  # by box, and best first within a box
-        overlaps, matches = overlap[ranked[places]], match[ranked[places]]
+        overlaps = overlap[ranked[places]]
+        matches = match[ranked[places]]
         for column, threshold in enumerate(thresholds):
             above = overlaps > threshold
-            hits, boxes = places[above], matches[above]
-            is_ignored, is_first = difficult[boxes], np.diff(boxes, prepend=-1) != 0
-            ignored, correct = np.sort(hits[is_ignored]), np.sort(hits[is_first & ~is_ignored])
+            hits = places[above]
+            boxes = matches[above]
+            is_ignored = difficult[boxes]
+            is_first = np.diff(boxes, prepend=-1) != 0
+            ignored = np.sort(hits[is_ignored])
+            correct = np.sort(hits[is_first & ~is_ignored])
             counted = correct + 1 - np.searchsorted(ignored, correct)
             table[label, column] = 100 * _area(counted, positives[label], eleven_point)
     return table
@@ -81,17 +85,20 @@ def _best_matches(found: Boxes, truth: Boxes, num_classes: int) -> tuple[np.ndar
     """Each detection's highest IoU with a box of its image and class, and the first such box."""
     truth_keys = truth.images * num_classes + truth.classes
     order = np.argsort(truth_keys, kind="stable")
-    truth_keys, keys = truth_keys[order], found.images * num_classes + found.classes
+    truth_keys = truth_keys[order]
+    keys = found.images * num_classes + found.classes
     first = np.searchsorted(truth_keys, keys)
     count = np.searchsorted(truth_keys, keys, side="right") - first
-    overlap, match = np.full(len(keys), -1.0), np.zeros(len(keys), np.int64)
+    overlap = np.full(len(keys), -1.0)
+    match = np.zeros(len(keys), np.int64)
     for n in np.unique(count[count > 0]):  # detections with n candidates form a rectangle
         rows = np.flatnonzero(count == n)
         for chunk in np.array_split(rows, min(len(rows), len(rows) * n // _MAX_PAIRS + 1)):
             candidates = order[first[chunk, None] + np.arange(n)]
             ious = _iou(found.xyxy[chunk, None], truth.xyxy[candidates])
             best = np.arange(len(chunk)), ious.argmax(axis=1)
-            overlap[chunk], match[chunk] = ious[best], candidates[best]
+            overlap[chunk] = ious[best]
+            match[chunk] = candidates[best]
     return overlap, match
 
 
@@ -131,7 +138,8 @@ class VOCEvaluator(DatasetEvaluator):
             raise InputError(f"iou_thresholds is {self._thresholds}. Pass values such as [0.5].")
         adopt(dataset_name)
         truth = voc_spec_of(dataset_name).ground_truth()
-        self._name, self._output_dir = dataset_name, output_dir
+        self._name = dataset_name
+        self._output_dir = output_dir
         self._metadata = MetadataCatalog.get(dataset_name)
         self._ids = list(truth)
         if dataset_name != without_part(dataset_name):
@@ -174,7 +182,8 @@ class VOCEvaluator(DatasetEvaluator):
                 f"Image {self._ids[images[bad][0]]!r} has a detection that is not finite or not "
                 f"of one of the {len(names)} classes: {rows[bad][0].tolist()}. Check NUM_CLASSES."
             )
-        detections, scores = Boxes(images, rows[:, 5].astype(np.int64), rows[:, :4]), rows[:, 4]
+        detections = Boxes(images, rows[:, 5].astype(np.int64), rows[:, :4])
+        scores = rows[:, 4]
         if self._output_dir:
             self._write_submission(self._output_dir, detections, scores)
         table = average_precisions(

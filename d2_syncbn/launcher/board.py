@@ -41,7 +41,9 @@ class FailureBoard:
         timeout: timedelta,
         on_failure: Callable[[Failure], None],
     ) -> None:
-        self._store, self._place, self._on_failure = store, place, on_failure
+        self._store = store
+        self._place = place
+        self._on_failure = on_failure
         self._death: Failure | None = None
         self._closed = threading.Event()
         # torch does not register this group, so the main function cannot destroy it.

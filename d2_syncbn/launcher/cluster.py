@@ -23,12 +23,15 @@ def external_place(dist_url: str | None) -> Place | None:
     """This process's place, or None if no other launcher started it as a rank."""
     env = os.environ
     if _has_rank_variables():
-        rank, local_rank = int(env["RANK"]), int(env["LOCAL_RANK"])
+        rank = int(env["RANK"])
+        local_rank = int(env["LOCAL_RANK"])
         machine = env.get("GROUP_RANK", str(rank - local_rank))
         return Place(rank, int(env["WORLD_SIZE"]), local_rank, machine, "env://")
     # Only srun sets this. A batch script is not a task, and an interactive shell has no peers.
-    if (tasks := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1 and "SLURM_PTY_PORT" not in env:
-        rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
+    tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
+    if tasks > 1 and "SLURM_PTY_PORT" not in env:
+        rank = int(env["SLURM_PROCID"])
+        local_rank = int(env["SLURM_LOCALID"])
         return Place(rank, tasks, local_rank, env["SLURM_NODEID"], _slurm_url(dist_url))
     return None
 
@@ -63,7 +66,8 @@ def check_joining(place: Place, ranks: int, machines: int) -> None:
     """Refuse flags that ask for more ranks than the other launcher has started."""
     env = os.environ
     if _has_rank_variables():
-        source, here = "RANK and LOCAL_RANK", int(env.get("LOCAL_WORLD_SIZE", place.world_size))
+        source = "RANK and LOCAL_RANK"
+        here = int(env.get("LOCAL_WORLD_SIZE", place.world_size))
         way_out = "start that many with torchrun, or unset RANK, LOCAL_RANK and WORLD_SIZE"
     else:
         source = "srun's variables"
@@ -90,7 +94,8 @@ def check_starting(ranks: int, machines: int) -> None:
             "--num-machines $WORLD_SIZE --machine-rank $RANK --dist-url "
             "tcp://$MASTER_ADDR:$MASTER_PORT. To run alone, unset them."
         )
-    tasks, nodes = int(env.get("SLURM_NTASKS", 1)), int(env.get("SLURM_JOB_NUM_NODES", 1))
+    tasks = int(env.get("SLURM_NTASKS", 1))
+    nodes = int(env.get("SLURM_JOB_NUM_NODES", 1))
     if "SLURM_STEP_NUM_TASKS" in env or (ranks * machines >= tasks and machines >= nodes):
         return
     problem = (

@@ -66,7 +66,8 @@ class Failure:
             return cls(rank, f"Error on rank {rank}: {cause}", cause=cause, evidence=evidence)
         status = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
         cause = f"{type(error).__name__}: {' '.join(message_of(error).split())}"
-        if hook := vars(error).get("d2_syncbn_hook"):
+        hook = vars(error).get("d2_syncbn_hook")
+        if hook:
             cause += f" (in the hook {hook})"
         trace = "".join(traceback.format_exception(error))
         return cls(rank, f"Rank {rank} failed first, with {cause}", trace, cause, status, evidence)
@@ -91,7 +92,8 @@ class Failure:
 
 def message_of(error: BaseException) -> str:
     """``str(error)``, without the traceback that a DataLoader adds to an error of its worker."""
-    message, name = str(error).strip(), type(error).__name__
+    message = str(error).strip()
+    name = type(error).__name__
     if message.startswith(f"Caught {name} in DataLoader worker process"):
         # The last line that starts with the class's name, which may have its module in front.
         return re.split(rf"^[\w.]*{name}: ", message, flags=re.MULTILINE)[-1]

@@ -78,16 +78,21 @@ def start(
     """
     device = torch.device(task.device)
     task = replace(task, device=device.type, gpus=0 if ranks is None else gpus)
-    ranks, place = gpus if ranks is None else ranks, None if alone else external_place(url)
+    ranks = gpus if ranks is None else ranks
+    place = None if alone else external_place(url)
     if place is None:
         if not alone:
             check_starting(ranks, machines)
     elif ranks > 1 and machines <= place.world_size and is_one_slurm_task_per_machine(place):
-        machines, machine, url, place = place.world_size, place.rank, place.url, None
+        machines = place.world_size
+        machine = place.rank
+        url = place.url
+        place = None
     else:
         check_joining(place, ranks, machines)
     needed = 1 if place and not task.gpus else gpus
-    if problems := launch_problems(device, needed, ranks, machines, machine):
+    problems = launch_problems(device, needed, ranks, machines, machine)
+    if problems:
         raise InputError("\n".join(problems))
     if place is not None:
         run_external(task, place)

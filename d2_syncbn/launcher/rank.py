@@ -113,7 +113,8 @@ def run_external(task: Task, place: Place) -> None:
 
     def leave(first: Failure, text: str | None = None) -> NoReturn:
         print(text or first.text, file=sys.stderr, flush=True)
-        if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # for torchrun's closing summary
+        path = os.environ.get("TORCHELASTIC_ERROR_FILE")
+        if path:  # for torchrun's closing summary
             with suppress(OSError):
                 record = {"message": first.summary, "timestamp": int(first.when)}
                 Path(path).write_text(json.dumps(record))
@@ -240,7 +241,8 @@ def agree_on_prefix(store: dist.Store, place: Place, timeout: timedelta) -> str:
         prefix = tickets.get(str(ticket)).decode()
         store.add(f"{prefix}/arrived", 1)
         return prefix
-    prefix, answered = f"d2_syncbn/{ticket}", 0
+    prefix = f"d2_syncbn/{ticket}"
+    answered = 0
     deadline = time.monotonic() + timeout.total_seconds()
     while (arrived := 1 + store.add(f"{prefix}/arrived", 0)) < place.world_size:
         if time.monotonic() > deadline:

@@ -27,7 +27,8 @@ class Supervisor:
     """`run` starts a process for each place, and raises the first failure after ending all."""
 
     def __init__(self, task: Task, places: list[Place], start_method: str) -> None:
-        self._task, self._places = task, places
+        self._task = task
+        self._places = places
         self._context: Any = multiprocessing.get_context(start_method)
         self._processes: dict[int, Any] = {}  # by rank
         self._watched: dict[Any, int] = {}  # the ranks of pipes and process sentinels
@@ -81,7 +82,8 @@ class Supervisor:
             if isinstance(ready, int):
                 del self._watched[ready]
                 self._processes[rank].join()
-                if status := self._processes[rank].exitcode:
+                status = self._processes[rank].exitcode
+                if status:
                     self._failures.append(self._death(rank, status))
                 continue
             try:

@@ -29,7 +29,8 @@ def register_parts() -> None:
 
 def has_layers_to_update(model: nn.Module) -> bool:
     """Whether PreciseBN has work to do on the model. It warns if not."""
-    if not (layers := live_bn_layers(model)):
+    layers = live_bn_layers(model)
+    if not layers:
         logger.warning(
             "PreciseBN is enabled, but the model has no BN layer in training mode, so it does "
             "nothing. Set the NORM keys to 'SyncBN' or 'BN', or turn PreciseBN off."

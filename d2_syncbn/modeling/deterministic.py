@@ -94,7 +94,8 @@ def _use_direct_crops(head: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]
 
 def _with_direct_crops(instances: Instances) -> Instances:
     fields = instances.get_fields()
-    if type(masks := fields.get("gt_masks")) is not BitMasks:
+    masks = fields.get("gt_masks")
+    if type(masks) is not BitMasks:
         return instances
     return Instances(instances.image_size, **{**fields, "gt_masks": _DirectBitMasks(masks.tensor)})
 
@@ -124,7 +125,8 @@ _ALWAYS = {
 def check_deterministic_model(model: nn.Module) -> None:
     found = defaultdict(list)
     for name, module in model.named_modules():
-        if problem := _problem_of(module):
+        problem = _problem_of(module)
+        if problem:
             found[type(module).__name__, problem].append(name or "the model")
     if found:
         listed = " ".join(

@@ -54,7 +54,8 @@ class _RoIAlign(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, rois: Tensor, options: _Options) -> Tensor:
         ctx.save_for_backward(rois)
-        ctx.shape, ctx.options = features.shape, options
+        ctx.shape = features.shape
+        ctx.options = options
         return torch.ops.torchvision.roi_align(features, rois, *options)
 
     @staticmethod
@@ -80,7 +81,8 @@ def _features_gradient(grad: Tensor, rois: Tensor, shape: torch.Size, options: _
         columns = _bin_weights(edges[:, 0], edges[:, 2], options.width, shape[3], options)
         end = 0
         for image, run in groupby(image_of[first : first + block]):
-            start, end = end, end + len(list(run))
+            start = end
+            end = end + len(list(run))
             _add_rois(result[image], grad, chosen[start:end], rows[start:end], columns[start:end])
     return result
 

@@ -17,7 +17,8 @@ from ..extensions import extended_defaults, extensions_of
 _BUILT_IN = re.compile(r"(coco|keypoints_coco|lvis|cityscapes|voc|ade20k)_[\w.]+")
 _SYNCED = ("SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
 _STOCK_CLASSES = {"Res5ROIHeadsExtraNorm": Res5ROIHeads}
-_NORM, _MASK = "roi_heads.res5.norm.", "roi_heads.mask_head."
+_NORM = "roi_heads.res5.norm."
+_MASK = "roi_heads.mask_head."
 
 
 def stock_weights(model: nn.Module) -> tuple[dict[str, Tensor], int | None]:
@@ -66,15 +67,18 @@ def _fold_into_mask_head(state: dict[str, Tensor], scale: Tensor, shift: Tensor)
         )
     deconv = state[_MASK + "deconv.weight"].double()  # inputs, outputs, 2, 2
     inputs, outputs = deconv.shape[:2]
-    width, matrix = 4 * outputs, deconv.flatten(1).T
+    width = 4 * outputs
+    matrix = deconv.flatten(1).T
     conv = torch.zeros(width, inputs, 3, 3)
     conv[:, :, 1, 1] = matrix * scale
     bias = state[_MASK + "deconv.bias"].repeat_interleave(4) + matrix @ shift
     placing = torch.zeros(width, width, 2, 2)
     placing[:, :outputs] = torch.eye(width).view(width, outputs, 2, 2)
     predictor = state[_MASK + "predictor.weight"]
-    state[_MASK + "mask_fcn1.weight"], state[_MASK + "mask_fcn1.bias"] = conv, bias.float()
-    state[_MASK + "deconv.weight"], state[_MASK + "deconv.bias"] = placing, torch.zeros(width)
+    state[_MASK + "mask_fcn1.weight"] = conv
+    state[_MASK + "mask_fcn1.bias"] = bias.float()
+    state[_MASK + "deconv.weight"] = placing
+    state[_MASK + "deconv.bias"] = torch.zeros(width)
     state[_MASK + "predictor.weight"] = nn.functional.pad(predictor, (0, 0, 0, 0, 0, 3 * outputs))
     return width
 
@@ -90,7 +94,8 @@ def stock_yaml_config(cfg: CfgNode, model: nn.Module, mask_width: int | None) ->
     defaults = extended_defaults(extensions_of(cfg))
     cfg = cfg.clone()
     cfg.defrost()
-    cfg.OUTPUT_DIR, cfg.DATALOADER.SAMPLER_TRAIN = defaults.OUTPUT_DIR, "TrainingSampler"
+    cfg.OUTPUT_DIR = defaults.OUTPUT_DIR
+    cfg.DATALOADER.SAMPLER_TRAIN = "TrainingSampler"
     for use in ("TRAIN", "TEST"):
         names = (name for name in cfg.DATASETS[use] if name in DatasetCatalog)
         cfg.DATASETS[use] = tuple(name for name in names if _BUILT_IN.fullmatch(name))

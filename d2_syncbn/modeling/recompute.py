@@ -26,7 +26,8 @@ def recompute_blocks(model: nn.Module) -> None:
     Our SyncBN layers reuse their pooled statistics, so no collective is added, and no buffer
     is updated twice. Call this before wrapping the model in DDP or FSDP.
     """
-    if not (blocks := list(_outermost_blocks(model))):
+    blocks = list(_outermost_blocks(model))
+    if not blocks:
         raise InputError(
             "SOLVER.RECOMPUTE needs residual blocks, transformer blocks or stacks of convolutions, "
             f"and this {type(model).__name__} has none. Turn it off, or derive its blocks from "
@@ -130,7 +131,8 @@ class _Remade(TorchFunctionMode):
     def __init__(self, make: Callable[[], Tensor]) -> None:
         self.value = make()
         self._version = self.value._version
-        device, shape = self.value.device.type, self.value.shape
+        device = self.value.device.type
+        shape = self.value.shape
         casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         remake = torch.no_grad()(make)
         if casts:

@@ -17,7 +17,8 @@ class Res5ROIHeadsExtraNorm(Res5ROIHeads):
     @configurable
     def __init__(self, *, norm: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if (layer := get_norm(norm, self.res5[-1].out_channels)) is not None:
+        layer = get_norm(norm, self.res5[-1].out_channels)
+        if layer is not None:
             self.res5.add_module("norm", layer)
 
     @classmethod

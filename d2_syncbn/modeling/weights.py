@@ -196,7 +196,8 @@ def _check_filled(tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) ->
         "not in it": [key for key in tensors if key not in wanted],
         "of another shape": [k for k, v in tensors.items() if wanted.get(k, v).shape != v.shape],
     }
-    if found := "; ".join(f"{name}: {some(keys)}" for name, keys in faults.items() if keys):
+    found = "; ".join(f"{name}: {some(keys)}" for name, keys in faults.items() if keys)
+    if found:
         raise InputError(
             f"The weights do not fill detectron2's ResNet-{settings['MODEL.RESNETS.DEPTH']} "
             f"({found}). Use a plain ResNet or ResNeXt, with no deep stem or attention."

@@ -100,7 +100,8 @@ class Recipe(ABC):
         Returns:
             On rank 0, the digests of `DataCheck`.
         """
-        datasets, ranks = self.datasets(), machines()
+        datasets = self.datasets()
+        ranks = machines()
         data = DataCheck(datasets, self.needs(), ("train", "test") if training else ("test",))
         has_own_data = "build_train_loader" in overridden
         with failing_together():
@@ -109,7 +110,8 @@ class Recipe(ABC):
                 checks += self.settings.checks(self.key) if training else []  # type: ignore[arg-type]
                 of_data = [data.only_hash] if has_own_data else data.checks()
                 own = self._checks(training, overridden)
-                if problems := problems_of([*checks, *of_data, *own, *more]):
+                problems = problems_of([*checks, *of_data, *own, *more])
+                if problems:
                     lines = "\n".join(problems).replace("\n", "\n  ")
                     raise InputError(f"The run cannot start:\n  {lines}")
         data.share(ranks)
@@ -137,7 +139,8 @@ class Recipe(ABC):
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Set torch's process-wide switches as the config asks, and put them back afterwards."""
-        settings, cudnn = self.settings, torch.backends.cudnn
+        settings = self.settings
+        cudnn = torch.backends.cudnn
         fix_openmp_thread_count()
         with ExitStack() as stack:
             stack.enter_context(pinned(settings.kernels))

@@ -65,7 +65,8 @@ def _refuse_repeated_keys(node: yaml.MappingNode, filename: str) -> None:
     """PyYAML would silently drop the first of two blocks with one name."""
     lines: dict[str, int] = {}
     for key, value in node.value:
-        name, line = str(key.value), key.start_mark.line + 1
+        name = str(key.value)
+        line = key.start_mark.line + 1
         if name in lines and name != "<<":
             raise InputError(
                 f"{filename} sets {name} on line {lines[name]} and again on line {line}, which "
@@ -97,7 +98,8 @@ def load_recipe(
         trust: let a YAML file run code. A .py file is code, and always runs.
     """
     path = find_config(name)
-    if flags := [word for word in overrides if str(word).startswith("--")]:
+    flags = [word for word in overrides if str(word).startswith("--")]
+    if flags:
         raise InputError(f"{flags[0]} comes after the config overrides. Put all flags first.")
     return recipe_of(_read(path, list(overrides), import_extensions(imports), trust))
 

@@ -95,7 +95,8 @@ class LazyRecipe(Recipe):
             )
 
     def _names(self, key: str) -> list[str]:
-        names = list(value) if isinstance(value := self.get(key), ListConfig) else [value]
+        value = self.get(key)
+        names = list(value) if isinstance(value, ListConfig) else [value]
         return names if all(isinstance(name, str) for name in names) else []
 
     def datasets(self) -> Datasets:
@@ -143,13 +144,15 @@ class LazyRecipe(Recipe):
         """Fill in the names of held-out parts, the loaders' seed and the detection limit."""
         for name in list(DatasetCatalog):  # any field may load a VOC set, so all get our reader
             adopt(name)
-        datasets, values = self.datasets(), dict[str, Any]()
+        datasets = self.datasets()
+        values = dict[str, Any]()
         uses = {f"{loader}.dataset.names": "train" for loader in _LOADERS}
         uses |= {self.key("test_sets"): "test", "dataloader.evaluator.dataset_name": "test"}
         for key, use in uses.items():
             old = self._names(key)
             parts = dict(zip(self._names(self.key(f"{use}_sets")), datasets.names(use)))
-            if (new := [parts.get(name, name) for name in old]) != old:
+            new = [parts.get(name, name) for name in old]
+            if new != old:
                 values[key] = new[0] if isinstance(self.get(key), str) else new
         for key in (*_LOADERS, *(f"{loader}.sampler" for loader in _LOADERS)):
             is_ours = _target(self.get(key)) in (build_train_loader, PaddedTrainingSampler)
@@ -172,7 +175,8 @@ class LazyRecipe(Recipe):
         return self._complete().with_values({"train.sync_group": None})
 
     def _required(self, key: str) -> Any:
-        if (node := self.get(key)) is None:
+        node = self.get(key)
+        if node is None:
             raise InputError(
                 f"The config has no {key}. See pascal_voc_R_50_C4_24k.py for an example."
             )
@@ -183,7 +187,8 @@ class LazyRecipe(Recipe):
         checks: list[Check] = [partial(self._required, key) for key in needed]
         for key in ("dataloader.train.num_workers", "dataloader.test.num_workers"):
             checks.append(partial(check_minimum, self.get(key) or 0, 0, key))
-        key, ranks = self.key("batch_size"), self.settings.virtual_ranks or get_world_size()
+        key = self.key("batch_size")
+        ranks = self.settings.virtual_ranks or get_world_size()
         if training and (size := self.get(key)) is not None:
             checks.append(partial(check_batch_size, size, ranks, key))
         return checks
@@ -253,7 +258,8 @@ class LazyRecipe(Recipe):
         return {"test": records}, instantiate(mapper)
 
     def calibration_data(self) -> tuple[Any, Mapper, bool, int]:
-        node, hook = copy.deepcopy(self.cfg).dataloader.train, self.get("train.precise_bn")
+        node = copy.deepcopy(self.cfg).dataloader.train
+        hook = self.get("train.precise_bn")
         for name in self._names(self.key("train_sets")):
             node.dataset.filter_empty = False
             self.datasets().register(name, "train")

@@ -109,8 +109,10 @@ def _check_lazy_key(cfg: DictConfig, key: str) -> None:
         node = OmegaConf.select(node, part, throw_on_resolution_failure=False)
     else:
         return
-    known, is_closed = [str(name) for name in node], node is cfg
-    if callable(target := node.get("_target_")):
+    known = [str(name) for name in node]
+    is_closed = node is cfg
+    target = node.get("_target_")
+    if callable(target):
         parameters = inspect.signature(target).parameters
         if part in parameters:
             return

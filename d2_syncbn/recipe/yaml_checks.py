@@ -79,8 +79,10 @@ def yaml_checks(
 
 
 def _training_checks(cfg: CfgNode) -> list[Check]:
-    sync, source = cfg.MODEL.SYNC_BN, cfg.DATALOADER.PADDED_SAMPLER.SOURCE
-    ranks, precise = max(cfg.SOLVER.VIRTUAL_RANKS, 0) or get_world_size(), cfg.TEST.PRECISE_BN
+    sync = cfg.MODEL.SYNC_BN
+    source = cfg.DATALOADER.PADDED_SAMPLER.SOURCE
+    ranks = max(cfg.SOLVER.VIRTUAL_RANKS, 0) or get_world_size()
+    precise = cfg.TEST.PRECISE_BN
     checks: list[Check] = [
         partial(sampler_entry, cfg),
         partial(check_choice, source, SOURCES, "DATALOADER.PADDED_SAMPLER.SOURCE"),
@@ -118,7 +120,8 @@ def _check_input(cfg: CfgNode, *, training: bool) -> None:
             f"Images cannot be resized or cropped ({describe(error)}). Check INPUT.MIN_SIZE_TRAIN, "
             "its SAMPLING and INPUT.CROP."
         ) from None
-    model, mode = cfg.MODEL, cfg.INPUT.FORMAT
+    model = cfg.MODEL
+    mode = cfg.INPUT.FORMAT
     channels = {"L": 1, "I": 1, "F": 1, "RGBA": 4, "CMYK": 4}.get(mode, 3)
     if channels > 1 and {len(model.PIXEL_MEAN), len(model.PIXEL_STD)} - {channels, 1}:
         raise InputError(

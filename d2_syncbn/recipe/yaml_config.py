@@ -113,7 +113,8 @@ class YAMLRecipe(Recipe):
         return self.changed(train_sets=datasets.names("train"), test_sets=datasets.names("test"))
 
     def for_training(self) -> Recipe:
-        cfg, ranks = self._divided().cfg, self.settings.virtual_ranks or get_world_size()
+        cfg = self._divided().cfg
+        ranks = self.settings.virtual_ranks or get_world_size()
         if cfg.SOLVER.REFERENCE_WORLD_SIZE not in (0, ranks):
             with self.building("schedule"):
                 cfg = DefaultTrainer.auto_scale_workers(cfg, ranks)
@@ -160,7 +161,8 @@ class YAMLRecipe(Recipe):
             return entry(self.cfg, model, **options)
 
     def test(self, model: nn.Module, evaluators: Any = None, builders: Any = None) -> Any:
-        datasets, builders = self.datasets(), builders or _OUR_BUILDERS
+        datasets = self.datasets()
+        builders = builders or _OUR_BUILDERS
         names = datasets.names("test")
         evaluators = [evaluators] if isinstance(evaluators, DatasetEvaluator) else evaluators
         if evaluators is not None and len(evaluators) != len(names):
@@ -198,17 +200,21 @@ class YAMLRecipe(Recipe):
         return build_test_mapper(self.cfg)
 
     def labelled_test_sets(self) -> tuple[dict[str, Any], Mapper]:
-        cfg, names = editable_copy(self.cfg), self.datasets().names("test")
+        cfg = editable_copy(self.cfg)
+        names = self.datasets().names("test")
         sets = {name: test_dicts(self.cfg, name) for name in names}
-        sizes, cfg.DATASETS.TRAIN = cfg.INPUT, names
-        sizes.MIN_SIZE_TRAIN, sizes.MAX_SIZE_TRAIN = (sizes.MIN_SIZE_TEST,), sizes.MAX_SIZE_TEST
+        sizes = cfg.INPUT
+        cfg.DATASETS.TRAIN = names
+        sizes.MIN_SIZE_TRAIN = (sizes.MIN_SIZE_TEST,)
+        sizes.MAX_SIZE_TRAIN = sizes.MAX_SIZE_TEST
         sizes.update(MIN_SIZE_TRAIN_SAMPLING="choice", RANDOM_FLIP="none", COLOR_AUG_SSD=False)
         sizes.CROP.ENABLED = False
         return sets, build_train_mapper(cfg)
 
     def calibration_data(self) -> tuple[Any, Mapper, bool, int]:
         cfg = self.with_values({"DATALOADER.FILTER_EMPTY_ANNOTATIONS": False}).cfg
-        grouped, batches = cfg.DATALOADER.ASPECT_RATIO_GROUPING, cfg.TEST.PRECISE_BN.NUM_ITER
+        grouped = cfg.DATALOADER.ASPECT_RATIO_GROUPING
+        batches = cfg.TEST.PRECISE_BN.NUM_ITER
         return training_dicts(cfg), build_train_mapper(cfg), grouped, batches
 
     def export(

@@ -50,6 +50,7 @@ void check_process() {
 void host_sync() {
   state().host_syncs++;
   TORCH_CHECK(state().sync_debug_mode != 2, "called a synchronizing CUDA operation");
+  if (state().sync_debug_mode == 1) TORCH_WARN("called a synchronizing CUDA operation");
 }
 
 // Memory. Each block starts with its size, and is filled with NaN, as fresh GPU memory is not zero.

@@ -31,10 +31,13 @@ def run(args: argparse.Namespace) -> None:
 def demo_config(args: argparse.Namespace) -> CfgNode:
     root = args.voc_root or _draw_data(Path(args.output_dir) / "data", args)
     cfg = load_recipe("demo_R_50_C4_narrow.yaml").cfg
-    cfg.OUTPUT_DIR, cfg.DATASETS.VOC.ROOT = args.output_dir, root
-    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (args.train_split,), (args.test_split,)
+    cfg.OUTPUT_DIR = args.output_dir
+    cfg.DATASETS.VOC.ROOT = root
+    cfg.DATASETS.TRAIN = (args.train_split,)
+    cfg.DATASETS.TEST = (args.test_split,)
     cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(find_class_names(root, args.train_split))
-    cfg.SOLVER.MAX_ITER, cfg.SOLVER.STEPS = args.iterations, ()
+    cfg.SOLVER.MAX_ITER = args.iterations
+    cfg.SOLVER.STEPS = ()
     cfg.SOLVER.IMS_PER_BATCH = 2 * args.ranks
     cfg.TEST.PRECISE_BN.ENABLED = False  # the demo runs both hooks itself, to measure them
     return cfg
@@ -62,7 +65,8 @@ def _train(cfg: CfgNode) -> None:
 
 def compare_rank_counts(cfg: CfgNode, ranks: int) -> None:
     cfg = cfg.clone()
-    cfg.SOLVER.MAX_ITER, cfg.DATASETS.TEST = min(cfg.SOLVER.MAX_ITER, _STEPS), ()
+    cfg.SOLVER.MAX_ITER = min(cfg.SOLVER.MAX_ITER, _STEPS)
+    cfg.DATASETS.TEST = ()
     print(f"2. The weights' fingerprint after {cfg.SOLVER.MAX_ITER} steps", flush=True)
     rows = {count: [f"{count}" if count else "0 (off)"] for count in (0, ranks)}
     with tempfile.TemporaryDirectory() as folder:

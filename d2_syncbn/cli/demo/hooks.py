@@ -75,19 +75,23 @@ def measure_hooks(cfg: CfgNode) -> dict[str, Measurement]:
 
 
 def _measure(trainer: SyncBNTrainer, hook: type, batches: list[Any]) -> Measurement:
-    cfg, model = trainer.cfg, unwrap(trainer.model)
+    cfg = trainer.cfg
+    model = unwrap(trainer.model)
     reference = InputReference(model)
     with seeded_rng(get_rank()), reference.watching():
         hook(0, model, batches, len(batches)).update_stats()
-    spread, errors = audit_bn(model).spread, reference.errors()
+    spread = audit_bn(model).spread
+    errors = reference.errors()
 
     [name] = cfg.DATASETS.TEST
-    inputs, outputs = [], []
+    inputs = []
+    outputs = []
     with inference_context(model), torch.no_grad():
         for sample in map(DatasetMapper(cfg, False), DatasetCatalog.get(name)):
             inputs.append({"image_id": sample["image_id"]})
             outputs += model([sample])
-    evaluator, scores = trainer.build_evaluator(cfg, name), []
+    evaluator = trainer.build_evaluator(cfg, name)
+    scores = []
     for rank in range(get_world_size()):
         evaluator.reset()
         if rank == get_rank():
@@ -153,7 +157,8 @@ class InputReference:
     def errors(self) -> dict[str, tuple[float, float]]:
         """Each layer's `distance` from the reference, on the worst rank. All ranks must call."""
         gathered = all_gather_objects(self._sums)
-        stats, mine = running_stats(self._model), {}
+        stats = running_stats(self._model)
+        mine = {}
         for name in self._sums:
             count, total, squares = torch.stack([sums[name] for sums in gathered]).sum(0)
             mean = total / count

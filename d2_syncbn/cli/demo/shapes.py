@@ -37,7 +37,8 @@ def _draw_image(rng: np.random.Generator) -> tuple[np.ndarray, Element]:
     annotation = Element("annotation")
     _add(annotation, "size", width=width, height=height, depth=3)
     for half in range(rng.integers(1, 3)):  # one shape in each half, so that none is hidden
-        label, side = int(rng.integers(len(CLASS_NAMES))), int(rng.integers(28, width // 2))
+        label = int(rng.integers(len(CLASS_NAMES)))
+        side = int(rng.integers(28, width // 2))
         x = half * (width // 2) + int(rng.integers(width // 2 - side))
         y = int(rng.integers(height - side))
         colour = (_COLOURS[label] + rng.normal(0, 20, 3)).tolist()

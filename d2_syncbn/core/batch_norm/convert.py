@@ -146,9 +146,8 @@ def _replace(
         for name, layer in root.named_modules(remove_duplicate=False)
         if isinstance(layer, BatchNorm) and wanted(layer)
     }
-    if refused := [
-        f"{n} ({type(m).__name__})" for n, m in places.items() if not _is_replaceable(m)
-    ]:
+    refused = [f"{n} ({type(m).__name__})" for n, m in places.items() if not _is_replaceable(m)]
+    if refused:
         raise InputError(
             f"Cannot replace {some(refused)}: such a layer has its own forward() or train(), which "
             "would be lost. Split it into a plain BN layer and the rest, or convert only the "

@@ -71,7 +71,8 @@ class _Monitor:
 @contextmanager
 def watching_layers(function: Callable[[SyncBatchNorm], None] | None) -> Iterator[None]:
     """Inside this block, each `SyncBatchNorm` that trains on a real rank calls ``function``."""
-    outer, current.on_layer = current.on_layer, function
+    outer = current.on_layer
+    current.on_layer = function
     try:
         yield
     finally:

@@ -33,7 +33,10 @@ class Normalize(torch.autograd.Function):
         reduce: Reduce,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, stats.mean, stats.var)
-        ctx.share, ctx.eps, ctx.path, ctx.reduce = stats.share, eps, path, reduce
+        ctx.share = stats.share
+        ctx.eps = eps
+        ctx.path = path
+        ctx.reduce = reduce
         return path.normalize(x, stats, weight, bias, eps)
 
     @staticmethod
@@ -85,7 +88,8 @@ def _differentiable_gradients(
     grad: Tensor, x: Tensor, stats: Statistics, weight: Tensor | None, eps: float, reduce: Reduce
 ) -> tuple[Tensor, Tensor, Tensor]:
     z, invstd = _standardize(x, stats, eps, reduce)
-    grad, dims = grad.to(z.dtype), [0, *range(2, x.dim())]
+    grad = grad.to(z.dtype)
+    dims = [0, *range(2, x.dim())]
     sums = torch.stack([(grad * z).sum(dims), grad.sum(dims)])
     slope, offset = GroupSum.apply(sums, reduce) * stats.share
     scale = invstd if weight is None else invstd * per_channel(weight, x)

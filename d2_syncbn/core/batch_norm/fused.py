@@ -37,10 +37,14 @@ class _Tiling(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _tiling(shape: torch.Size, channels_last: bool) -> _Tiling:
-    samples, channels, width = shape[0], shape[1], shape[2:].numel()
+    samples = shape[0]
+    channels = shape[1]
+    width = shape[2:].numel()
     tile = _NCHW_TILE
     if channels_last or width == 1:
-        samples, width, tile = samples * width, 1, _CHANNELS_LAST_TILE
+        samples = samples * width
+        width = 1
+        tile = _CHANNELS_LAST_TILE
     tiles = _cdiv(samples * _cdiv(width, tile["RUN"]), tile["BLOCK_P"] // tile["RUN"])
     blocks = _cdiv(channels, tile["BLOCK_C"])
     steps = max(2, _cdiv(tiles * blocks, _PROGRAMS))
@@ -78,8 +82,8 @@ def _launch(kernel: Any, programs: int, *args: Any, **options: int) -> None:
     except Exception as error:
         # Other kernels would round differently, so a run never changes them on its way.
         raise RuntimeError(
-            f"A Triton kernel of SyncBatchNorm could not start ({describe(error)}). Resume the run, "
-            "and if this happens again, set MODEL.SYNC_BN.KERNELS to 'torch'."
+            f"A Triton kernel of SyncBatchNorm could not start ({describe(error)}). Resume the "
+            "run, and if this happens again, set MODEL.SYNC_BN.KERNELS to 'torch'."
         ) from error
 
 
@@ -95,7 +99,8 @@ class Fused(Portable):
 
     def measure(self, x: Tensor, weight: int) -> Local:
         x, t = _tiled(x)
-        count, channels = values_per_channel(x), x.shape[1]
+        count = values_per_channel(x)
+        channels = x.shape[1]
         parts, mean, var, message = (
             x.new_empty(size, dtype=torch.float64)
             for size in (t.parts * 2 * channels, channels, channels, 2 * channels + 2)
@@ -164,7 +169,8 @@ class Fused(Portable):
         sums: Tensor,
     ) -> Tensor:
         grad, x, t = _tiled_with(grad, x)
-        result, weight = torch.empty_like(x), _vector(weight, x.shape[1])
+        result = torch.empty_like(x)
+        weight = _vector(weight, x.shape[1])
         args = (grad, x, result, *stats, weight, sums.contiguous(), eps, *t.sizes)
         _launch(self._kernels.input_gradient, t.blocks * t.tiles, *args, **t.tile)
         return result

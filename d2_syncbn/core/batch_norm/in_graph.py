@@ -22,7 +22,8 @@ def is_required() -> bool:
     try:
         from torch._dynamo.symbolic_convert import InstructionTranslator
 
-        if required := bool(InstructionTranslator.current_tx().one_graph):
+        required = bool(InstructionTranslator.current_tx().one_graph)
+        if required:
             _keep_order_of_sums()
     except (ImportError, AttributeError):  # this torch has other private names, so break the graph
         return False
@@ -63,7 +64,9 @@ def normalize(
     running: Running | None,
 ) -> Tensor:
     """The training forward in operators that the compiler differentiates and fuses itself."""
-    dtype, dims, values = stats_dtype(x), [0, *range(2, x.dim())], values_per_channel(x)
+    dtype = stats_dtype(x)
+    dims = [0, *range(2, x.dim())]
+    values = values_per_channel(x)
     mean = x.sum(dims, dtype=dtype) / max(values, 1)
     var = (x - per_channel(mean, x)).square().sum(dims) / max(values, 1)
     local = Local(values, rank_weight, mean.double(), var.double())

@@ -26,9 +26,11 @@ def _tile(tile, c, samples, channels, width, RUN: tl.constexpr, BLOCK_P: tl.cons
     lanes = tl.arange(0, BLOCK_P)
     if RUN == 1:
         sample = tile.to(tl.int64) * BLOCK_P + lanes
-        offsets, inside = (sample * channels)[None, :] + c[:, None], sample < samples
+        offsets = (sample * channels)[None, :] + c[:, None]
+        inside = sample < samples
     else:
-        run, per_sample = tile * (BLOCK_P // RUN) + lanes // RUN, tl.cdiv(width, RUN)
+        run = tile * (BLOCK_P // RUN) + lanes // RUN
+        per_sample = tl.cdiv(width, RUN)
         sample = run // per_sample
         column = (run - sample * per_sample).to(tl.int64) * RUN + lanes % RUN
         start = sample.to(tl.int64) * channels * width + column
@@ -40,7 +42,8 @@ def _tile(tile, c, samples, channels, width, RUN: tl.constexpr, BLOCK_P: tl.cons
 @triton.jit
 def _values_before(tile, samples, width, RUN: tl.constexpr, BLOCK_P: tl.constexpr):
     """The number of a channel's values in the tiles before this one."""
-    runs, per_sample = tile.to(tl.int64) * (BLOCK_P // RUN), tl.cdiv(width, RUN)
+    runs = tile.to(tl.int64) * (BLOCK_P // RUN)
+    per_sample = tl.cdiv(width, RUN)
     before = runs // per_sample * width + runs % per_sample * RUN
     return tl.minimum(before, samples.to(tl.int64) * width)
 
@@ -111,7 +114,8 @@ def sum_powers(
         deviation = tl.where(mask, _load(x, offsets, mask) - centre[:, None], 0.0)
         linear += deviation
         square += deviation * deviation
-    shift, total = centre.to(tl.float64), tl.sum(linear, 1).to(tl.float64)
+    shift = centre.to(tl.float64)
+    total = tl.sum(linear, 1).to(tl.float64)
     squares = tl.sum(square, 1).to(tl.float64) + shift * (2 * total + n * shift)
     _store_parts(parts, part, c, channels, total + n * shift, squares)
 
@@ -124,8 +128,10 @@ def write_message(
     """Add up what `sum_powers` wrote, into this rank's moments and its message."""
     c, _ = _place(channels, BLOCK_C)
     total, squares = _add_parts(parts, num_parts, c, channels, BLOCK_C, BLOCK_P)
-    n, w = tl.maximum(count, 1).to(tl.float64), weight.to(tl.float64)
-    first, second = total / n, squares / n
+    n = tl.maximum(count, 1).to(tl.float64)
+    w = weight.to(tl.float64)
+    first = total / n
+    second = squares / n
     tl.store(mean + c, first, c < channels)
     tl.store(var + c, _variance(second, first), c < channels)
     tl.store(message + 1 + c, first * w, c < channels)
@@ -137,7 +143,8 @@ def write_message(
 
 @triton.jit
 def _pooled(sums, own_mean, own_var, c, channels):
-    total, inside = tl.load(sums), c < channels
+    total = tl.load(sums)
+    inside = c < channels
     mean = tl.load(sums + 1 + c, inside, 0.0) / tl.maximum(total, 1.0)
     var = _variance(tl.load(sums + 1 + channels + c, inside, 0.0) / tl.maximum(total, 1.0), mean)
     mean = tl.where(total > 0, mean, tl.load(own_mean + c, inside, 0.0))
@@ -228,7 +235,8 @@ def write_gradients(
     """Add up what `sum_gradients` wrote, into the parameters' gradients and the message."""
     c, _ = _place(channels, BLOCK_C)
     product, plain = _add_parts(parts, num_parts, c, channels, BLOCK_C, BLOCK_P)
-    sum_gz, sum_g = product.to(tl.float32) * _invstd(var, c, channels, eps), plain.to(tl.float32)
+    sum_gz = product.to(tl.float32) * _invstd(var, c, channels, eps)
+    sum_g = plain.to(tl.float32)
     tl.store(grad_weight + c, sum_gz, c < channels)
     tl.store(grad_bias + c, sum_g, c < channels)
     tl.store(message + c, sum_gz, c < channels)
@@ -242,8 +250,10 @@ def input_gradient(
 ):  # fmt: skip
     c, tile = _place(channels, BLOCK_C)
     offsets, mask = _tile(tile, c, samples, channels, width, RUN, BLOCK_P)
-    g, values = _load(grad, offsets, mask), _load(x, offsets, mask)
-    invstd, each = _invstd(var, c, channels, eps), tl.load(share).to(tl.float32)
+    g = _load(grad, offsets, mask)
+    values = _load(x, offsets, mask)
+    invstd = _invstd(var, c, channels, eps)
+    each = tl.load(share).to(tl.float32)
     slope = _load(sums, c, c < channels) * each * invstd
     offset = _load(sums + channels, c, c < channels) * each
     scale = invstd

@@ -97,7 +97,8 @@ def running_stats(model: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
     """The running mean and variance of every layer that has them, frozen ones included."""
     stats = {}
     for name, layer in unwrap(model).named_modules():
-        mean, var = getattr(layer, "running_mean", None), getattr(layer, "running_var", None)
+        mean = getattr(layer, "running_mean", None)
+        var = getattr(layer, "running_var", None)
         if isinstance(mean, Tensor) and isinstance(var, Tensor):
             stats[name] = (mean, var)
     return stats

@@ -153,7 +153,8 @@ class SyncBatchNorm(AnyDimBatchNorm):
     # A compiler may drop, repeat or reorder a collective, and differently for each rank's shapes.
     @torch.compiler.disable
     def _forward_eagerly(self, x: Tensor) -> Tensor:
-        synced, path = self._is_synced(), choose_path(x, self._group.ranks)
+        synced = self._is_synced()
+        path = choose_path(x, self._group.ranks)
         weighting = self.weighting if synced else "elements"
         running = None
         if not is_recomputing():
@@ -172,7 +173,8 @@ class SyncBatchNorm(AnyDimBatchNorm):
 
     def _forward_in_graph(self, x: Tensor) -> Tensor:
         running = self._running(unbiased=self.weighting == "elements")
-        counts_for, ranks = rank_weight(x, self.weighting), self._group.ranks
+        counts_for = rank_weight(x, self.weighting)
+        ranks = self._group.ranks
         return in_graph.normalize(x, self.weight, self.bias, self.eps, counts_for, ranks, running)
 
     def _forward_alone(self, x: Tensor, running: Running | None) -> Tensor:
@@ -189,9 +191,11 @@ class SyncBatchNorm(AnyDimBatchNorm):
         self, x: Tensor, path: Portable, weighting: str, synced: bool, running: Running | None
     ) -> tuple[Portable, Statistics]:
         """The path that the group agrees on, and the group's statistics."""
-        local, sums = path.measure(x, rank_weight(x, weighting)), None
+        local = path.measure(x, rank_weight(x, weighting))
+        sums = None
         if synced:
-            message, reduce = path.message(local), partial(self._sum, "forward")
+            message = path.message(local)
+            reduce = partial(self._sum, "forward")
             # Inside an autograd function, tensors are free of torch.func's wrappers.
             sums = GroupSum.apply(message, reduce) if is_transformed() else reduce(message)
             path = agree_on_path(path, x, self._group.ranks, sums)
@@ -210,7 +214,9 @@ class SyncBatchNorm(AnyDimBatchNorm):
         return sum_over(values, self.process_group, self, direction)
 
     def _running(self, *, unbiased: bool = False) -> Running | None:
-        mean, var, batches = self.running_mean, self.running_var, self.num_batches_tracked
+        mean = self.running_mean
+        var = self.running_var
+        batches = self.num_batches_tracked
         if not self.track_running_stats or mean is None:
             return None
         assert var is not None and batches is not None

@@ -34,7 +34,8 @@ class Fallback(Portable):
         return F.pad(super().message(local), (0, 1), value=1.0)
 
 
-PORTABLE, FALLBACK = Portable(), Fallback()
+PORTABLE = Portable()
+FALLBACK = Fallback()
 
 Ranks = tuple[int, ...] | None
 chosen: dict[tuple[torch.device, torch.dtype], Portable] = {}

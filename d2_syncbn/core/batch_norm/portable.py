@@ -70,13 +70,16 @@ class Portable:
         moments. Statistics that are not finite leave ``running`` unchanged.
         """
         weight = local.mean.new_full((), local.weight)
-        total, mean, var = weight, local.mean, local.var
+        total = weight
+        mean = local.mean
+        var = local.var
         if sums is not None:
             total = sums[0]
             mean, square = (sums[1 : 1 + 2 * len(mean)] / total).chunk(2)
             var = torch.addcmul(square, mean, mean, value=-1).clamp(min=0)
             seen = total > 0
-            mean, var = mean.where(seen, local.mean), var.where(seen, local.var)
+            mean = mean.where(seen, local.mean)
+            var = var.where(seen, local.var)
         if running is not None:
             tracked = var * (total / (total - 1).clamp(min=1)) if running.unbiased else var
             self.track(running, mean, tracked, (mean + var).isfinite().all() & (total > 0))
@@ -98,7 +101,8 @@ class Portable:
         """The gradients of the weight and the bias, and a (2, C) copy for the group to sum."""
         mean, var, _ = stats
         if x.numel() == 0:
-            sum_gz, sum_g = torch.zeros_like(mean), torch.zeros_like(mean)
+            sum_gz = torch.zeros_like(mean)
+            sum_g = torch.zeros_like(mean)
         else:
             invstd = (var + eps).rsqrt()
             # The CPU kernel reads the first pair of statistics and the CUDA kernel the second.

@@ -46,10 +46,13 @@ class _Tape:
     def __init__(
         self, results: list[Any], buffers: list[tuple[nn.Module, str, Tensor]], *, replays: bool
     ) -> None:
-        self._results, self._buffers, self.replays = results, buffers, replays
+        self._results = results
+        self._buffers = buffers
+        self.replays = replays
 
     def __enter__(self) -> None:
-        self._next, self._undo = iter(self._results), ExitStack()
+        self._next = iter(self._results)
+        self._undo = ExitStack()
         self._undo.callback(setattr, _current, "tape", _current.tape)
         _current.tape = self
         for module, name, first in self._buffers:

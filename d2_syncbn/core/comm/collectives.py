@@ -61,13 +61,15 @@ def is_distributed() -> bool:
 
 
 def get_world_size(group: ProcessGroup | None = None) -> int:
-    if (rank := current.rank) is not None:
+    rank = current.rank
+    if rank is not None:
         return len(rank.members(group))
     return dist.get_world_size(group) if is_distributed() else 1
 
 
 def get_rank(group: ProcessGroup | None = None) -> int:
-    if (rank := current.rank) is not None:
+    rank = current.rank
+    if rank is not None:
         rank.was_asked = True
         return rank.members(group).index(rank.number)
     return dist.get_rank(group) if is_distributed() else 0
@@ -127,7 +129,8 @@ def sum_over(
 
     ``values`` may be overwritten, and the result must not be. ``layer`` is the module that asks.
     """
-    if (rank := current.rank) is not None:
+    rank = current.rank
+    if rank is not None:
         place = f"the {direction} of {rank.name_of(layer)!r}"
         return rank.meet(Request("sum", place, values, rank.members(group)))
     group = group or dist.group.WORLD
@@ -252,11 +255,13 @@ def meet(
     Args:
         wait: waits for the collective's handle.
     """
-    mine, size = [checksum(place), int(error is not None), int(flag)], get_world_size(group)
+    mine = [checksum(place), int(error is not None), int(flag)]
+    size = get_world_size(group)
     if size == 1 or current.rank is not None:
         rows = all_gather_objects(mine, group)
     else:
-        row = _on_device_of(host := host_group(group), torch.tensor(mine))
+        host = host_group(group)
+        row = _on_device_of(host, torch.tensor(mine))
         table = row.new_empty(3 * size)
         wait(gather_into(table, row, group=host, async_op=True))
         rows = table.view(size, 3).tolist()

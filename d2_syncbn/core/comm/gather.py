@@ -93,12 +93,14 @@ def _gather(
 
 def _check_ids(found: set[Any], expected: set[Any]) -> None:
     faults = []
-    if missing := _in_order(expected - found):
+    missing = _in_order(expected - found)
+    if missing:
         faults.append(
             f"No rank has a result for {len(missing)} of {len(expected)} samples; missing ids: "
             f"{some(map(repr, missing), 20)}."
         )
-    if unknown := _in_order(found - expected):
+    unknown = _in_order(found - expected)
+    if unknown:
         faults.append(f"These ids are not in the data set: {some(map(repr, unknown), 20)}.")
     if faults:
         raise InputError(

@@ -41,7 +41,8 @@ def new_sync_group(
     with failing_together():
         partition = _partition(group_size, ranks, get_world_size())
     partitions = all_gather_objects(partition)
-    if (other := first_disagreement(partitions)) is not None:
+    other = first_disagreement(partitions)
+    if other is not None:
         raise InputError(
             f"Ranks passed different arguments to new_sync_group: rank 0 asked for the groups "
             f"{partitions[0]} and rank {other} for {partitions[other]}. Pass the same arguments, "
@@ -116,7 +117,8 @@ def _partition(size: int | None, ranks: Sequence[Sequence[int]] | None, world: i
         "ranks outside the world": [rank for rank in counts if not 0 <= rank < world],
         "empty groups": [list(members) for members in partition if not members],
     }
-    if found := "; ".join(f"{name}: {some(bad)}" for name, bad in faults.items() if bad):
+    found = "; ".join(f"{name}: {some(bad)}" for name, bad in faults.items() if bad)
+    if found:
         raise InputError(
             f"ranks={ranks!r} has {found}. Put each rank from 0 to {world - 1} in one group."
         )

@@ -58,7 +58,8 @@ class BNAudit:
             return "BN audit: there is one rank, so nothing can differ."
         counts = f"{len(self.spread)} of {self.num_layers}"
         head = f"BN audit: {counts} layers differ between {self.world_size} ranks."
-        if names := self.differing_parameters:
+        names = self.differing_parameters
+        if names:
             head += f" {len(names)} trainable parameters differ: {some(names, 3)}."
         if self.identical:
             return head
@@ -82,7 +83,8 @@ def audit_bn(model: nn.Module) -> BNAudit:
         for name, (mean, var) in running_stats(model).items()
     }
     layouts = all_gather_objects([(name, pair.shape) for name, pair in stats.items()])
-    if (other := first_disagreement(layouts)) is not None:
+    other = first_disagreement(layouts)
+    if other is not None:
         raise InputError(
             f"Ranks 0 and {other} have different BN layers. Pass the same model on every rank."
         )

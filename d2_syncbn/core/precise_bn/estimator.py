@@ -120,7 +120,8 @@ class _Team:
 
     def check_same_layers(self, recorder: Recorder) -> None:
         layouts = self.gather([(name, m.num_features) for name, m in recorder.layers.items()])
-        if (other := comm.first_disagreement(layouts)) is not None:
+        other = comm.first_disagreement(layouts)
+        if other is not None:
             names = sorted({name for name, _ in set(layouts[0]) ^ set(layouts[other])})
             raise InputError(
                 f"Ranks 0 and {other} do not have the same BN layers in training mode: "
@@ -232,7 +233,8 @@ def _write_statistics(recorder: Recorder, team: _Team, batches: int) -> PreciseB
     counts = {}
     for (name, layer), (count, mean, var) in zip(layers.items(), moments):
         assert layer.running_mean is not None and layer.running_var is not None
-        mean, var = mean.to(layer.running_mean), var.to(layer.running_var)
+        mean = mean.to(layer.running_mean)
+        var = var.to(layer.running_var)
         if count > 0 and mean.isfinite().all() and var.isfinite().all():  # half can overflow
             layer.running_mean.copy_(mean)
             layer.running_var.copy_(var)

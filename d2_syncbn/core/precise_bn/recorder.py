@@ -37,7 +37,8 @@ class Recorder:
     """
 
     def __init__(self, model: nn.Module, *, sync: bool) -> None:
-        self._model, self._sync = model, sync
+        self._model = model
+        self._sync = sync
         self.layers = live_bn_layers(model)
         self.moments: dict[nn.Module, Moments] = {}
         self.non_finite: dict[nn.Module, Tensor] = {}  # calls left out
@@ -78,7 +79,8 @@ class Recorder:
         self, layer: BatchNorm, args: tuple[Any, ...], kwargs: dict[str, Any], *, driven: bool
     ) -> None:
         x = args[0] if args else next(iter(kwargs.values()))
-        path, sums = choose_path(x), None
+        path = choose_path(x)
+        sums = None
         synced = self._sync and is_synced(layer) and get_world_size(group_of(layer)) > 1
         local = path.measure(x, rank_weight(x, weighting_of(layer)) if self._counts else 0)
         if self._counts and layer in self._recorded:
@@ -89,7 +91,8 @@ class Recorder:
             sums = sum_message(path.message(local), layer, group_of(layer))
         mean, var, _ = path.finish(local, sums, stats_dtype(x), None)
         dtype = mean.dtype if layer.weight is None else layer.weight.dtype
-        layer.running_mean, layer.running_var = mean.to(dtype), var.to(dtype)
+        layer.running_mean = mean.to(dtype)
+        layer.running_var = var.to(dtype)
 
     def _record(self, layer: BatchNorm, path: Portable, local: Local) -> None:
         self._calls[layer] += 1

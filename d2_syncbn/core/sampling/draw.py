@@ -71,7 +71,8 @@ def check_sampler(sampler: Any) -> None:
 def _repeats_its_order(sampler: Any) -> bool:
     """Draw one epoch twice. The second draw starts from any counters that the first advanced."""
     epoch = getattr(sampler, "epoch", 0)
-    first, second = _SeededCopy(sampler, 0, epoch), _SeededCopy(sampler, 0, epoch)
+    first = _SeededCopy(sampler, 0, epoch)
+    second = _SeededCopy(sampler, 0, epoch)
     with first.in_epoch() as drawn:
         items = iter(drawn)
         head = repr(list(itertools.islice(items, 256)))
@@ -118,7 +119,8 @@ class _SeededCopy:
     """Shallow copies of a sampler and those nested in it, with generators seeded for one epoch."""
 
     def __init__(self, sampler: Any, seed: int, epoch: int) -> None:
-        self._seed, self._epoch = seed, epoch
+        self._seed = seed
+        self._epoch = epoch
         parts = list(_parts(sampler))
         # Iterables without a length, such as open files, are shared with the original.
         self.copies = {id(part): _copy(part) for part in parts if isinstance(part, Sized)}
@@ -145,7 +147,8 @@ def forward_epoch(sampler: Any, *, seed: int, epoch: int) -> None:
     """
     if not hasattr(sampler, "set_epoch"):
         return
-    seeded, originals = _SeededCopy(sampler, seed, epoch), {id(p): p for p in _parts(sampler)}
+    seeded = _SeededCopy(sampler, seed, epoch)
+    originals = {id(p): p for p in _parts(sampler)}
     before = {key: dict(vars(part)) for key, part in seeded.copies.items()}
     with seeded.in_epoch():
         for key, part in seeded.copies.items():
@@ -158,7 +161,8 @@ def draw_chunks(sampler: Any, *, seed: int, epoch: int, size: int) -> Iterator[l
     """One epoch in lists of ``size`` items. The caller must not draw random numbers meanwhile."""
     count = 0
     with _SeededCopy(sampler, seed, epoch).in_epoch() as drawn:
-        items, expected = iter(drawn), len(drawn)
+        items = iter(drawn)
+        expected = len(drawn)
         while count <= expected and (chunk := list(itertools.islice(items, size))):
             count += len(chunk)
             yield chunk

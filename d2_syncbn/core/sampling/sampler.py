@@ -46,8 +46,10 @@ class PaddedSampler(DistributedSampler[Any]):
         if not isinstance(batch_size, int) or batch_size < 1:
             raise InputError(f"batch_size is {batch_size!r}. Pass an integer of 1 or more.")
         check_sampler(sampler)
-        self.sampler, self.seed = sampler, seed
-        self.batch_size, self.drop_last = batch_size, drop_last
+        self.sampler = sampler
+        self.seed = seed
+        self.batch_size = batch_size
+        self.drop_last = drop_last
         self.epoch = 0
         self._position = 0  # items of this epoch that this rank has been given
         self._resuming = False
@@ -103,13 +105,16 @@ class PaddedSampler(DistributedSampler[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch to draw. Naming the epoch of a loaded state keeps its position."""
         if not (self._resuming and epoch == self.epoch):
-            self.epoch, self._position, self._resuming = int(epoch), 0, False
+            self.epoch = int(epoch)
+            self._position = 0
+            self._resuming = False
         forward_epoch(self.sampler, seed=self.seed, epoch=epoch)
 
     def __iter__(self) -> Iterator[Any]:
         self._follow_group()
         start = self._position if self._resuming else 0
-        self._position, self._resuming = start, False
+        self._position = start
+        self._resuming = False
         share = self._draw_share()
         del share[:start]
         for self._position, item in enumerate(share, start + 1):
@@ -118,9 +123,11 @@ class PaddedSampler(DistributedSampler[Any]):
     def _draw_share(self) -> list[Any]:
         head: list[Any] = []
         share: list[Any] = []
-        size, drawn = self.num_replicas * max(self.batch_size, 4096), 0
+        size = self.num_replicas * max(self.batch_size, 4096)
+        drawn = 0
         for chunk in draw_chunks(self.sampler, seed=self.seed, epoch=self.epoch, size=size):
-            head, drawn = head or chunk, drawn + len(chunk)
+            head = head or chunk
+            drawn = drawn + len(chunk)
             share += chunk[self.rank :: self.num_replicas]
         if drawn != len(self.sampler):
             raise InputError(
@@ -168,4 +175,5 @@ class PaddedSampler(DistributedSampler[Any]):
                 f"The state was saved over {state['size']} items, and the sampler has "
                 f"{len(self.sampler)}. Resume on the same data, or start a new epoch."
             )
-        self._position, self._resuming = position, True
+        self._position = position
+        self._resuming = True

@@ -51,7 +51,9 @@ def seed_rng(seed: int, *, device: bool = False) -> None:
 def preserved_rng(*, device: bool = False) -> Iterator[None]:
     """Put back on exit the generators that `seed_rng` seeds."""
     cuda = torch.cuda.get_rng_state() if device and torch.cuda.is_initialized() else None
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
+    cpu = torch.get_rng_state()
     try:
         yield
     finally:

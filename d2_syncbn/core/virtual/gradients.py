@@ -60,7 +60,9 @@ class GradientSum:
     """
 
     def __init__(self, parameters: Sequence[nn.Parameter], layout: Sequence[range]) -> None:
-        self._parameters, self._count, self._processes = parameters, layout[-1].stop, len(layout)
+        self._parameters = parameters
+        self._count = layout[-1].stop
+        self._processes = len(layout)
         self._all_subtrees = [_subtrees((0, self._count), hosted) for hosted in layout]
         self._subtrees = self._all_subtrees[get_rank()]
         self._family = {node: kin for root in self._subtrees for node, kin in _family(root)}
@@ -110,7 +112,8 @@ class GradientSum:
         if span in self._family or not self._buckets:
             self._partial[number, span] = gradient
             return False
-        bucket, before = self._bucket_of[number], self.ready
+        bucket = self._bucket_of[number]
+        before = self.ready
         place = self._view(number, self._rows(bucket), self._subtrees.index(span))
         if gradient is None:
             place.zero_()
@@ -143,7 +146,8 @@ class GradientSum:
     def send_next(self) -> None:
         """Start the exchange of the next bucket, complete or not. Every process must call this."""
         bucket = self._buckets[self.sent]
-        rows, counts = self._rows(bucket), [len(subtrees) for subtrees in self._all_subtrees]
+        rows = self._rows(bucket)
+        counts = [len(subtrees) for subtrees in self._all_subtrees]
         outgoing = rows.view(len(rows), self._processes, -1).transpose(0, 1).flatten(0, 1)
         bucket.received = outgoing.new_empty(sum(counts), outgoing.shape[1])
         sizes = counts, [len(rows)] * self._processes
@@ -176,7 +180,8 @@ class GradientSum:
         """
         if not self._buckets:
             for number, parameter in enumerate(self._parameters):
-                if (total := self._partial.pop((number, (0, self._count)))) is not None:
+                total = self._partial.pop((number, (0, self._count)))
+                if total is not None:
                     yield parameter, mean_of(total, self._count)
             return
         self._add_and_gather(self._buckets[-1])

@@ -51,14 +51,16 @@ class Link:
     """Every process must build it, and call its methods at the same points."""
 
     def __init__(self, layout: Sequence[range], hosted: range) -> None:
-        self._layout, self._hosted = layout, hosted
+        self._layout = layout
+        self._hosted = hosted
         self._host: Any = comm.host_group if len(layout) > 1 else None
         self._last: list[_Event] | None = None  # the events of the last backward
         self._usual: list[_Event] = []  # the events that the last two backwards shared
         self.begin(None)
 
     def begin(self, gradients: GradientSum | None) -> None:
-        self._gradients, self._late = gradients, False
+        self._gradients = gradients
+        self._late = False
         self._expected = self._usual if gradients else []
         self._events: list[_Event] = []
         self.any_unused = self.has_failed = False
@@ -68,12 +70,14 @@ class Link:
         if self._gradients is not None:
             pairs = zip(self._events, self._last or self._events)
             common = itertools.takewhile(lambda p: p[0] == p[1] and p[0].shape is not None, pairs)
-            self._usual, self._last = [event for event, _ in common], self._events
+            self._usual = [event for event, _ in common]
+            self._last = self._events
         self._gradients = None
 
     def forget(self) -> None:
         """Drop the known sequence, so that the next backward asks before each collective."""
-        self._usual, self._last = [], None
+        self._usual = []
+        self._last = None
 
     def _next_expected(self) -> _Event | None:
         done = len(self._events)
@@ -96,7 +100,8 @@ class Link:
         if events.count(self._next_expected()) < len(events):  # type: ignore[arg-type]
             self._ask(events)
         self._events.append(events[0])
-        kind, values = requests[0].kind, [request.value for request in requests]
+        kind = requests[0].kind
+        values = [request.value for request in requests]
         if kind == "end":
             return values
         if kind == "objects":
@@ -115,7 +120,8 @@ class Link:
         """Gather all ranks' values, so that each process can add them in the same order."""
         if not self._host:
             return torch.stack(values)
-        slots, shape = len(self._layout[0]), values[0].shape
+        slots = len(self._layout[0])
+        shape = values[0].shape
         own = torch.stack(values + values[:1] * (slots - len(values))) if slots > 1 else values[0]
         rows = self._from_all_processes(own.flatten()).view(len(self._layout) * slots, *shape)
         if len(rows) == self._layout[-1].stop:
@@ -139,14 +145,17 @@ class Link:
 
     def _ask(self, events: list[_Event], failure: comm.Whereabouts | None = None) -> None:
         """Check with the other processes that all ranks are at the same event, and raise if not."""
-        position, expected, gradients = len(self._events), self._expected, self._gradients
+        position = len(self._events)
+        expected = self._expected
+        gradients = self._gradients
         while (event := self._next_expected()) is not None:
             if event is not _BUCKET:
                 size = len(self._layout[0]) * math.prod(event.shape or ())
                 self._from_all_processes(torch.zeros(size, dtype=event.dtype, device=event.device))
                 self._events.append(event)
             self.send_buckets(only_ready=False)
-        self._expected, self._events = [], self._events[:position]
+        self._expected = []
+        self._events = self._events[:position]
         alike = failure is None and len(set(events)) == 1
         mine = [position, alike and comm.checksum(events[0]), self._late]
         mine += [gradients.ready, gradients.has_unused] if gradients else [0, 0]
@@ -154,13 +163,15 @@ class Link:
         positions, checksums, late, ready, unused = table
         if len({*zip(positions, checksums)}) > 1 or not checksums[0]:
             if position > min(positions):  # another process left the expected sequence earlier
-                events, failure = [expected[min(positions)]] * len(self._hosted), None
+                events = [expected[min(positions)]] * len(self._hosted)
+                failure = None
             self._raise(events, failure)
         elif gradients is not None:
             self.any_unused = any(unused)
             if any(late):
                 gradients.send_again()
-                self._late, self._events = False, [_Event("a late bucket")]
+                self._late = False
+                self._events = [_Event("a late bucket")]
             while gradients.sent < min(ready):
                 gradients.send_next()
                 self._events.append(_BUCKET)

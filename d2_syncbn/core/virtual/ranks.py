@@ -60,7 +60,8 @@ class VirtualRanks:
         tensors = [*model.parameters(), *model.buffers()]
         mine = (count, [tensor.shape for tensor in tensors]), torch.initial_seed()
         layouts, seeds = zip(*all_gather_objects(mine))
-        if (other := first_disagreement(layouts)) is not None:
+        other = first_disagreement(layouts)
+        if other is not None:
             raise InputError(
                 f"Processes 0 and {other} passed different counts or models to VirtualRanks. Pass "
                 "the same on every process."
@@ -229,7 +230,8 @@ def _on_gradients(
     parameters: list[nn.Parameter], hook: Callable[[int, nn.Parameter], None]
 ) -> Iterator[None]:
     """Inside this block the parameters have no ``grad``, and each new one goes to ``hook``."""
-    kept, handles = [parameter.grad for parameter in parameters], []
+    kept = [parameter.grad for parameter in parameters]
+    handles = []
     try:
         for number, parameter in enumerate(parameters):
             parameter.grad = None

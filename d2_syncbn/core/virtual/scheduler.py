@@ -47,7 +47,8 @@ class Scheduler:
     def __init__(self, count: int, model: nn.Module | None = None, *, alone: bool = False) -> None:
         if current.rank is not None:
             raise InputError("Virtual ranks cannot be started from inside a virtual rank.")
-        self.count, self.layout = count, hosted_ranks(count, 1 if alone else get_world_size())
+        self.count = count
+        self.layout = hosted_ranks(count, 1 if alone else get_world_size())
         self.hosted = hosted = self.layout[0 if alone else get_rank()]
         if len(hosted) > 1:  # torch reads this at the first convolution
             limit = max(_CUDNN_PLANS // len(hosted), 1000)
@@ -101,8 +102,11 @@ class Run:
     """
 
     def __init__(self, scheduler: Scheduler, work: Callable[["Run"], Any], seed: Seed) -> None:
-        self._scheduler, self._work, self._seed = scheduler, work, seed
-        self.world, self.settings = StandIn(scheduler.count), ThreadSettings()
+        self._scheduler = scheduler
+        self._work = work
+        self._seed = seed
+        self.world = StandIn(scheduler.count)
+        self.settings = ThreadSettings()
         self._ranks = [
             VirtualRank(number, scheduler.count, partial(self._meet, slot), scheduler.name_of)
             for slot, number in enumerate(scheduler.hosted)
@@ -115,7 +119,8 @@ class Run:
         self._error: BaseException | None = None
         self._unfinished: set[int] = set()  # the slots whose threads are inside `work`
         self._is_over = False
-        self.slot, self.failed_rank = 0, scheduler.hosted[0]
+        self.slot = 0
+        self.failed_rank = scheduler.hosted[0]
 
     def lead(self) -> list[Any]:
         """Run the first rank, and return all results or raise the first error."""
@@ -129,8 +134,12 @@ class Run:
             self._unwind()
             raise states.read_only.explained(self._error)
         finally:
-            self._is_over, current.rank, dist.group.WORLD = True, None, self.world.real
-            self._ranks, self._error = [], None  # with `_work`, they form reference cycles
+            self._is_over = True
+            current.rank = None
+            dist.group.WORLD = self.world.real
+            # These three would form reference cycles, which keep tensors alive.
+            self._ranks = []
+            self._error = None
             del self._work
             states.switch_to(0)
             states.after_run()
@@ -152,7 +161,8 @@ class Run:
             current.rank = None
             self._unfinished.discard(slot)
             if self._error is None and not self._is_over:
-                self._error, self.failed_rank = error, rank.number
+                self._error = error
+                self.failed_rank = rank.number
                 if hasattr(error, "add_note") and not isinstance(error, InputError):
                     error.add_note(f"This happened in virtual rank {rank.number}.")
             if slot:
@@ -162,13 +172,15 @@ class Run:
         """Hand over, and return the reply to ``request`` in the next round."""
         if self._error is not None or self._is_over:
             raise _Cancelled
-        ranks, self._requests[slot] = self._ranks, request
+        ranks = self._ranks
+        self._requests[slot] = request
         try:
             self.world.leave()
             if slot == len(ranks) - 1:
                 self._replies = self._scheduler.link.exchange(self._requests)
         except BaseException as error:  # the rank's own code must not catch it
-            self._error, self.failed_rank = error, ranks[slot].number
+            self._error = error
+            self.failed_rank = ranks[slot].number
             raise _Cancelled from None
         if len(ranks) > 1:
             self._scheduler.generators[slot].save()

@@ -40,7 +40,8 @@ class ThreadSettings:
     """The caller's thread-local settings of torch, which a new thread does not inherit."""
 
     def __init__(self) -> None:
-        self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self._grad = torch.is_grad_enabled()
+        self._inference = torch.is_inference_mode_enabled()
         self._threads = torch.get_num_threads()
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
         devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]

@@ -27,7 +27,8 @@ from ..exact.operations import Collectives, Transport
 # These functions bind group.WORLD as a default argument on import. With None they look it up at
 # each call, and so find the virtual world.
 for _function in vars(differentiable).values():
-    if _defaults := getattr(_function, "__defaults__", None):
+    _defaults = getattr(_function, "__defaults__", None)
+    if _defaults:
         _function.__defaults__ = tuple(None if type(d) is ProcessGroup else d for d in _defaults)
 
 
@@ -167,14 +168,17 @@ class StandIn:
     """
 
     def __init__(self, count: int) -> None:
-        self._world, self.real = _world_of_size(count), dist.group.WORLD
+        self._world = _world_of_size(count)
+        self.real = dist.group.WORLD
         self._tables: Any = dist.distributed_c10d._world
         self._counters = [c for group in self._tables.pg_map for c in collective_counters(group)]
         self._collectives = 0
 
     @contextmanager
     def registered(self) -> Iterator[None]:
-        world, tables, stack = self._world, self._tables, ExitStack()
+        world = self._world
+        tables = self._tables
+        stack = ExitStack()
 
         def put(table: Any, key: object, value: object) -> None:
             if key in table:
@@ -196,19 +200,22 @@ class StandIn:
                 put(tables.pg_group_ranks, local, dict.fromkeys(range(world.count), gpu))
                 put(vars(comm), "_get_global_gloo_group", lambda: world)
                 put(vars(comm), "_LOCAL_PROCESS_GROUP", local)
-            if events := sys.modules.get("detectron2.utils.events"):
+            events = sys.modules.get("detectron2.utils.events")
+            if events:
                 storages = _StorageStack(events._CURRENT_STORAGE_STACK)
                 put(vars(events), "_CURRENT_STORAGE_STACK", storages)
             yield
 
     def enter(self, rank: VirtualRank) -> None:
         """Call this in the rank's thread, whenever its own code is about to run."""
-        current.rank, dist.group.WORLD = rank, self._world
+        current.rank = rank
+        dist.group.WORLD = self._world
         self._collectives = sum(count() for count in self._counters)
 
     def leave(self) -> None:
         """Go back to the processes' world, and refuse a collective that bypassed this one."""
-        current.rank, dist.group.WORLD = None, self.real
+        current.rank = None
+        dist.group.WORLD = self.real
         if sum(count() for count in self._counters) != self._collectives:
             raise InputError(
                 "A virtual rank ran a collective on a process group that was made outside it, "

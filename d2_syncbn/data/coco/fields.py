@@ -74,7 +74,8 @@ def read_categories(
         if "frequency" in entry:  # LVIS scores rare, common and frequent classes apart
             category["frequency"] = entry["frequency"]
     counts = Counter(category["name"] for category in found.values())
-    if repeated := [brief(name) for name, count in counts.items() if count > 1]:
+    repeated = [brief(name) for name, count in counts.items() if count > 1]
+    if repeated:
         findings.error(f"several categories are named {some(repeated)}. Give each its own name.")
     order = sorted(found, key=lambda key: (isinstance(key, str), key))
     ids = order if all(isinstance(key, int) for key in order) else range(1, len(order) + 1)

@@ -36,12 +36,14 @@ def complete(
         turn: the EXIF orientation that the annotation still needs.
     """
     result: dict[str, Any] = {"iscrowd": flag(entry, "iscrowd")}
-    if mask := _mask(entry.get("segmentation"), size, turn, note):
+    mask = _mask(entry.get("segmentation"), size, turn, note)
+    if mask:
         result["segmentation"] = mask
     if keypoint_count:
         points = _keypoints(entry.get("keypoints"), keypoint_count, size, turn)
         result |= {"keypoints": points, "num_keypoints": sum(v > 0 for v in points[2::3])}
-    if (written := written_box(entry)) is None:
+    written = written_box(entry)
+    if written is None:
         box = _bounds(result)
     else:
         x, y, width, height = written
@@ -56,7 +58,8 @@ def complete(
     if box[0] == box[2] or box[1] == box[3]:
         note("boxes without width or height, dropped from training")
         return result, None
-    if (inside := clip_box(box, size, note)) is None:
+    inside = clip_box(box, size, note)
+    if inside is None:
         return result, None
     training = result | {"iscrowd": result["iscrowd"] or flag(entry, "ignore")}
     if inside != box or min(result["bbox"]) < 0:
@@ -98,7 +101,8 @@ def _bounds(result: dict[str, Any]) -> Box:
         points = points[points[:, 2] > 0, :2]
     if not len(points):
         raise InputError('it has no "bbox", and no mask or keypoints to take one from. Add it.')
-    (x0, y0), (x1, y1) = points.min(axis=0).tolist(), points.max(axis=0).tolist()
+    x0, y0 = points.min(axis=0).tolist()
+    x1, y1 = points.max(axis=0).tolist()
     return x0, y0, x1, y1
 
 
@@ -133,7 +137,8 @@ def _runs(text: str) -> list[int]:
     for group in (ord(character) - ord("0") for character in text):
         if not 0 <= group < 64 or shift > 30:
             return [-1]
-        value, shift = value | (group & 31) << shift, shift + 5
+        value = value | (group & 31) << shift
+        shift = shift + 5
         if group < 32:
             runs.append(value - (group >> 4 << shift) + (runs[-2] if len(runs) > 2 else 0))
             value = shift = 0
@@ -146,7 +151,8 @@ def check_run_lengths(mask: dict[str, Any], height: int, width: int) -> str | li
     counts = counts.decode("latin-1") if isinstance(counts, bytes) else counts
     runs = _runs(counts) if isinstance(counts, str) else list(map(int, numbers(counts, "counts")))
     fits = sum(runs) == height * width and min(runs, default=-1) >= 0
-    size = list(size) if isinstance(size := mask.get("size"), tuple) else size
+    size = mask.get("size")
+    size = list(size) if isinstance(size, tuple) else size
     if not fits or numbers(size, "size") != [height, width]:
         raise InputError(
             f'the run-length mask does not fit the image: its "size" must be [{height}, {width}], '

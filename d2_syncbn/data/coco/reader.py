@@ -114,7 +114,8 @@ def _index(
     objects = defaultdict(list)
     for number, entry in enumerate(annotations, 1):
         try:
-            if (image_id := identifier(entry, "image_id")) not in by_id:
+            image_id = identifier(entry, "image_id")
+            if image_id not in by_id:
                 raise InputError(f"no image has its image_id, {brief(image_id)}. Add that image.")
             objects[image_id].append(entry)
         except InputError as error:
@@ -126,7 +127,8 @@ class _Reader:
     def __init__(
         self, categories: dict[Any, Entry], annotations: list[Entry], findings: Findings
     ) -> None:
-        self._categories, self._findings = categories, findings
+        self._categories = categories
+        self._findings = findings
         self._keypoints = self._keypoint_names(annotations)
         self._images: list[Entry] = []
         self._training: list[Entry] = []
@@ -215,7 +217,8 @@ class _Reader:
             "thing_dataset_id_to_contiguous_id": {c["id"]: n for n, c in enumerate(categories)},
             "evaluator_type": "lvis" if is_lvis else "coco",
         }
-        if names := self._keypoints:
+        names = self._keypoints
+        if names:
             result |= {"keypoint_names": names, "keypoint_flip_map": flip_pairs(names)}
         return result
 
@@ -240,14 +243,16 @@ class ImageFinder:
                 )
             roots = [root, root / subset]
         else:
-            here, above = json_file.parent, json_file.absolute().parent.parent
+            here = json_file.parent
+            above = json_file.absolute().parent.parent
             roots = [here, here / "images" / subset, here / "images", here / subset]
             roots += [above / "images" / subset, above / "images", above / subset, above]
         sample = names[:: len(names) // _SAMPLE + 1]
         self.root = max(roots, key=lambda root: sum(bool(self._look(root, n)) for n in sample))
 
     def find(self, name: str) -> Path:
-        if path := self._look(self.root, name):
+        path = self._look(self.root, name)
+        if path:
             return path
         raise InputError(
             f"the image is missing from {self.root}. Add it, or set DATASETS.COCO.IMAGE_ROOT to "
@@ -262,7 +267,8 @@ class ImageFinder:
             # The base name alone would confuse a/1.jpg with b/1.jpg.
             shortest = 1 if self._base_names[parts[-1]] < 2 else 2
             for start in range(max(len(parts) - shortest, 0) + 1):
-                if path := self._ignoring_case(root.joinpath(*parts[start:])):
+                path = self._ignoring_case(root.joinpath(*parts[start:]))
+                if path:
                     return path
         return None
 

@@ -104,7 +104,8 @@ class VOCFolder:
 
     def __init__(self, dirname: str | os.PathLike[str], split: str) -> None:
         self.root = Path(dirname).expanduser()
-        files, folders = _split_files(self.root), _split_folders(self.root)
+        files = _split_files(self.root)
+        folders = _split_folders(self.root)
         self.lists = _lists_of(split, self.root, files)
         outer = None if files or self.lists else _subfolder(self.root, split)
         inner = (
@@ -197,9 +198,8 @@ def resolve_lines(lines: Counter[str], match: Callable[[str], str | None]) -> Co
     ids: Counter[str] = Counter()
     for line, count in lines.items():
         texts = [line]
-        if (column := _LAST_COLUMN.search(line)) and (
-            is_numbered or column[1].lstrip("+-") in ("0", "1")
-        ):
+        column = _LAST_COLUMN.search(line)
+        if column and (is_numbered or column[1].lstrip("+-") in ("0", "1")):
             texts.append(line[: column.start()])
         readings = [reading for text in texts for reading in _readings(text)]
         found = next(filter(None, map(match, _without_folders(readings))), None)

@@ -42,7 +42,8 @@ class AnnotationCache:
             status = path.stat()
         except OSError:
             return read_annotation(path)  # which says what is wrong
-        key, version = str(path), (status.st_mtime_ns, status.st_size)
+        key = str(path)
+        version = (status.st_mtime_ns, status.st_size)
         if key not in self._parsed or self._parsed[key][0] != version:
             self._parsed[key] = version, read_annotation(path)
         return self._parsed[key][1]
@@ -118,7 +119,8 @@ def read_voc(
     reader = _Reader(folder, classes, cache, findings)
     if folder.is_entire_folder and split != "all":
         findings.note(f"no split files, so {split!r} is the entire folder", folder.root)
-    ids, dicts = folder.ids(), []
+    ids = folder.ids()
+    dicts = []
     for image_id in Progress(ids, f"Reading split {split!r}"):
         if ids[image_id] > 1:
             findings.note("repeated ids, used once", image_id)
@@ -139,7 +141,10 @@ class _Reader:
     def __init__(
         self, folder: VOCFolder, classes: ClassIndex, cache: AnnotationCache, findings: Findings
     ) -> None:
-        self._folder, self._classes, self._cache, self._findings = folder, classes, cache, findings
+        self._folder = folder
+        self._classes = classes
+        self._cache = cache
+        self._findings = findings
 
     def read(self, image_id: str) -> dict[str, Any]:
         """The image's record. A fault of its XML file is recorded, and one of its image raised."""

@@ -110,7 +110,8 @@ def _size(root: Element) -> tuple[int, int] | None:
 
 def _object(element: Element, number: int) -> VOCObject:
     where = f"object {number}"
-    name, boxes = _text(element, "name"), _children(element, "bndbox")
+    name = _text(element, "name")
+    boxes = _children(element, "bndbox")
     if not name:
         raise InputError(f"{where} has no <name>. Give it its class.")
     if len(boxes) != 1:

@@ -54,7 +54,8 @@ class AverageWeights(HookBase):
         self._updates += 1
 
     def before_train(self) -> None:
-        trainer, kinds = self.trainer, (hooks.PeriodicCheckpointer, hooks.EvalHook)
+        trainer = self.trainer
+        kinds = (hooks.PeriodicCheckpointer, hooks.EvalHook)
         users = precise_bn_hooks(trainer) + hooks_of(trainer, *kinds, hooks.BestCheckpointer)
         move_before(self, users)
         if not hooks_of(trainer, _PutBack):

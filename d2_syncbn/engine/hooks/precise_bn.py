@@ -121,7 +121,8 @@ class _TrainersLoader:
         """Every rank must call this."""
         build = getattr(getattr(self.hook, "trainer", None), "build_train_loader", None)
         inherited = getattr(build, "__func__", None) is DefaultTrainer.build_train_loader.__func__
-        cfg, build = self._cfg, build_train_loader if build is None or inherited else build
+        cfg = self._cfg
+        build = build_train_loader if build is None or inherited else build
         with preserved_rng():
             return build_for_ranks(thread_ranks(cfg), cfg.SEED, partial(build, cfg))
 
@@ -164,7 +165,9 @@ class DistributedPreciseBN(HookBase):
     ) -> None:
         if num_iter is not None and num_iter < 1:
             raise InputError(f"num_iter is {num_iter}. Pass 1 or more, or None for one exact pass.")
-        self._period, self._model, self._num_iter = period, model, num_iter
+        self._period = period
+        self._model = model
+        self._num_iter = num_iter
         self._data_loader = data_loader
         self._running: dict[int, Iterator[Any]] = {}  # by rank
         self._places: list[Any] = []  # each rank's, in loaders other than ours
@@ -248,7 +251,8 @@ class DistributedPreciseBN(HookBase):
         if not has_layers_to_update(self._model):
             return PreciseBNReport()
         self._prepare_loader()
-        loader, step = self._data_loader, self._step()
+        loader = self._data_loader
+        step = self._step()
         batches = self._batches
         if self._virtual_ranks and not isinstance(loader, RankLoaders):
             batches = own_shares(itertools.islice(batches(), self._num_iter))
@@ -283,7 +287,8 @@ class DistributedPreciseBN(HookBase):
         return self._running[get_rank()]
 
     def _on_each_rank(self, work: Callable[[], Any]) -> Any:
-        return step.on_each_rank(lambda _: work())[0] if (step := self._step()) else work()
+        step = self._step()
+        return step.on_each_rank(lambda _: work())[0] if step else work()
 
     def _note_places(self) -> None:
         """Gather the places of users' loaders now, since one rank alone may call `state_dict`."""
@@ -303,7 +308,8 @@ class DistributedPreciseBN(HookBase):
             if "data_loader" in state_dict:
                 self._data_loader.load_state_dict(state_dict["data_loader"])
         elif (places := state_dict.get("data_loaders")) and hasattr(self._own, "load_state_dict"):
-            self._places, self._running = places, {}
+            self._places = places
+            self._running = {}
             self._on_each_rank(lambda: self._own.load_state_dict(places[get_rank() % len(places)]))
 
 

@@ -33,7 +33,8 @@ def precise_bn_hooks(trainer: Any) -> list[HookBase]:
 
 def long_pass_is_due(trainer: Any, ahead: int = 0) -> bool:
     """Whether PreciseBN or an evaluation follows the trainer's step, or the one ``ahead`` of it."""
-    now, end = trainer.iter + ahead, trainer.max_iter
+    now = trainer.iter + ahead
+    end = trainer.max_iter
     default = trainer.settings.eval_period if hasattr(trainer, "settings") else 0
     return any(is_due(now, period_of(h, default), end) for h in precise_bn_hooks(trainer)) or any(
         evaluation_is_due(now, period_of(hook), end) for hook in hooks_of(trainer, hooks.EvalHook)

@@ -139,7 +139,8 @@ class _NoDropout(TorchFunctionMode):
 
 @torch.no_grad()
 def _losses(model: nn.Module, loader: Iterable[Any]) -> dict[Any, dict[str, float]]:
-    before, results = Snapshot(model), {}
+    before = Snapshot(model)
+    results = {}
     for [(key, seed, sample)] in Progress(loader, "Measuring the validation loss"):
         if sample is not None:  # a mapper returns None to skip an image
             seed_rng(seed, device=True)
@@ -152,7 +153,8 @@ def _losses(model: nn.Module, loader: Iterable[Any]) -> dict[Any, dict[str, floa
 
 
 def _means(images: Iterable[dict[str, float]]) -> dict[str, float]:
-    sums, count = defaultdict[str, float](float), 0
+    sums = defaultdict[str, float](float)
+    count = 0
     for count, losses in enumerate(images, 1):  # noqa: B007
         for name, value in losses.items():
             sums[name] += value

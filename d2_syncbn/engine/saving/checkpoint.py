@@ -90,7 +90,8 @@ class SafeCheckpointer(DetectionCheckpointer):
             self._check_finite(name, now)
             if model is not None:
                 data["model"] = model
-                if later := {k: v for k, v in now.items() if digest(v) != digest(model.get(k))}:
+                later = {k: v for k, v in now.items() if digest(v) != digest(model.get(k))}
+                if later:
                     state["d2_syncbn"]["later_changes"] = later
             state.update({key: pack(state[key]) for key in state.keys() & {"hooks", "d2_syncbn"}})
             self._write(f"{name}.pth", lambda file: torch.save(data, file))

@@ -29,8 +29,10 @@ from .search import POINTER, progress_of
 
 logger = get_logger(__name__)
 
-METRICS, STEPS = "metrics.json", "steps.jsonl"
-_RECORD, _RECORD_VERSION = "run.json", 2
+METRICS = "metrics.json"
+STEPS = "steps.jsonl"
+_RECORD = "run.json"
+_RECORD_VERSION = 2
 _CONFIGS = ("config.yaml", "config.yaml.pkl")
 _CHECKPOINT_NAME = re.compile(r"model_(\d{7,}|final|best(_\d+)?|unfinished)\.pth")
 _RESULTS = (_RECORD, STEPS, "events.out.tfevents.*", "inference", "inference_TTA")
@@ -72,7 +74,8 @@ def read_record(folder: Path, *, trust: bool = False) -> dict[str, Any]:
 
 def differences(old: dict[str, Any], new: dict[str, Any], part: str) -> list[str]:
     """A line for each value in one part of two records that differs."""
-    a, b = old.get(part, {}), new.get(part, {})
+    a = old.get(part, {})
+    b = new.get(part, {})
     keys = [key for key in b if a.get(key, b[key]) != b[key]]
     return [f"{k}: {a[k]} -> {b[k]}" for k in keys if not k.lower().endswith("output_dir")]
 
@@ -94,7 +97,8 @@ class RunFolder:
     """The folder of a training run. Every rank must call its methods, and rank 0 does the work."""
 
     def __init__(self, folder: str) -> None:
-        self._path, self._is_local = Path(folder), is_local(folder)
+        self._path = Path(folder)
+        self._is_local = is_local(folder)
         self._uri = "" if self._is_local else folder
         self._lock: IO[bytes] | None = None
 
@@ -149,7 +153,8 @@ class RunFolder:
         ]
         others = (self._path / POINTER, self._path / METRICS)
         files += [path for path in others if path.is_file() and path.stat().st_size]
-        if not (earlier := [path for path in files if path.name not in own]):
+        earlier = [path for path in files if path.name not in own]
+        if not earlier:
             return None
         patterns = {*_RESULTS, *also, *(_CONFIGS if self._has_own_config() else ())}
         target = new_subfolder(self._path, "earlier_run")

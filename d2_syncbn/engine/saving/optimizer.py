@@ -36,7 +36,8 @@ class OptimizerState:
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: Any) -> None:
-        self._optimizer, self._schedule = optimizer, _schedule_options(scheduler)
+        self._optimizer = optimizer
+        self._schedule = _schedule_options(scheduler)
         self._options = [_configured(group) for group in optimizer.param_groups]
         self._names = {id(p): name for name, p in unwrap(model).named_parameters()}
 
@@ -74,14 +75,16 @@ class OptimizerState:
         if rates_changed and hasattr(scheduler, "base_lrs"):
             scheduler.base_lrs = [group["initial_lr"] for group in groups]
         old = (description or {}).get("schedule", {})
-        if changed := {k: v for k, v in self._schedule.items() if old.get(k, v) != v}:
+        changed = {k: v for k, v in self._schedule.items() if old.get(k, v) != v}
+        if changed:
             vars(scheduler).update(changed)
             if not type(scheduler).__module__.startswith("torch."):  # torch's scale the last rate
                 for group, rate in zip(groups, scheduler.get_lr()):
                     group["lr"] = rate
         if isinstance(scheduler, LRMultiplier):  # the schedule, or MAX_ITER, may have changed
             scheduler.last_epoch = steps
-            if (rates := scheduler.get_lr()) != (description or {}).get("scheduled_rates"):
+            rates = scheduler.get_lr()
+            if rates != (description or {}).get("scheduled_rates"):
                 for group, rate in zip(groups, rates):
                     group["lr"] = rate
 

@@ -138,7 +138,8 @@ class RunState:
 
     def _gather_from_rank(self, model: nn.Module) -> list[Any]:
         """Each rank's changed attributes, and its buffers and loader where not rank 0's."""
-        (listed, others), loader = own_state(model), self._loader_state()
+        listed, others = own_state(model)
+        loader = self._loader_state()
         first = comm.broadcast_object(
             None if comm.get_rank() else (digests(listed), digest(loader))
         )
@@ -160,7 +161,8 @@ class RunState:
         return loader.own if isinstance(loader, RankLoaders) else loader
 
     def _loader_state(self) -> Any:
-        return loader.state_dict() if hasattr(loader := self._loader(), "state_dict") else None
+        loader = self._loader()
+        return loader.state_dict() if hasattr(loader, "state_dict") else None
 
     def state_dict(self) -> dict[str, Any]:
         """One rank may call this alone. The others' parts are those of the last `gather`."""
@@ -256,7 +258,8 @@ class RunState:
 
     def check_classes_of_config(self, saved_text: str) -> None:
         """Check a saved DATASETS.VOC.CLASS_NAMES, as checkpoints of version 1 have no classes."""
-        if classes := self._classes["thing"]:
+        classes = self._classes["thing"]
+        if classes:
             found = sorted(classes, key=str.casefold)  # what an empty list stands for
             check_class_order(ast.literal_eval(saved_text) or found, classes, "Cannot resume")
 
@@ -306,7 +309,8 @@ class RunState:
 
     def check_kernels(self) -> None:
         """Warn once if other kernels or a lack of GPU memory may change the bits."""
-        saved, self._saved_kernels = self._saved_kernels, None
+        saved = self._saved_kernels
+        self._saved_kernels = None
         if saved is not None and saved["kernels"] != kernels_in_use():
             logger.warning(
                 f"The saved run's SyncBN layers used the kernels {saved['kernels']!r}, and now use "

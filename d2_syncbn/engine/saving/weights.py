@@ -138,7 +138,8 @@ def load_saved_model(model: nn.Module, checkpoint: dict[str, Any], path: str) ->
     _check_finite(non_finite(checkpoint["model"]), path)
     loader = _Loader(model)
     loader.fill(checkpoint)
-    if differing := loader.misshapen or loader.unfilled or loader.unused:
+    differing = loader.misshapen or loader.unfilled or loader.unused
+    if differing:
         raise InputError(
             f"Cannot resume from {path}, which holds a model of another shape: it differs in "
             f"{some(differing, 3)}. Restore the saved config, or give the file as MODEL.WEIGHTS "
