@@ -64,7 +64,8 @@ def machines() -> list[list[int]]:
 
     They are our launcher's, or else those of detectron2's local groups, or of the host names.
     """
-    if is_distributed() and (known := current_job().machines):
+    known = current_job().machines if is_distributed() else None
+    if known:
         return known
     local = comm._LOCAL_PROCESS_GROUP if is_distributed() else None
     return ranks_by_machine(

@@ -118,7 +118,8 @@ def _matches(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> torch.Tensor
     corners = (a.pred_boxes.tensor[:, None] - b.pred_boxes.tensor).abs()
     pairs = (corners < _BOX_TOLERANCE).all(dim=2) & (a.pred_classes[:, None] == b.pred_classes)
     pairs &= (a.scores[:, None] - b.scores).abs() < _SCORE_TOLERANCE
-    for i, j in pairs.nonzero().tolist() if a.has("pred_masks") else ():
+    masked_pairs = pairs.nonzero().tolist() if a.has("pred_masks") else []
+    for i, j in masked_pairs:
         differing = (a.pred_masks[i] != b.pred_masks[j]).sum()
         pairs[i, j] = differing <= 1 + _PIXEL_TOLERANCE * a.pred_masks[i].sum()
     return pairs.any(dim=1)

@@ -51,7 +51,8 @@ def _configure(job: Job) -> Recipe:
     if not args.evaluate:
         recipe = recipe.changed(test_sets=[], evaluation=[], val_loss=False)
     checks = [partial(check_weights, args.checkpoint, "--checkpoint", required=True)]
-    checks += [partial(check_test_set, recipe, "--evaluate")] * args.evaluate
+    if args.evaluate:
+        checks.append(partial(check_test_set, recipe, "--evaluate"))
     recipe.check(training=False, more=checks)
     return prepare_rank(recipe)
 
@@ -132,8 +133,9 @@ def _drop_foreign_labels(dicts: list[dict[str, Any]], classes: int | None, *, ma
         objects = record.setdefault("annotations", [])
         if masks:
             objects[:] = [obj for obj in objects if "segmentation" in obj]
-        for obj in objects if classes else ():
-            obj["category_id"] %= classes
+        if classes:
+            for obj in objects:
+                obj["category_id"] %= classes
 
 
 def _print_summary(moved: Mapping[str, tuple[float, float]], results: Mapping[str, Any]) -> None:

@@ -109,7 +109,8 @@ def _check_best_metric(recipe: Recipe) -> None:
 
 
 def check_test_set(recipe: Recipe, flag: str) -> None:
-    if not recipe.get(key := recipe.key("evaluation")):
+    key = recipe.key("evaluation")
+    if not recipe.get(key):
         raise InputError(f"{key} is empty, so {flag} has nothing to evaluate. Name a test set.")
 
 

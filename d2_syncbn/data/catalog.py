@@ -51,7 +51,8 @@ def _voc_spec(name: str, folder: Any, split: str, year: int, classes: Any) -> Da
             "in DATASETS.VOC.CLASS_NAMES or class_names."
         )
     siblings = (spec.xml_files for spec in registered_specs() if spec.source == folder)
-    classes = classes and tuple(classes)
+    if classes is not None:
+        classes = tuple(classes)
     files = next(siblings, None) or AnnotationCache()
     return DatasetSpec(name, "voc", folder, split, int(year), classes, xml_files=files)
 
@@ -166,10 +167,11 @@ class Datasets:
         name = self.part_name(name, use)
         whole = without_part(name)
         old = spec_of(whole)
+        voc = self.voc
         is_ours = whole not in DatasetCatalog or (old is not None and old.from_config)
         if is_ours and is_coco_path(whole):
             install(DatasetSpec(whole, "coco", whole, image_root=self.image_root, from_config=True))
-        elif is_ours and (voc := self.voc) is not None and voc.ROOT:
+        elif is_ours and voc is not None and voc.ROOT:
             spec = _voc_spec(whole, voc.ROOT, whole, voc.YEAR, voc.CLASS_NAMES or None)
             install(replace(spec, from_config=True))
         elif whole not in DatasetCatalog:

@@ -114,7 +114,9 @@ class DataCheck:
             read = [spec for spec in wholes if spec and spec.contents and not callable(spec.source)]
             small = [replace(spec, xml_files=AnnotationCache()) for spec in read]
             specs: list[DatasetSpec] = broadcast_object(small, 0, own_group(machines, "gloo"))
-            for spec in () if any(ranks[0] == get_rank() for ranks in machines) else specs:
+            if any(ranks[0] == get_rank() for ranks in machines):
+                return  # this rank is the one that has read them
+            for spec in specs:
                 old = spec_of(spec.name)
                 if old is not None and old == spec:
                     old.contents.update(spec.contents)
@@ -161,7 +163,9 @@ class DataCheck:
         names = [*self._images["train"], *self._images["test"]]
         classes = {name: MetadataCatalog.get(name).get("thing_classes") for name in names}
         named = [name for name in names if classes[name]]
-        for name in named[1:] if train else ():
+        if not train:
+            return
+        for name in named[1:]:
             first = classes[named[0]]
             other = classes[name]
             if name not in train:  # a test set may spell them otherwise
@@ -266,7 +270,9 @@ def check_boxes(name: str, records: Records, training: bool, *, only_warn: bool 
 
 def _check_masks(name: str, records: Records) -> None:
     """Check run-length masks, except those of our COCO reader, which has checked them."""
-    for record in records if format_of(name) != "coco" else ():
+    if format_of(name) == "coco":
+        return
+    for record in records:
         for obj in objects_of([record]):
             mask = obj.get("segmentation")
             if isinstance(mask, dict):

@@ -31,7 +31,9 @@ class Findings:
 
     def raise_errors(self) -> None:
         if self._errors:
-            count = f"{'at least ' * (len(self._errors) >= MAX_ERRORS)}{len(self._errors)}"
+            count = str(len(self._errors))
+            if len(self._errors) >= MAX_ERRORS:
+                count = f"at least {count}"
             head = f"{self._subject} has {count} problem(s):"
             raise InputError("\n  ".join([head, *self._errors]))
 

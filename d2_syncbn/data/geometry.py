@@ -27,7 +27,9 @@ def pending_rotation(header: ImageHeader, size: tuple[int, int] | None, note: No
 
 def rotate_point(x: float, y: float, turn: int, size: tuple[int, int]) -> tuple[float, float]:
     """EXIF orientations 5 to 8 are a transposition, then flips. ``size`` is that afterwards."""
-    return size[0] - y if turn in (6, 7) else y, size[1] - x if turn in (7, 8) else x
+    new_x = size[0] - y if turn in (6, 7) else y
+    new_y = size[1] - x if turn in (7, 8) else x
+    return new_x, new_y
 
 
 def rotate_box(box: Box, turn: int, size: tuple[int, int]) -> Box:

@@ -36,9 +36,13 @@ def own_shares(batches: Iterable[HostedBatch]) -> Callable[[], Iterator[list[Any
     slots = itertools.count()
 
     def of_slot(slot: int) -> Iterator[list[Any]]:
-        while waiting[slot] or (batch := next(stream, None)) is not None:
-            for other, share in enumerate(() if waiting[slot] else batch.shares()):  # type: ignore[union-attr]
-                waiting[other].append(share)
+        while True:
+            if not waiting[slot]:
+                batch = next(stream, None)
+                if batch is None:
+                    return
+                for other, share in enumerate(batch.shares()):
+                    waiting[other].append(share)
             share = waiting[slot].popleft()
             if share:
                 yield share

@@ -19,11 +19,9 @@ from ..compat import get_logger, period_of, registered_hooks
 from ..core.batch_norm.debug import debug_sync_batchnorm
 from ..core.batch_norm.kinds import unwrap
 from ..core.comm.collectives import broadcast_object, failing_together, get_rank
-from ..core.comm.context import USE_PROCESSES, current
+from ..core.comm.context import USE_PROCESSES
 from ..core.errors import Check, InputError
 from ..core.sampling.seeds import seed_rng, shared_seed
-from ..core.state.definition import own_state
-from ..core.virtual.scheduler import build_on_ranks
 from ..data.test_loader import build_test_loader
 from ..data.train_loader import build_for_ranks
 from ..evaluation.run import keeping_modes
@@ -42,7 +40,7 @@ from .parallel import device_of, parallelize, use_device
 from .saving.checkpoint import SafeCheckpointer
 from .saving.folder import RunFolder, differences, software
 from .saving.packing import unpack
-from .saving.rank_state import changes, digests, load_own_state, with_buffers_of_rank_0
+from .saving.rank_state import load_own_state, with_buffers_of_rank_0
 from .saving.saver import Saver, read_checkpoint
 from .saving.search import POINTER
 from .saving.state import RunState, check_class_order
@@ -50,7 +48,7 @@ from .saving.upgrade import our_entry, upgrade
 from .saving.weights import load_saved_model, load_weights
 from .step import Step
 from .threads_or_processes import ask_for_processes
-from .virtual_step import ProcessStep, ThreadStep
+from .virtual_step import ProcessStep, ThreadStep, build_for_threads
 
 logger = get_logger(__name__)
 
@@ -144,7 +142,10 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         threads = settings.threads()
         own_build = self.build_model if "build_model" in overridden else None
         build = partial(recipe.complete_model, own_build)
-        model, states = _build_for_threads(threads, self.seed, build) if threads else (build(), [])
+        if threads:
+            model, states = build_for_threads(threads, self.seed, build)
+        else:
+            model = build()
         ask_for_processes(recipe, model)
         logger.debug(f"Model:\n{model}")
         if settings.recompute:
@@ -179,31 +180,38 @@ class SyncBNTrainer(Loop, DefaultTrainer):
 
     def build_hooks(self) -> list[HookBase]:
         settings = self.settings
-        trainer = weakref.proxy(self)
-        precise_bn = self._precise_bn = self._build_precise_bn_hook()
-        needs_audit = precise_bn is not None and not isinstance(precise_bn, DistributedPreciseBN)
-        test_data = " ".join(digest for what, digest in self._state.data.items() if "test" in what)
-        has_own_tta = "test_with_TTA" in self._overridden()
-        augments = self.recipe.get(self.recipe.key("test_augmentation")) and not has_own_tta
-        listed = [
-            hooks.IterationTimer(),
-            hooks.LRScheduler(),
-            settings.ema_decay and AverageWeights(settings.ema_decay),
-            precise_bn,
-            needs_audit and AuditBN(period_of(precise_bn, settings.eval_period)),
-            SaveCheckpoints(
-                self.checkpointer,
-                settings.checkpoint_period,
-                max_to_keep=settings.max_checkpoints or None,
-                file_prefix=settings.checkpoint_prefix,
-            ),
-            hooks.EvalHook(settings.eval_period, self._evaluate),
-            settings.val_loss and ValidationLoss(self.cfg),
-            settings.best_metric and KeepBest(self.recipe, test_data),
-            augments and hooks.EvalHook(0, self._evaluate_with_augmentation),
-            get_rank() == 0 and WriteMetrics(lambda: trainer.build_writers(), settings.log_period),
-        ]
-        return [hook for hook in listed if isinstance(hook, HookBase)]
+        listed = [hooks.IterationTimer(), hooks.LRScheduler()]
+        if settings.ema_decay:
+            listed.append(AverageWeights(settings.ema_decay))
+        self._precise_bn = self._build_precise_bn_hook()
+        if self._precise_bn is not None:
+            listed.append(self._precise_bn)
+            if not isinstance(self._precise_bn, DistributedPreciseBN):
+                listed.append(AuditBN(period_of(self._precise_bn, settings.eval_period)))
+        checkpoints = SaveCheckpoints(
+            self.checkpointer,
+            settings.checkpoint_period,
+            max_to_keep=settings.max_checkpoints or None,
+            file_prefix=settings.checkpoint_prefix,
+        )
+        listed.append(checkpoints)
+        listed += self._scoring_hooks()
+        if get_rank() == 0:
+            trainer = weakref.proxy(self)
+            listed.append(WriteMetrics(lambda: trainer.build_writers(), settings.log_period))
+        return listed
+
+    def _scoring_hooks(self) -> list[HookBase]:
+        listed = [hooks.EvalHook(self.settings.eval_period, self._evaluate)]
+        if self.settings.val_loss:
+            listed.append(ValidationLoss(self.cfg))
+        if self.settings.best_metric:
+            digests = [digest for what, digest in self._state.data.items() if "test" in what]
+            listed.append(KeepBest(self.recipe, " ".join(digests)))
+        augments = self.recipe.get(self.recipe.key("test_augmentation"))
+        if augments and "test_with_TTA" not in self._overridden():
+            listed.append(hooks.EvalHook(0, self._evaluate_with_augmentation))
+        return listed
 
     def _build_precise_bn_hook(self) -> HookBase | None:
         has_own_loader = "build_train_loader" in self._overridden()
@@ -307,10 +315,12 @@ class SyncBNTrainer(Loop, DefaultTrainer):
             self._folder.set_aside_later_files(self.start_iter - 1)
         else:
             own = [f"{name}.pth" for name in self.checkpointer.written]
-            earlier = self._folder.set_aside_earlier_run(self.run_files, own and [*own, POINTER])
-            moved = earlier and earlier / os.path.basename(weights)
-            if moved and moved.is_file() and not os.path.exists(weights):
-                weights = str(moved)
+            if own:
+                own.append(POINTER)
+            earlier = self._folder.set_aside_earlier_run(self.run_files, own)
+            if earlier is not None and not os.path.exists(weights):
+                moved = earlier / os.path.basename(weights)  # the weights were the earlier run's
+                weights = str(moved) if moved.is_file() else weights
         dumped = self._given.changed(weights=weights)
         self._folder.record(dumped, self._record(), replace_config=bool(self.run_files))
 
@@ -379,24 +389,3 @@ class SyncBNTrainer(Loop, DefaultTrainer):
 
 def _with_scored_weights(trainer: Any) -> AbstractContextManager[Any]:
     return next((hook.applied() for hook in hooks_of(trainer, AverageWeights)), nullcontext())
-
-
-def _build_for_threads(
-    count: int, seed: int, build: Callable[[], nn.Module]
-) -> tuple[nn.Module, list[dict[str, Any]]]:
-    """The model, and the attributes in which each hosted rank's differs from it.
-
-    The model is built inside the virtual world. If it asks for its rank there, each hosted rank
-    builds one, and all but the first are then dropped.
-    """
-    first: list[nn.Module] = []
-
-    def build_own() -> dict[str, Any]:
-        seed_rng(seed, device=True)
-        first.append(model := build())
-        del first[1:]
-        return own_state(model)[1]
-
-    states = build_on_ranks(count, build_own, lambda _: not getattr(current.rank, "was_asked", 0))
-    before = digests(states[0])
-    return first[0], [changes(state, before, set()) for state in states]

@@ -9,11 +9,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..core.batch_norm.debug import watching_layers
 from ..core.batch_norm.kinds import unwrap
-from ..core.comm.context import USE_PROCESSES
+from ..core.comm.context import USE_PROCESSES, current
 from ..core.errors import InputError
 from ..core.sampling.seeds import derive_seed, seed_rng
+from ..core.state.definition import own_state
 from ..core.virtual.ranks import VirtualRanks
+from ..core.virtual.scheduler import build_on_ranks
 from ..data.hosted import RankLoaders, starting_loader
+from .saving.rank_state import changes, digests
 from .step import Step, StepReport, timed_next
 from .threads_or_processes import each_process, like_a_thread
 
@@ -124,3 +127,25 @@ class ThreadStep(VirtualStep):
         self.optimizer.zero_grad()
         results = self.ranks.backward(loss_fn, shares, seed=self._seed)
         return {rank: StepReport(*extra) for rank, (_, extra) in zip(self.ranks.hosted, results)}
+
+
+def build_for_threads(
+    count: int, seed: int, build: Callable[[], nn.Module]
+) -> tuple[nn.Module, list[dict[str, Any]]]:
+    """The model, and the attributes in which each hosted rank's differs from it.
+
+    The model is built inside the virtual world. If it asks for its rank there, each hosted rank
+    builds one, and all but the first are then dropped.
+    """
+    first: list[nn.Module] = []
+
+    def build_own() -> dict[str, Any]:
+        seed_rng(seed, device=True)
+        model = build()
+        if not first:
+            first.append(model)
+        return own_state(model)[1]
+
+    states = build_on_ranks(count, build_own, lambda _: not getattr(current.rank, "was_asked", 0))
+    before = digests(states[0])
+    return first[0], [changes(state, before, set()) for state in states]

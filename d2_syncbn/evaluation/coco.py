@@ -47,7 +47,8 @@ def ground_truth(name: str) -> dict[str, Any]:
         obj.update(id=number, iscrowd=obj.get("iscrowd") or 0)
         if obj.get("area") is None:
             obj["area"] = obj["bbox"][2] * obj["bbox"][3]
-        if has_masks and not obj.get("segmentation") and (image := images.get(obj["image_id"])):
+        image = images.get(obj["image_id"])
+        if has_masks and not obj.get("segmentation") and image:
             size = [image["height"], image["width"]]
             obj["segmentation"] = {"size": size, "counts": [size[0] * size[1]]}
     return {"info": {}, **dataset}

@@ -43,8 +43,9 @@ def keeping_modes(model: Any) -> Iterator[None]:
 def _check_scores_parts(evaluator: Any, wholes: list[str]) -> None:
     """Refuse an evaluator that reads the labels of an entire set, of which a part is tested."""
     members = evaluator._evaluators if isinstance(evaluator, DatasetEvaluators) else evaluator
-    for member in members if isinstance(members, Sequence) else ():
-        _check_scores_parts(member, wholes)
+    if isinstance(members, Sequence):
+        for member in members:
+            _check_scores_parts(member, wholes)
     name = getattr(getattr(evaluator, "_metadata", None), "name", None)
     if isinstance(evaluator, PascalVOCDetectionEvaluator) or name in wholes:
         raise InputError(

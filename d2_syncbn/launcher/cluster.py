@@ -87,7 +87,8 @@ def check_joining(place: Place, ranks: int, machines: int) -> None:
 def check_starting(ranks: int, machines: int) -> None:
     """Refuse to start a job of our own where the environment describes a larger one."""
     env = os.environ
-    if "RANK" in env and (world := int(env.get("WORLD_SIZE", 1))) > 1 and machines == 1:
+    world = int(env.get("WORLD_SIZE", 1)) if "RANK" in env else 1
+    if world > 1 and machines == 1:
         raise InputError(
             f"RANK and WORLD_SIZE={world} are set without LOCAL_RANK, so each process would train "
             "alone. If they count ranks, set LOCAL_RANK too. If they count machines, pass "

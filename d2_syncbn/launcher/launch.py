@@ -166,7 +166,8 @@ def launch_problems(
             f"The device is {device}, where all {ranks} ranks would go. Set it to 'cuda', and "
             "choose the GPUs with CUDA_VISIBLE_DEVICES."
         )
-    if device.type == "cuda" and (found := torch.cuda.device_count()) < gpus:
+    found = torch.cuda.device_count() if device.type == "cuda" else gpus
+    if found < gpus:
         problems.append(
             f"--num-gpus is {gpus}, and this machine has {found}. To run {ranks} ranks on it, pass "
             f"--num-gpus {found} --num-ranks {ranks}."

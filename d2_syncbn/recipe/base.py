@@ -54,10 +54,14 @@ class Recipe(ABC):
         return self._keys.get(name, "")
 
     def _found(self, names: Iterable[str]) -> dict[str, tuple[str, Any]]:
-        keys = {name: key for name in names if (key := self.key(name))}
-        return {
-            name: (key, value) for name, key in keys.items() if (value := self.get(key)) is not None
-        }
+        """The key and the value of each of these names that the config has a value for."""
+        found = {}
+        for name in names:
+            key = self.key(name)
+            value = self.get(key)
+            if value is not None:
+                found[name] = key, value
+        return found
 
     def changed(self, **values: Any) -> "Recipe":
         """A recipe with other values for the names that `key` takes."""
@@ -102,7 +106,8 @@ class Recipe(ABC):
         """
         datasets = self.datasets()
         ranks = machines()
-        data = DataCheck(datasets, self.needs(), ("train", "test") if training else ("test",))
+        uses = ("train", "test") if training else ("test",)
+        data = DataCheck(datasets, self.needs(), uses)
         has_own_data = "build_train_loader" in overridden
         with failing_together():
             if any(first == get_rank() for first, *_ in ranks):
@@ -116,7 +121,7 @@ class Recipe(ABC):
                     raise InputError(f"The run cannot start:\n  {lines}")
         data.share(ranks)
         with failing_together():
-            for use in ("train", "test") if training else ("test",):
+            for use in uses:
                 for name in datasets.names(use):
                     if not has_own_data or name.endswith(PARTS[use]):
                         datasets.register(name, use)

@@ -128,7 +128,8 @@ def _read(path: str, overrides: list[Any], modules: list[ModuleType], trust: boo
         raise
     except Exception as error:
         raise InputError(f"Cannot apply the overrides to {path}: {_explain(error)}") from None
-    for key in ("model", "train.device") if is_lazy else ():
+    needed = ["model", "train.device"] if is_lazy else []
+    for key in needed:
         if OmegaConf.select(cfg, key, throw_on_resolution_failure=False) is None:
             raise InputError(f"{path} does not define {key}. A LazyConfig needs it.")
     return cfg

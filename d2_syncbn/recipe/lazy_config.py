@@ -183,13 +183,16 @@ class LazyRecipe(Recipe):
         return node
 
     def _checks(self, training: bool, overridden: Collection[str]) -> list[Check]:
-        needed = ["model", *(("dataloader.train", "optimizer", "lr_multiplier") * training)]
+        needed = ["model"]
+        if training:
+            needed += ["dataloader.train", "optimizer", "lr_multiplier"]
         checks: list[Check] = [partial(self._required, key) for key in needed]
         for key in ("dataloader.train.num_workers", "dataloader.test.num_workers"):
             checks.append(partial(check_minimum, self.get(key) or 0, 0, key))
         key = self.key("batch_size")
         ranks = self.settings.virtual_ranks or get_world_size()
-        if training and (size := self.get(key)) is not None:
+        size = self.get(key)
+        if training and size is not None:
             checks.append(partial(check_batch_size, size, ranks, key))
         return checks
 

@@ -165,4 +165,8 @@ class InputReference:
             own_mean, own_var = (buffer.cpu() for buffer in stats[name])
             mine[name] = distance(own_mean, own_var, mean, squares / count - mean.square())
         ranks = all_gather_objects(mine)
-        return {n: (max(r[n][0] for r in ranks), max(r[n][1] for r in ranks)) for n in mine}
+        worst = {}
+        for name in mine:
+            means, variances = zip(*(errors[name] for errors in ranks))
+            worst[name] = max(means), max(variances)
+        return worst

@@ -131,7 +131,7 @@ class Fused(Portable):
 
     def track(self, running: Running, mean: Tensor, var: Tensor, usable: Tensor) -> None:
         """Round the momentum to float32 as the kernel does, so that all ranks stay identical."""
-        momentum = running.momentum and float(np.float32(running.momentum))
+        momentum = None if running.momentum is None else float(np.float32(running.momentum))
         running._replace(momentum=momentum).update(mean, var, usable)
 
     def normalize(

@@ -65,5 +65,6 @@ class _Tape:
     def result(self, compute: Callable[[], T]) -> T:
         if self.replays:
             return next(self._next)
-        self._results.append(result := compute())
+        result = compute()
+        self._results.append(result)
         return result

@@ -159,7 +159,8 @@ def all_reduce_host(values: Tensor, op: str = "SUM", group: ProcessGroup | None 
 def all_gather_objects(value: T, group: ProcessGroup | None = None) -> list[T]:
     """Every rank's ``value``, in rank order."""
     values = [value] * get_world_size(group)
-    if len(values) > 1 and (rank := current.rank) is not None:
+    rank = current.rank
+    if len(values) > 1 and rank is not None:
         values = rank.meet(Request("objects", "an exchange of objects", value))
         return [values[number] for number in rank.members(group)]
     if len(values) > 1:

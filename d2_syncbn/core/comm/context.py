@@ -1,4 +1,4 @@
-"""What the running thread knows of itself: its virtual rank, if any, and the hook that it is in."""
+"""The thread's current virtual rank and hook."""
 
 import itertools
 import threading

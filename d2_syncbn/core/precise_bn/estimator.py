@@ -239,12 +239,13 @@ def _write_statistics(recorder: Recorder, team: _Team, batches: int) -> PreciseB
             layer.running_mean.copy_(mean)
             layer.running_var.copy_(var)
             counts[name] = int(count)
+    non_finite = {name: sum(dropped[name] for dropped in all_dropped) for name in layers}
     return PreciseBNReport(
         batches=list(all_batches),
         counts=counts,
         skipped=[name for name in layers if name not in counts],
         reused=[name for name in layers if any(name in names for names in all_reused)],
-        non_finite={name: n for name in layers if (n := sum(d[name] for d in all_dropped))},
+        non_finite={name: count for name, count in non_finite.items() if count},
     )
 
 

@@ -28,7 +28,10 @@ _SHARD_INDICES = {"rank", "global_rank", "process_index", "shard_id", "shard_ind
 
 
 def _parts(sampler: object, seen: set[int] | None = None) -> Iterator[Any]:
-    """The sampler and those nested in it. Saved runs rely on this order, which seeds them."""
+    """The sampler and those nested in it.
+
+    A nested sampler's seed comes from its place in this order, so changing it breaks resuming.
+    """
     seen = set() if seen is None else seen
     if not hasattr(sampler, "__dict__") or id(sampler) in seen:
         return

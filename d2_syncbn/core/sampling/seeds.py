@@ -14,7 +14,7 @@ from ..comm.collectives import broadcast_object
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed that depends only on ``parts``. Saved runs rely on this exact function."""
+    """A 63-bit seed that depends only on ``parts``. Changing the formula breaks resuming."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 

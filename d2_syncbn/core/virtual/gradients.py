@@ -19,7 +19,8 @@ from ..errors import InputError
 from ..exact.tree import Span, halves, mean_of, tree_total
 
 _BUCKET_BYTES = 25 << 20
-# In values. A GPU sums a misaligned tensor in another order, which would change a gradient's norm.
+# Each gradient starts at a multiple of this many values.
+# A GPU sums a misaligned tensor in another order, which would change a gradient's norm.
 _ALIGNMENT = 64
 
 
@@ -36,7 +37,10 @@ def _family(span: Span) -> Iterator[tuple[Span, tuple[Span, Span]]]:
     """Each node below ``span``, with its sibling and its parent."""
     if span[1] - span[0] > 1:
         left, right = halves(span)
-        yield from ((left, (right, span)), (right, (left, span)), *_family(left), *_family(right))
+        yield left, (right, span)
+        yield right, (left, span)
+        yield from _family(left)
+        yield from _family(right)
 
 
 @dataclass
@@ -71,7 +75,8 @@ class GradientSum:
         self._unused = set(range(len(parameters)))
         self._buckets = self._make_buckets() if len(layout) > 1 else []
         self._bucket_of = {n: bucket for bucket in self._buckets for n in bucket.offsets}
-        self.ready = self.sent = 0
+        self.ready = 0
+        self.sent = 0
 
     @property
     def has_unused(self) -> bool:
@@ -82,9 +87,11 @@ class GradientSum:
         buckets: list[_Bucket] = []
         filling: dict[Any, _Bucket] = {}
         for number, parameter in reversed(list(enumerate(self._parameters))):
-            bucket = filling.get(kind := (parameter.dtype, parameter.device))
+            kind = parameter.dtype, parameter.device
+            bucket = filling.get(kind)
             if bucket is None or bucket.size * parameter.element_size() >= _BUCKET_BYTES:
-                buckets.append(bucket := _Bucket(parameter))
+                bucket = _Bucket(parameter)
+                buckets.append(bucket)
                 filling[kind] = bucket
             bucket.offsets[number] = bucket.size
             bucket.size += -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT
@@ -103,6 +110,7 @@ class GradientSum:
             if gradient.layout is not torch.strided:
                 raise InputError("Virtual ranks cannot add sparse gradients. Pass sparse=False.")
             self._unused.discard(number)
+        # Climb the tree for as long as the sibling's sum has arrived.
         span = rank, rank + 1
         while span in self._family and (number, self._family[span][0]) in self._partial:
             sibling, span = self._family[span]

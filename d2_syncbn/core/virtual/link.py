@@ -2,9 +2,9 @@
 
 Processes that start different collectives would hang, so they must first agree on each one. Asking
 costs a message, but a step nearly always repeats the one before. So the processes ask only beyond
-the sequence that the last two steps had in common. A process that departs from that sequence plays
-the rest of it with zeros, which lets the others go on to the next point at which they ask. If all
-departed alike, they carry on from there. Otherwise all raise, before any weight has changed.
+the sequence that the last two steps had in common. A process that leaves that sequence sends zeros
+in its remaining collectives, so that its peers do not block before they next ask. If all have left
+it at the same point, they carry on from there. Otherwise all raise, before any weight has changed.
 """
 
 import itertools
@@ -63,7 +63,8 @@ class Link:
         self._late = False
         self._expected = self._usual if gradients else []
         self._events: list[_Event] = []
-        self.any_unused = self.has_failed = False
+        self.any_unused = False
+        self.has_failed = False
 
     def end(self) -> None:
         """Call this after a run that succeeded."""
@@ -85,7 +86,8 @@ class Link:
 
     def send_buckets(self, *, only_ready: bool = True) -> None:
         """Send the buckets that are expected next."""
-        while self._next_expected() is _BUCKET and (gradients := self._gradients):
+        gradients = self._gradients
+        while gradients is not None and self._next_expected() is _BUCKET:
             if gradients.sent >= gradients.ready:
                 if only_ready:
                     return
@@ -122,7 +124,9 @@ class Link:
             return torch.stack(values)
         slots = len(self._layout[0])
         shape = values[0].shape
-        own = torch.stack(values + values[:1] * (slots - len(values))) if slots > 1 else values[0]
+        # Process 0 hosts the most ranks. The others pad their messages to its size.
+        padded = values + values[:1] * (slots - len(values))
+        own = torch.stack(padded) if slots > 1 else values[0]
         rows = self._from_all_processes(own.flatten()).view(len(self._layout) * slots, *shape)
         if len(rows) == self._layout[-1].stop:
             return rows
@@ -143,21 +147,27 @@ class Link:
         self.send_buckets(only_ready=False)
         self._ask([_Event("its work")], comm.Whereabouts.of(number, "its work", error))
 
-    def _ask(self, events: list[_Event], failure: comm.Whereabouts | None = None) -> None:
-        """Check with the other processes that all ranks are at the same event, and raise if not."""
-        position = len(self._events)
-        expected = self._expected
-        gradients = self._gradients
-        while (event := self._next_expected()) is not None:
+    def _send_zeros_for_the_rest(self) -> None:
+        """Take part in the expected collectives that are left, in which peers may be waiting."""
+        while len(self._events) < len(self._expected):
+            event = self._expected[len(self._events)]
             if event is not _BUCKET:
                 size = len(self._layout[0]) * math.prod(event.shape or ())
                 self._from_all_processes(torch.zeros(size, dtype=event.dtype, device=event.device))
                 self._events.append(event)
             self.send_buckets(only_ready=False)
+
+    def _ask(self, events: list[_Event], failure: comm.Whereabouts | None = None) -> None:
+        """Check with the other processes that all ranks are at the same event, and raise if not."""
+        position = len(self._events)
+        expected = self._expected
+        gradients = self._gradients
+        self._send_zeros_for_the_rest()
         self._expected = []
         self._events = self._events[:position]
         alike = failure is None and len(set(events)) == 1
-        mine = [position, alike and comm.checksum(events[0]), self._late]
+        # A checksum of 0 says that this process has failed, or that its own ranks disagree.
+        mine = [position, comm.checksum(events[0]) if alike else 0, self._late]
         mine += [gradients.ready, gradients.has_unused] if gradients else [0, 0]
         table = self._from_all_processes(torch.tensor(mine)).view(-1, 5).T.tolist()
         positions, checksums, late, ready, unused = table

@@ -20,7 +20,7 @@ from ..sampling.seeds import seed_rng
 
 
 def _serve(jobs: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
-    while (job := jobs.get()) is not None:
+    for job in iter(jobs.get, None):
         job()
         del job  # an idle thread must keep no model and no process group alive
 

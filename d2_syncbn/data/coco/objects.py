@@ -120,10 +120,12 @@ def _mask(written: Any, size: Size, turn: int | None, note: Note) -> Any:
         raise InputError('"segmentation" has a point far outside the image. Fix it.')
     if turn is None:
         return valid
-    return [
-        [value for x, y in zip(part[::2], part[1::2]) for value in rotate_point(x, y, turn, size)]
-        for part in valid
-    ]
+    return [_rotated_polygon(part, turn, size) for part in valid]
+
+
+def _rotated_polygon(polygon: list[float], turn: int, size: Size) -> list[float]:
+    points = zip(polygon[::2], polygon[1::2])
+    return [value for x, y in points for value in rotate_point(x, y, turn, size)]
 
 
 def _runs(text: str) -> list[int]:
@@ -169,7 +171,11 @@ def _run_lengths(written: dict[str, Any], size: Size, turn: int | None) -> dict[
     if isinstance(counts, list):
         mask = rle.frPyObjects(mask, height, width)
     if turn is not None:
-        pixels = rle.decode(mask).T[:: -1 if turn in (7, 8) else 1, :: -1 if turn in (6, 7) else 1]
+        pixels = rle.decode(mask).T
+        if turn in (6, 7):
+            pixels = np.fliplr(pixels)
+        if turn in (7, 8):
+            pixels = np.flipud(pixels)
         mask = rle.encode(np.asfortranarray(pixels))
     text = mask["counts"]
     return {**mask, "counts": text.decode() if isinstance(text, bytes) else text}

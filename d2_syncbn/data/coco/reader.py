@@ -157,7 +157,7 @@ class _Reader:
         )
         size = (round(width), round(height)) if width and height else None
         turn = pending_rotation(header, size, note)
-        boxes = [box for entry in entries if (box := written_box(entry))]
+        boxes = [box for box in map(written_box, entries) if box]
         check_in_pixels(boxes)
         self._tally(boxes, size or header.shown)
         for entry in entries:
@@ -275,9 +275,10 @@ class ImageFinder:
     def _ignoring_case(self, path: Path) -> Path | None:
         folder = str(path.parent)
         if folder not in self._listings:
-            listing = self._listings[folder] = {}
-            for name in os.listdir(folder) if os.path.isdir(folder) else ():
-                listing.setdefault(fold(name), []).append(name)
+            self._listings[folder] = {}
+            found = os.listdir(folder) if os.path.isdir(folder) else []
+            for name in found:
+                self._listings[folder].setdefault(fold(name), []).append(name)
         names = self._listings[folder].get(fold(path.name), [])
         if path.name in names:
             return path

@@ -107,10 +107,11 @@ class VOCFolder:
         files = _split_files(self.root)
         folders = _split_folders(self.root)
         self.lists = _lists_of(split, self.root, files)
-        outer = None if files or self.lists else _subfolder(self.root, split)
-        inner = (
-            None if files or self.lists or outer else _subfolder(_image_folder(self.root), split)
-        )
+        outer = None  # as in root/train/images
+        inner = None  # as in root/images/train
+        if not files and not self.lists:
+            outer = _subfolder(self.root, split)
+            inner = None if outer else _subfolder(_image_folder(self.root), split)
         own_folder = outer or inner
         if not (self.lists or own_folder) and (files or folders):
             raise InputError(

@@ -160,7 +160,7 @@ class _Reader:
         if xml is None:
             note_image("images with no XML file, taken to have no boxes")
         note = partial(self._findings.note, where=(xml or image).name)
-        unclipped = [
+        unclipped: list[dict[str, Any]] = [
             {
                 "category_id": label,
                 "bbox": _box(obj, header.shown, turn, note),
@@ -168,11 +168,11 @@ class _Reader:
             }
             for obj, label in zip(annotation.objects, labels)
         ]
-        objects = [
-            {**obj, "bbox": list(box), "bbox_mode": BoxMode.XYXY_ABS}
-            for obj in unclipped
-            if (box := clip_box(obj["bbox"], header.shown, note))  # type: ignore[arg-type]
-        ]
+        objects = []
+        for obj in unclipped:
+            box = clip_box(obj["bbox"], header.shown, note)
+            if box:
+                objects.append({**obj, "bbox": list(box), "bbox_mode": BoxMode.XYXY_ABS})
         return {
             "file_name": header.file_name,
             "image_id": image_id,

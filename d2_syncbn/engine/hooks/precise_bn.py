@@ -257,7 +257,7 @@ class DistributedPreciseBN(HookBase):
         if self._virtual_ranks and not isinstance(loader, RankLoaders):
             batches = own_shares(itertools.islice(batches(), self._num_iter))
         try:
-            each = step and step.on_each_rank
+            each = None if step is None else step.on_each_rank
             report = recalibrate(self._model, batches, self._num_iter, self._virtual_ranks, each)
         finally:
             if isinstance(loader, TrainLoader):
@@ -307,7 +307,8 @@ class DistributedPreciseBN(HookBase):
         if isinstance(self._data_loader, TrainLoader):
             if "data_loader" in state_dict:
                 self._data_loader.load_state_dict(state_dict["data_loader"])
-        elif (places := state_dict.get("data_loaders")) and hasattr(self._own, "load_state_dict"):
+        elif state_dict.get("data_loaders") and hasattr(self._own, "load_state_dict"):
+            places = state_dict["data_loaders"]
             self._places = places
             self._running = {}
             self._on_each_rank(lambda: self._own.load_state_dict(places[get_rank() % len(places)]))

@@ -73,9 +73,10 @@ class ValidationLoss(hooks.EvalHook):
             [own] = Scheduler(1, alone=True).run(lambda _: _losses(_filled(twin(), state), loader))
         losses = gather_samples(own)
         results: dict[str, Any] = {"val": _means(losses.values())}
-        for name in self._sets if len(self._sets) > 1 else ():
-            of_set = (value for key, value in losses.items() if key[0] == name)
-            results[without_part(name)] = {"val": _means(of_set)}
+        if len(self._sets) > 1:
+            for name in self._sets:
+                of_set = (value for key, value in losses.items() if key[0] == name)
+                results[without_part(name)] = {"val": _means(of_set)}
         listed = ", ".join(f"val/{name}: {value:.4f}" for name, value in results["val"].items())
         logger.info(f"Losses on {len(losses)} test images: {listed}")
         return results
@@ -108,7 +109,8 @@ def _check_labels(sets: dict[str, Any], recipe: Recipe) -> None:
 
 def _map(mapper: Callable[[Any], Any], item: tuple[str, int, dict[str, Any]]) -> Any:
     name, number, record = item
-    with seeded_rng(seed := derive_seed("validation", image_key(record))):
+    seed = derive_seed("validation", image_key(record))
+    with seeded_rng(seed):
         return (name, number), seed, mapper(record)
 
 
@@ -153,11 +155,10 @@ def _losses(model: nn.Module, loader: Iterable[Any]) -> dict[Any, dict[str, floa
 
 
 def _means(images: Iterable[dict[str, float]]) -> dict[str, float]:
-    sums = defaultdict[str, float](float)
-    count = 0
-    for count, losses in enumerate(images, 1):  # noqa: B007
+    listed = list(images)
+    sums: dict[str, float] = defaultdict(float)
+    for losses in listed:
         for name, value in losses.items():
             sums[name] += value
-    return {
-        name: total / count for name, total in (sums | {"total_loss": sum(sums.values())}).items()
-    }
+    sums["total_loss"] = sum(sums.values())
+    return {name: total / len(listed) for name, total in sums.items()}

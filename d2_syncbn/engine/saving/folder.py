@@ -42,7 +42,8 @@ def new_subfolder(folder: Path, prefix: str) -> Path:
     """Make the first of prefix_1, prefix_2, ... that does not exist."""
     for number in itertools.count(1):
         with suppress(FileExistsError):
-            (path := folder / f"{prefix}_{number}").mkdir()
+            path = folder / f"{prefix}_{number}"
+            path.mkdir()
             break
     return path
 
@@ -50,7 +51,8 @@ def new_subfolder(folder: Path, prefix: str) -> Path:
 def read_rows(path: Path) -> list[dict[str, Any]]:
     """The lines of metrics.json or steps.jsonl, without one that a kill has cut short."""
     rows = []
-    for line in path.read_bytes().splitlines() if path.is_file() else ():
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    for line in lines:
         with suppress(ValueError):
             rows.append(json.loads(line))
     return rows

@@ -107,11 +107,11 @@ class OptimizerState:
         parameters = self._parameters()
         saved_numbers = {name: number for number, name in enumerate(description["parameters"])}
         sources = [saved_numbers.get(name) for name in parameters]
-        state = {
-            number: {key: shard_like(value, parameter) for key, value in entry.items()}
-            for number, (source, parameter) in enumerate(zip(sources, parameters.values()))
-            if (entry := saved["state"].get(source)) is not None
-        }
+        state = {}
+        for number, (source, parameter) in enumerate(zip(sources, parameters.values())):
+            entry = saved["state"].get(source)
+            if entry is not None:
+                state[number] = {key: shard_like(value, parameter) for key, value in entry.items()}
         places = {n: i for i, group in enumerate(saved["param_groups"]) for n in group["params"]}
         groups = self._optimizer.state_dict()["param_groups"]
         rates_changed = len(groups) != len(saved["param_groups"])

@@ -82,7 +82,8 @@ def changes(
     """
     found = {}
     for path in sorted(path for path in state if digest(state[path]) != before.get(path, ...)):
-        hasher = _hashed(value := state[path])[1]
+        value = state[path]
+        hasher = _hashed(value)[1]
         if hasher.has_activation:  # the next forward computes it again
             continue
         if not hasher.has_shared and pickled(value) is not None:

@@ -39,7 +39,8 @@ class _Loader(SafeCheckpointer):
         self.file_faults: list[str] = []
 
     def _load_file(self, filename: str) -> dict[str, Any]:
-        if zipfile.is_zipfile(filename) and (reason := damage_of(filename)):
+        reason = damage_of(filename) if zipfile.is_zipfile(filename) else None
+        if reason:
             raise zipfile.BadZipFile(reason)
         checkpoint = super()._load_file(filename)
         self.file_keys = list(checkpoint["model"])
