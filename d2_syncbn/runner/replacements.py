@@ -19,6 +19,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.overrides import TorchFunctionMode
 
 from .gpus import GPUs
+from .repeatable import REPEATABLE
 from .request import RunRequest
 from .seeding import Seeder
 
@@ -121,11 +122,16 @@ def _answer_as_if(owner: Any, name: str, answer: Callable[[], Any], gpus: GPUs) 
 
 
 class _RealDevices(TorchFunctionMode):
-    """Gives tensors and their factories the real device."""
+    """Gives tensors and their factories the real device.
 
-    def __init__(self, gpus: GPUs) -> None:
+    Args:
+        forms: the functions to call in place of some of torch's.
+    """
+
+    def __init__(self, gpus: GPUs, forms: dict[Any, Callable[..., Any]]) -> None:
         super().__init__()
         self._gpus = gpus
+        self._forms = forms
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -139,7 +145,7 @@ class _RealDevices(TorchFunctionMode):
         if is_for_gpu and not self._gpus.real_count():
             return None if func is Tensor.record_stream else args[0]
         try:
-            return func(*args, **kwargs)
+            return self._forms.get(func, func)(*args, **kwargs)
         except torch.cuda.OutOfMemoryError as error:
             if "d2-syncbn run" not in str(error):
                 error.args = (f"{error}\n{self._gpus.memory_advice()}",)
@@ -207,7 +213,6 @@ def _replace_devices(gpus: GPUs) -> None:
         for name in [name for name in vars(owner) if not name.startswith("_")]:
             _take_real_device(owner, name, gpus)
     _stand_in_for_cuda(gpus)
-    _RealDevices(gpus).__enter__()
 
     @_replace(torch.serialization, "default_restore_location")
     def restore(original: Any, storage: Any, location: str) -> Any:
@@ -306,6 +311,7 @@ def _after_torch(request: RunRequest) -> None:
 
     _make_new_groups_exact(may_use_nccl)
     _replace_devices(gpus)
+    _RealDevices(gpus, REPEATABLE if request.deterministic else {}).__enter__()
     _replace_wrappers(gpus)
 
 

@@ -77,12 +77,12 @@ def test_every_problem_of_a_config_gets_its_line(shapes, tmp_path):
         ("MODEL.SYNC_BN.GROUP", "Rack"): "Contiguous, Node, World",
         ("DATALOADER.SAMPLER_TRAIN", "Padded"): "PaddedTrainingSampler, TrainingSampler",
         ("MODEL.WEIGHTS", "nowhere.pth"): "not a file",
-        ("DATASETS.TEST", ("lvis_v1_val",)): "DETECTRON2_DATASETS",
+        ("DATASETS.TEST", ("cityscapes_fine_instance_seg_val",)): "DETECTRON2_DATASETS",
         ("MODEL.ROI_HEADS.NUM_CLASSES", 20): "Set it to 3",
     }
     output = train_command(shapes, tmp_path, *itertools.chain(*problems)).finish(1).output
     lines = output.partition("The run cannot start:\n")[2].splitlines()
-    assert "Override build_evaluator" in lines.pop(-2)
+    assert "build_evaluator" in lines.pop(-2)
     assert len(lines) == len(problems) and "Model:" not in output and "Traceback" not in output
     assert all(any(way_out in line for line in lines) for way_out in problems.values())
 

@@ -59,7 +59,7 @@ def undisturbed(shapes, tmp_path_factory):
 
 def check_resume(data, output, undisturbed):
     resumed = start(data, output).finish()
-    assert identical(saved(output), undisturbed) and "copypaste: AP" in resumed.output
+    assert identical(saved(output), undisturbed) and "bbox: AP" in resumed.output
     assert not (output / "model_unfinished.pth").exists()
     return resumed.output
 

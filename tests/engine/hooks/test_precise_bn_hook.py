@@ -209,10 +209,12 @@ class Marker(HookBase):
 HOOK_REGISTRY.register(Marker)
 
 
-def test_a_users_hook_by_name_reaches_the_checkpoint_and_is_audited(shapes, tmp_path, log):
-    train(tiny_config(shapes, tmp_path, "TEST.PRECISE_BN.NAME", "Marker", "DATASETS.TEST", ()))
+def test_a_users_hook_by_name_reaches_the_checkpoint_and_is_audited(shapes, tmp_path):
+    trainer = train(
+        tiny_config(shapes, tmp_path, "TEST.PRECISE_BN.NAME", "Marker", "DATASETS.TEST", ())
+    )
     assert saved(tmp_path)["model"]["backbone.stem.conv1.norm.running_mean"].eq(7).all()
-    assert "BN audit: 0 of 24" in log.text
+    assert trainer.storage.latest()["bn_audit/differing_layers"][0] == 0
 
 
 class UsersTrainer(DefaultTrainer):
@@ -290,7 +292,9 @@ def test_the_hook_alone_follows_the_trainers_loader(shapes, tmp_path, log, name)
     trainer.model.backbone.register_forward_pre_hook(lambda _, x: brightest.append(x[0].max()))
     trainer.train()
     assert len(brightest) == 4 and min(brightest) > 800
-    assert ("BN audit: 0 of 24" in log.text) == (name == "DistributedPreciseBN")
+    assert ("bn_audit/differing_layers" in trainer.storage.latest()) == (
+        name == "DistributedPreciseBN"
+    )
 
 
 def test_it_says_so_when_there_is_no_layer_to_update(shapes, log):

@@ -79,3 +79,24 @@ def batch_norm_backward_elemt(dy, x, mean, invstd, weight, sum_dy, sum_dy_xmu, c
     slope = per_channel(invstd**2 * sum_dy_xmu / total, x)
     dx = dy - per_channel(sum_dy / total, x) - (x - per_channel(mean, x)) * slope
     return (dx * per_channel(invstd if weight is None else invstd * weight, x)).to(x.dtype)
+
+
+def add_softmax(name):
+    """CUDA's kernels can widen half-precision input as they go, and the CPU's cannot."""
+    forward_kernel = getattr(torch.ops.aten, name).out
+    backward_kernel = getattr(torch.ops.aten, f"{name}_backward_data").out
+
+    def forward(x, dim, half_to_float):
+        x = x.float() if half_to_float else x
+        return forward_kernel(x, dim, False, out=x.new_empty(x.shape))
+
+    def backward(dy, y, dim, input_dtype):
+        out = {"grad_input" if name == "_softmax" else "out": dy.new_empty(dy.shape)}
+        return backward_kernel(dy, y, dim, dy.dtype, **out).to(input_dtype)
+
+    _aten.impl(name, forward, "CUDA")
+    _aten.impl(f"{name}_backward_data", backward, "CUDA")
+
+
+add_softmax("_softmax")
+add_softmax("_log_softmax")
