@@ -16,6 +16,7 @@ from PIL import Image
 from torch import nn
 
 from ..core.errors import InputError, some
+from ..core.origin import module_of
 from ..modeling.export import stock_weights
 from ..recipe.settings import check_writable
 from .common import check_replaceable, note_written
@@ -58,7 +59,7 @@ def _write(finished: FinishedRun, folder: Path, weights: str) -> nn.Module:
     state, mask_width = stock_weights(finished.model)
     model = finished.recipe.export(finished.model, mask_width, folder / "config.yaml", weights)
     kinds = {type(module) for module in model.modules()}
-    ours = sorted(kind.__name__ for kind in kinds if kind.__module__.startswith("d2_syncbn"))
+    ours = sorted(kind.__name__ for kind in kinds if module_of(kind).startswith("d2_syncbn"))
     if ours:
         raise InputError(f"The model uses {some(ours)}, which detectron2 lacks. Train without it.")
     lacking = [k for k in model.state_dict() if k not in state and "num_batches" not in k]

@@ -11,6 +11,7 @@ from torch import nn
 
 from ..core.comm.collectives import all_gather_objects, get_rank
 from ..core.errors import NeedsProcesses, some
+from ..core.origin import module_of
 from ..core.sampling.seeds import derive_seed, seeded_rng
 from ..core.state.snapshot import Snapshot
 from ..core.virtual.read_only import ReadOnlyData
@@ -23,7 +24,7 @@ _HEAP_TYPE = 1 << 9  # the flag of a class that Python code has defined
 
 
 def _is_known(code: Any, *, may_be_data: bool) -> bool:
-    package = (code.__module__ or "").partition(".")[0]
+    package = module_of(code).partition(".")[0]
     if package == "builtins":  # also what a class of a .py config says
         return isinstance(code, type) and not code.__flags__ & _HEAP_TYPE
     return package in _KNOWN or (may_be_data and package in _DATA)

@@ -11,6 +11,7 @@ from detectron2.modeling.roi_heads import Res5ROIHeads
 from torch import Tensor, nn
 
 from ..core.batch_norm.kinds import is_sharded, live_bn_layers, own_type, unwrap
+from ..core.origin import module_of
 from ..core.precise_bn.estimator import Forward
 
 # Each of these runs its backbone once, on ``preprocess_image(batch).tensor``. Types are compared
@@ -65,7 +66,7 @@ def fast_cpu_kernels(detector: Any, trunk: nn.Module, *, stops_early: bool) -> I
 def _is_plain(part: nn.Module) -> bool:
     """Whether all its modules take any layout, which custom and deformable ones may not."""
     return all(
-        own_type(m).__module__.startswith(("torch.", "detectron2.", "d2_syncbn."))
+        module_of(own_type(m)).startswith(("torch.", "detectron2.", "d2_syncbn."))
         and not isinstance(m, DeformConv | ModulatedDeformConv)
         for m in part.modules()
     )

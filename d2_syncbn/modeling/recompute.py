@@ -16,6 +16,7 @@ from ..core.batch_norm.kinds import has_base
 from ..core.batch_norm.layer import SyncBatchNorm
 from ..core.batch_norm.replay import replay_contexts
 from ..core.errors import InputError
+from ..core.origin import module_of
 
 
 def recompute_blocks(model: nn.Module) -> None:
@@ -161,7 +162,7 @@ def _recomputed_class(cls: type) -> Any:
         mixin = _PoolAgain
     elif issubclass(cls, nn.Sequential) and hasattr(cls, "layers"):
         mixin = _LayersAgain
-    attributes = {"_block_class": cls, "__module__": cls.__module__}
+    attributes = {"_block_class": cls, "__module__": module_of(cls)}
     return type(f"Recomputed{cls.__name__}", (mixin, cls), attributes)
 
 

@@ -14,7 +14,7 @@ from ranks import error_of, run_ranks
 from reference import identical
 from torch import nn
 
-from d2_syncbn import SyncBNTrainer, build_train_loader
+from d2_syncbn import SyncBNTrainer, VirtualRanks, build_train_loader
 from d2_syncbn.cli.common import start_here
 from d2_syncbn.core.exact.processes import is_exact
 from d2_syncbn.engine.parallel import parallelize
@@ -88,6 +88,14 @@ def test_what_counts_as_unknown(shapes):
     ):
         assert changed(change) == [mine.__qualname__]
     assert "a hook on" in changed(lambda model: next(model.parameters()).register_hook(mine))[0]
+
+
+def test_a_class_that_a_config_makes_without_a_module_is_unknown(shapes):
+    model = QuietTrainer.build_model(tiny_config(shapes, ""))
+    stem = model.backbone.stem
+    stem.__class__ = eval("type('Made', (base,), {})", {"base": type(stem)})
+    assert unknown_code(model) == ["Made"]
+    assert VirtualRanks(model, 2).each(lambda own: own.training) == [True, True]
 
 
 class OwnStep(QuietTrainer):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from ..errors import InputError, some
+from ..origin import module_of
 from .identity import Identity, next_identity
 from .kinds import (
     BatchNorm,
@@ -119,7 +120,7 @@ def _types_from_neighbours(root: nn.Module) -> dict[nn.Module, type[nn.Module]]:
             elif isinstance(module, BatchNorm):
                 if module.num_features in by_width:
                     types[module] = by_width[module.num_features]
-            elif type(module).__module__ not in (nn.ReLU.__module__, nn.Dropout.__module__):
+            elif module_of(type(module)) not in (nn.ReLU.__module__, nn.Dropout.__module__):
                 by_width.clear()  # it may change the number of dimensions
     return types
 

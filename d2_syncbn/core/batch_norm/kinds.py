@@ -5,6 +5,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
+from ..origin import module_of
 from .layer import SyncBatchNorm, SyncBatchNormAct
 
 __all__ = ["BatchNorm"]
@@ -20,7 +21,7 @@ _TIMM = ("timm.layers.norm_act.BatchNormAct2d", "timm.layers.norm_act.SyncBatchN
 
 
 def _full_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
+    return f"{module_of(cls)}.{cls.__qualname__}"
 
 
 def _is_instance(module: nn.Module, *full_names: str) -> bool:

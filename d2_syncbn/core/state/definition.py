@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..origin import module_of
+
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, logging.Logger)
@@ -25,7 +27,7 @@ _TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
 
 def is_wrappers_own(value: object) -> bool:
     """Whether the value belongs to FSDP or the like, as a shard or a process group does."""
-    return type(value).__module__.startswith(_WRAPPERS)
+    return module_of(type(value)).startswith(_WRAPPERS)
 
 
 def is_shared(value: object) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..origin import module_of
 from .definition import GENERATORS, attributes_of, is_shared, is_wrappers_own
 from .values import copy_of, is_plain, overwrite, pickled, unequal
 
@@ -184,7 +185,7 @@ class Snapshot:
             self._visit_container(value, path, deep)
         elif not deep:
             self.shared[id(value)] = value
-        elif type(value).__module__.startswith(_LIVE):
+        elif module_of(type(value)).startswith(_LIVE):
             return
         elif hasattr(value, "__dict__"):
             self._seen.add(id(value))
@@ -252,5 +253,5 @@ class Snapshot:
 
 
 def _is_library(code: Any) -> bool:
-    name = getattr(code, "__globals__", {}).get("__name__") or code.__module__ or ""
+    name = getattr(code, "__globals__", {}).get("__name__") or module_of(code)
     return name.partition(".")[0] in ("torch", "d2_syncbn", "builtins", "_io", "threading", "queue")

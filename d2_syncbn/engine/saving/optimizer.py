@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from ...core.batch_norm.kinds import unwrap
 from ...core.errors import InputError
+from ...core.origin import module_of
 from ..parallel import shard_like
 
 
@@ -78,7 +79,7 @@ class OptimizerState:
         changed = {k: v for k, v in self._schedule.items() if old.get(k, v) != v}
         if changed:
             vars(scheduler).update(changed)
-            if not type(scheduler).__module__.startswith("torch."):  # torch's scale the last rate
+            if not module_of(type(scheduler)).startswith("torch."):  # torch's scale the last rate
                 for group, rate in zip(groups, scheduler.get_lr()):
                     group["lr"] = rate
         if isinstance(scheduler, LRMultiplier):  # the schedule, or MAX_ITER, may have changed
