@@ -10,11 +10,14 @@ from torch.distributed import ProcessGroup
 
 from ..state.values import as_bytes
 from .operations import Collectives, Transport, fill, reduced
+from .tree import reduce_rows
 
 # Up to this many bytes from all ranks together, one all-gather is faster than two rounds of shards.
 _GATHER_BYTES = 1 << 20
-# The bytes that are reduced at a time on the host. Buffers of this size stay in the cache.
-_HOST_CHUNK_BYTES = 8 << 20
+# The bytes that are reduced at a time on the host. It holds one of DDP's buckets.
+_HOST_CHUNK_BYTES = 32 << 20
+# It keeps our single messages apart from those that users send.
+_TAG = 2**31 - 2
 
 
 def has_nccl(group: Any) -> bool:
@@ -75,11 +78,12 @@ class Processes(Transport):
         values = self.carried(tensor).contiguous()
         flat = values.view(-1)
         whole = len(flat) - len(flat) % self.size
-        step = whole
         if flat.is_cpu:
             step = max(_HOST_CHUNK_BYTES // flat.element_size() // self.size, 1) * self.size
-        for chunk in flat[:whole].split(step):
-            self._reduce_in_shards(chunk, op)
+            for chunk in flat[:whole].split(step):
+                self._reduce_on_host(chunk, op)
+        else:
+            self._reduce_in_shards(flat[:whole], op)
         super().all_reduce(name, flat[whole:], op)
         _put_back(tensor, values)
 
@@ -89,6 +93,25 @@ class Processes(Transport):
         self._all_to_all(as_bytes(shards), as_bytes(values), [], []).wait()
         own = reduced(shards.view(self.size, -1), op)
         self._all_gather(as_bytes(values), as_bytes(own)).wait()
+
+    def _reduce_on_host(self, values: Tensor, op: str) -> None:
+        """The same in single messages, since gloo's collectives would copy each shard twice."""
+        shards = values.view(self.size, -1)
+        own = shards[self.rank()]
+        rows = list(torch.empty_like(shards))
+        self._swap(sent=list(shards), received=rows)
+        rows[self.rank()] = own
+        # The rows are ours to overwrite, and a sum in place needs no fresh memory.
+        own.copy_(reduce_rows(rows, Tensor.add_) if op == "SUM" else reduced(rows, op))
+        self._swap(sent=[own] * self.size, received=list(shards))
+
+    def _swap(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> None:
+        """Send each other rank its tensor of ``sent``, and fill its tensor of ``received``."""
+        peers = [peer for peer in range(self.size) if peer != self.rank()]
+        works = [self.carrier.recv([as_bytes(received[peer])], peer, _TAG) for peer in peers]
+        works += [self.carrier.send([as_bytes(sent[peer])], peer, _TAG) for peer in peers]
+        for work in works:
+            work.wait()
 
 
 def _put_back(tensor: Tensor, values: Tensor) -> None:
