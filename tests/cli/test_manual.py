@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from functools import partial
 
 import pytest
@@ -18,7 +19,15 @@ from d2_syncbn import register_voc
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
-PROGRAMS = {"d2-syncbn ": "", "python tools/train_net.py ": "train "}
+TRAIN_PY = """
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("nccl")
+total = torch.ones(1, device=f"cuda:{dist.get_rank()}")
+dist.all_reduce(total)
+print("ranks:", int(total))
+"""
 SHORT = ["SOLVER.MAX_ITER", 2, "SOLVER.STEPS", (), "TEST.PRECISE_BN.NUM_ITER", 1]
 SHORT += ["INPUT.MIN_SIZE_TRAIN", (64,), "INPUT.MIN_SIZE_TEST", 64, "DATALOADER.NUM_WORKERS", 0]
 SMALL = ["MODEL.DEVICE", "cpu", "MODEL.WEIGHTS", "", "SOLVER.IMS_PER_BATCH", 8, *SHORT]
@@ -42,60 +51,18 @@ def folder(shapes, tmp_path):
     for name, source in links.items():
         (tmp_path / name).symlink_to(source)
     (tmp_path / "my_project.py").write_text("def add_my_config(cfg):\n    cfg.MY_KEY = 1\n")
+    (tmp_path / "train.py").write_text(TRAIN_PY)
+    state = torchvision.models.resnet18().state_dict()
+    torch.save(state, tmp_path / "timm.pth")
+    moco = {"state_dict": {f"module.encoder_q.{key}": value for key, value in state.items()}}
+    torch.save(moco, tmp_path / "moco_v2_200ep_pretrain.pth.tar")
+    write_coco_files(tmp_path)
     return tmp_path
 
 
-def follow(page, folder, device="cpu"):
-    outputs = []
-    for line in commands_of(ROOT / page):
-        if line.startswith("./run "):
-            continue
-        program = next(name for name in PROGRAMS if line.startswith(name))
-        words = shlex.split(PROGRAMS[program] + line.removeprefix(program))
-        if "timm/resnet18.a1_in1k" in words:  # test_convert_weights.py downloads it
-            torch.save(torchvision.models.resnet18().state_dict(), folder / "timm.pth")
-            words[1] = "timm.pth"
-        if "pascal_voc_R_50" in line:
-            words += [*tiny_options(folder / "voc", "")[2:], *SMALL]
-        elif "bccd" in line:
-            words += SHORT
-        if device == "cuda" and words[0] == "train":
-            words = on_two_gpus(words)
-        outputs.append(Command(*words, prepare=partial(os.chdir, folder)).finish(0, 300).output)
-    return outputs
-
-
-def on_two_gpus(words):
-    if "--num-gpus" in words:
-        words[words.index("--num-gpus") + 1] = min(2, torch.cuda.device_count())
-    backbone = "build_resnet_backbone" if "tiny_resnet" in words else "build_resnet_fpn_backbone"
-    return [*words, "MODEL.DEVICE", "cuda", "MODEL.BACKBONE.NAME", backbone]
-
-
-def test_the_readme(folder, device):
-    follow("README.md", folder, device)
-    assert metrics(folder / "output")["bn_audit/differing_layers"] == 0
-    assert (folder / "drawn/a.jpg").exists() and (folder / "model/model.pth").exists()
-
-
-def test_training_and_the_commands_that_follow_it(folder):
-    state = torchvision.models.resnet18().state_dict()
-    moco = {"state_dict": {f"module.encoder_q.{key}": value for key, value in state.items()}}
-    torch.save(moco, folder / "moco_v2_200ep_pretrain.pth.tar")
-    for page in ("training", "commands", "your-trainer"):
-        follow(f"docs/{page}.md", folder)
-    assert metrics(folder / "output/all")["val/total_loss"] > 0
-    assert all((folder / name).exists() for name in ("precise.pth", "moco.pth", "drawn/b.jpg"))
-
-
-def test_threads_and_processes_give_the_same_bits(folder):
-    *_, compared, verified = follow("docs/fewer-gpus.md", folder)
-    assert "The runs computed the same bits" in compared and "all 2 steps" in verified
-
-
-def test_the_data_page(folder, monkeypatch):
-    register_voc(name := str(folder), folder / "voc", "trainval")
-    records = DatasetCatalog.get(name)
+def write_coco_files(folder):
+    register_voc(str(folder), folder / "voc", "trainval")
+    records = DatasetCatalog.get(str(folder))
     categories = [{"id": 1, "name": "cat"}, {"id": 2, "name": "dog"}]
     for split, part in (("train", records[:6]), ("val", records[6:])):
         names = [os.path.basename(record["file_name"]) for record in part]
@@ -106,20 +73,79 @@ def test_the_data_page(folder, monkeypatch):
             "categories": categories,
         }
         (folder / f"annotations/instances_{split}.json").write_text(json.dumps(content))
-    cells, coco, _ = follow("docs/data.md", folder)
-    assert "all: 15 images" in cells and "6 images, 1 boxes, 1 masks" in coco
+
+
+def follow(lines, folder, device="cpu"):
+    """What the commands print."""
+    output = ""
+    for line in lines:
+        program, *words = shlex.split(line)
+        assert program == "d2-syncbn", line
+        if "timm/resnet18.a1_in1k" in words:  # test_convert_weights.py downloads it
+            words[1] = "timm.pth"
+        if "pascal_voc_R_50" in line:
+            words += [*tiny_options(folder / "voc", "")[2:], *SMALL]
+        elif "bccd" in line:
+            words += SHORT
+        if words[0] == "run":
+            words = ["2" if word == "8" else word for word in words]
+        if device == "cuda" and words[0] == "train":
+            words = on_two_gpus(words)
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+        env = {"PATH": path, "PET_LOCAL_ADDR": "127.0.0.1"}
+        output += Command(*words, env=env, prepare=partial(os.chdir, folder)).finish(0, 300).output
+    return output
+
+
+def own_commands(page):
+    return [line for line in commands_of(page) if not line.startswith("./run ")]
+
+
+def on_two_gpus(words):
+    if "--num-gpus" in words:
+        words[words.index("--num-gpus") + 1] = min(2, torch.cuda.device_count())
+    backbone = "build_resnet_backbone" if "tiny_resnet" in words else "build_resnet_fpn_backbone"
+    return [*words, "MODEL.DEVICE", "cuda", "MODEL.BACKBONE.NAME", backbone]
+
+
+# What a page's commands must print and write, beyond ending well. Any other page is followed too.
+EXPECTED = {
+    "README": (["ranks: 2"], ["drawn/a.jpg", "model/model.pth"]),
+    "run": (["ranks: 2"], []),
+    "training": (["val/total_loss"], ["output/all/model_best.pth"]),
+    "commands": ([], ["precise.pth", "moco.pth", "drawn/b.jpg"]),
+    "fewer-gpus": (["The runs computed the same bits", "all 2 steps"], []),
+    "data": (["all: 15 images", "6 images, 1 boxes, 1 masks"], []),
+}
+
+
+@pytest.mark.parametrize("page", list(filter(own_commands, PAGES)), ids=lambda page: page.stem)
+def test_a_pages_commands(folder, page):
+    lines = own_commands(page)
+    if "output/voc" in lines[0] and "d2-syncbn train" not in lines[0]:
+        lines.insert(0, own_commands(ROOT / "docs/training.md")[0])  # which makes that run
+    output = follow(lines, folder)
+    texts, files = EXPECTED.get(page.stem, ([], []))
+    assert [text for text in texts if text not in output] == []
+    assert [name for name in files if not (folder / name).exists()] == []
+
+
+@pytest.mark.gpu
+def test_the_readme_on_gpus(folder):
+    assert "ranks: 2" in follow(own_commands(ROOT / "README.md"), folder, "cuda")
+    assert metrics(folder / "output")["bn_audit/differing_layers"] == 0
+    assert (folder / "drawn/a.jpg").exists() and (folder / "model/model.pth").exists()
+
+
+def test_every_other_block_is_run_too(folder, monkeypatch):
+    """CI calls ``./run``, and test_docs.py and test_users_script.py run Python and the diff."""
     monkeypatch.chdir(folder)
-    for _, text in FENCED.findall((ROOT / "docs/data.md").read_text()):
-        (folder / "block.yaml").write_text(text)
-        assert data_problems(load_config("block.yaml")) == ""
-
-
-def test_no_other_block_is_left_out():
-    """CI calls ``./run``, and test_docs.py and test_users_script.py run the other fenced blocks."""
-    followed = {"README", "training", "commands", "your-trainer", "fewer-gpus", "data"}
     for page in PAGES:
-        for line in commands_of(page):
-            is_in_ci = line.startswith("./run ") and line in (ROOT / ".ci/run").read_text()
-            assert is_in_ci or (page.stem in followed and not line.startswith("./run ")), line
-        kinds = {kind for kind, _ in FENCED.findall(page.read_text())} - {"python"}
-        assert kinds <= {"README": {"diff"}, "data": {"yaml"}}.get(page.stem, set())
+        for line in set(commands_of(page)) - set(own_commands(page)):
+            assert line in (ROOT / ".ci/run").read_text()
+        for kind, text in FENCED.findall(page.read_text()):
+            if kind == "yaml":
+                (folder / "block.yaml").write_text(text)
+                assert data_problems(load_config("block.yaml")) == ""
+            else:
+                assert kind == "python" or (kind, page.stem) == ("diff", "your-trainer")

@@ -62,8 +62,10 @@ INPUT.MIN_SIZE_TRAIN (64,96) INPUT.MIN_SIZE_TEST 64 SOLVER.MAX_ITER 1 DATALOADER
 TEST.PRECISE_BN.ENABLED True TEST.PRECISE_BN.NUM_ITER 2"""
 
 
-def test_the_readmes_two_lines_train_such_a_script_on_cpu_ranks(shapes, tmp_path):
-    swap = "\n".join(re.findall(r"^\+(from .*)", (ROOT / "README.md").read_text(), re.MULTILINE))
+def test_the_manuals_two_lines_train_such_a_script_on_cpu_ranks(shapes, tmp_path):
+    swap = "\n".join(
+        re.findall(r"^\+(from .*)", (ROOT / "docs/your-trainer.md").read_text(), re.MULTILINE)
+    )
     (tmp_path / "train.py").write_text(SCRIPT.format(swap=swap, data=str(shapes)))
     command = [sys.executable, tmp_path / "train.py", "--num-gpus", "2"]
     command += ["--dist-url", f"tcp://127.0.0.1:{free_port()}", "OUTPUT_DIR", tmp_path]

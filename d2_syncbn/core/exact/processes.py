@@ -41,11 +41,15 @@ class Processes(Transport):
     def rank(self) -> int:
         return self.carrier.rank()
 
+    def serves(self, tensor: Tensor) -> bool:
+        """Whether the carrier takes tensors on that device."""
+        return self._has_nccl if tensor.is_cuda else self._has_host
+
     def carried(self, tensor: Tensor) -> Tensor:
         """The tensor on a device that the carrier serves, which is its own if possible."""
-        if tensor.is_cuda and not self._has_nccl:
-            return tensor.detach().cpu()
-        return tensor.detach() if self._has_host or tensor.is_cuda else tensor.detach().cuda()
+        if self.serves(tensor):
+            return tensor.detach()
+        return tensor.detach().to("cpu" if tensor.is_cuda else "cuda")
 
     def stack(self, name: str, tensor: Tensor) -> Tensor:
         own = self.carried(tensor)
@@ -203,3 +207,11 @@ def is_exact(group: object) -> bool:
 
 def transport_of(group: ProcessGroup) -> Processes:
     return group.transport if isinstance(group, ExactGroup) else Processes(group)
+
+
+def fastest_group(tensor: Tensor) -> Any:
+    """For collectives that only move bytes. The default group's carrier does not block on them."""
+    world = dist.group.WORLD
+    if isinstance(world, ExactGroup) and world.transport.serves(tensor):
+        return world.transport.carrier
+    return world

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..comm.collectives import all_reduce_host, gather_into, get_rank
 from ..errors import InputError
+from ..exact.processes import fastest_group
 from ..exact.tree import Span, halves, mean_of, tree_total
 
 _BUCKET_BYTES = 25 << 20
@@ -160,7 +161,7 @@ class GradientSum:
         bucket.received = outgoing.new_empty(sum(counts), outgoing.shape[1])
         sizes = counts, [len(rows)] * self._processes
         bucket.work = dist.all_to_all_single(
-            bucket.received, outgoing.contiguous(), *sizes, async_op=True
+            bucket.received, outgoing.contiguous(), *sizes, fastest_group(rows), async_op=True
         )
         if self.sent:  # finish the bucket before this one, which has had time to arrive
             self._add_and_gather(self._buckets[self.sent - 1])
@@ -178,7 +179,7 @@ class GradientSum:
         total = tree_total((0, self._count), dict(zip(spans, bucket.received)), Tensor.add_)
         shard = mean_of(total, self._count)
         bucket.received = bucket.received[: self._processes].view(1, -1)
-        bucket.work = gather_into(bucket.received[0], shard, async_op=True)
+        bucket.work = gather_into(bucket.received[0], shard, fastest_group(shard), async_op=True)
 
     def finish(self, *, any_unused: bool) -> Iterator[tuple[nn.Parameter, Tensor]]:
         """Each parameter that any virtual rank used, with its mean gradient.
