@@ -9,6 +9,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -190,6 +191,11 @@ def _stand_in_for_cuda(gpus: GPUs) -> None:
         @_replace(torch.cuda, name)
         def replaced(original: Any, *args: Any, _cpu: Any = stand_in, **kwargs: Any) -> Any:
             return (original if gpus.real_count() else _cpu)(*args, **kwargs)
+
+    @_replace(import_module("torch.cuda.nccl"), "version")
+    def nccl_version(original: Any) -> Any:
+        """The DDP of torch 2.4 logs it, also in a build that has no NCCL."""
+        return original() if hasattr(torch._C, "_nccl_version") else (0, 0, 0)
 
     @_replace(torch.cuda.Stream, "__new__")
     def new_stream(original: Any, cls: type, device: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -199,6 +199,7 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
         return False
 
     _get_backend_name = name
+    getBackendName = name  # what torch 2.4 calls from C++
 
 
 def is_exact(group: object) -> bool:
