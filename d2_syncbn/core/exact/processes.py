@@ -18,6 +18,8 @@ _GATHER_BYTES = 1 << 20
 _HOST_CHUNK_BYTES = 32 << 20
 # It keeps our single messages apart from those that users send.
 _TAG = 2**31 - 2
+# An old torch holds the GIL while it destroys a gloo group, whose threads may be waiting for it.
+_never_destroyed: list[Any] = []
 
 
 def has_nccl(group: Any) -> bool:
@@ -149,6 +151,8 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
     def __init__(self, carrier: Any) -> None:
         ProcessGroup.__init__(self, carrier.rank(), carrier.size())  # type: ignore[call-arg]
         self.transport = Processes(carrier)
+        if torch.__version__ < "2.7":
+            _never_destroyed.append(carrier)
         for device in carrier._device_types:  # torch keeps a group's name in its backends
             backend = carrier._get_backend(device)
             kind = ProcessGroup.BackendType.NCCL if backend.name() == "nccl" else self.GLOO  # type: ignore[attr-defined]

@@ -96,3 +96,18 @@ def test_signals_are_passed_on_and_no_process_is_left(number, status):
     process.send_signal(number)
     finish(process, status)
     assert not left.is_running() or left.status() == "zombie"
+
+
+def test_a_group_can_be_destroyed_right_after_a_collective(tmp_path):
+    code = f"""
+import faulthandler, sys, torch.distributed as dist
+for number in range(30):
+    faulthandler.dump_traceback_later(60, exit=True)
+    url = f"file://{tmp_path}/{{number}}"
+    dist.init_process_group("nccl", url, world_size=2, rank=int(sys.argv[1]))
+    dist.barrier()
+    dist.destroy_process_group()
+print("done")"""
+    both = '$0 -c "$1" 0 & $0 -c "$1" 1; wait'
+    process = start("sh", "-c", both, sys.executable, code, CUDA_VISIBLE_DEVICES="")
+    assert finish(process).count("done") == 2
