@@ -1,5 +1,7 @@
 """The exact backend between processes. gloo or NCCL, the carrier, only moves bytes."""
 
+import atexit
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -152,6 +154,8 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
         ProcessGroup.__init__(self, carrier.rank(), carrier.size())  # type: ignore[call-arg]
         self.transport = Processes(carrier)
         if torch.__version__ < "2.7":
+            if not _never_destroyed:  # a thread that still wants the GIL at the exit would abort
+                atexit.register(time.sleep, 0.1)
             _never_destroyed.append(carrier)
         for device in carrier._device_types:  # torch keeps a group's name in its backends
             backend = carrier._get_backend(device)
