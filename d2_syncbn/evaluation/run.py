@@ -74,9 +74,11 @@ def run_evaluation(model: Any, loader: Any, evaluator: Any, sets: Sequence[str])
 def _log_totals(results: Mapping[str, Any]) -> None:
     """One line for each task. A name with a hyphen is that of one class's score."""
     for task, scores in results.items():
-        named = scores if isinstance(scores, Mapping) else {"": scores}
-        totals = [f"{name} {score:.2f}" for name, score in named.items() if "-" not in name]
-        logger.info(f"{task}: {', '.join(totals).strip()}")
+        if isinstance(scores, Mapping):
+            totals = [f"{name} {score:.2f}" for name, score in scores.items() if "-" not in name]
+            logger.info(f"{task}: {', '.join(totals)}")
+        else:  # a user's evaluator may give any value here
+            logger.info(f"{task}: {scores}")
 
 
 def with_boxes(output: Any) -> Any:

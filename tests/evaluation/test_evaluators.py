@@ -7,12 +7,13 @@ import torch
 from detectors import register, tiny_config
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import register_coco_instances
-from detectron2.evaluation import COCOEvaluator
+from detectron2.evaluation import COCOEvaluator, DatasetEvaluator
 from detectron2.evaluation.pascal_voc_evaluation import voc_eval
 from detectron2.structures import Boxes, Instances
 from ranks import error_of, run_ranks
 
 from d2_syncbn import PaddedSampler, VOCEvaluator, build_evaluator, build_test_loader
+from d2_syncbn.evaluation.run import run_evaluation
 
 
 def detections(name, ties):
@@ -191,3 +192,11 @@ def test_class_names_stay_text_in_file_names_and_tables(tmp_path, log):
         assert len({row.replace(r"\|", "").count("|") for row in table.splitlines()[1:]}) == 1
         assert "| 007 " in table
     assert len({path.name.lower() for path in tmp_path.glob("out/comp4_det_all_*.txt")}) == 8
+
+
+def test_a_result_that_is_not_a_number_is_passed_on():
+    class Noting(DatasetEvaluator):
+        def evaluate(self):
+            return {"note": "no labels"}
+
+    assert run_evaluation(torch.nn.Identity(), [[{}]], Noting(), []) == {"note": "no labels"}
