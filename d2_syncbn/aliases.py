@@ -42,7 +42,8 @@ def add_moved_modules(package: str) -> None:
         path = f"{__package__}.{old}"
         parent, _, name = path.rpartition(".")
         if parent in parents and not new.startswith(f"{old}."):
-            alias = sys.modules[path] = ModuleType(path)
+            alias = ModuleType(path)
+            sys.modules[path] = alias
             vars(alias)["__getattr__"] = partial(moved_attribute, path)
             setattr(sys.modules[parent], name, alias)
             parents.add(path)

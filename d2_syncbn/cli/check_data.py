@@ -17,8 +17,9 @@ from ..compat import get_logger
 from ..config import editable_copy
 from ..core.errors import InputError, problems_of, some
 from ..data.catalog import Datasets
-from ..data.checks import DataCheck, ImageSet, check_boxes, load_records
+from ..data.checks import DataCheck, check_boxes, load_records
 from ..data.findings import Findings
+from ..data.image_set import ImageSet
 from ..data.text import brief
 from ..data.voc.folder import list_splits
 from ..progress import Progress
@@ -29,30 +30,20 @@ _SPLITS_COMPARED = 8
 
 
 def run(args: argparse.Namespace) -> None:
-    if not (args.config_file or args.voc_root or args.coco_json):
-        raise InputError(
-            "There is nothing to check. Give --voc-root, --coco-json or --config-file."
-        )
-    if args.opts and not args.config_file:
-        raise InputError(f"{args.opts[0]} is an override, which needs a --config-file.")
-    others = [path for path in args.coco_json or () if not path.lower().endswith(".json")]
-    if others:
-        raise InputError(f"--coco-json is {others[0]}. Give a file whose name ends in .json.")
+    _check_flags(args)
     logger = get_logger("d2_syncbn")  # for the readers' progress and warnings
     logger.setLevel(logging.INFO)
     logger.addHandler(logging.StreamHandler())
-    datasets = Job(args).recipe.datasets() if args.config_file else Datasets()
-    voc = (datasets.voc or editable_copy(get_cfg()).DATASETS.VOC).clone()
-    voc.ROOT = args.voc_root or voc.ROOT
-    datasets = replace(datasets, voc=voc, image_root=args.image_root or datasets.image_root)
+    datasets = _datasets(args)
     splits = args.split or (list_splits(args.voc_root) if args.voc_root else [])
     names = [*splits, *(args.coco_json or ())]
     if not (names or datasets.train or datasets.test):
         raise InputError("The config names no data set. Set DATASETS.TRAIN or DATASETS.TEST.")
     uses = ("train", "test")
     together = [] if names else DataCheck(datasets, {}, uses).checks()  # as the trainer checks them
-    chosen = [(name, use) for use in uses for name in names or getattr(datasets, use)]
-    parts = dict.fromkeys(datasets.part_name(*pair) for pair in chosen)
+    parts = dict.fromkeys(
+        datasets.part_name(name, use) for use in uses for name in names or getattr(datasets, use)
+    )
     images: dict[str, ImageSet] = {}
     problems = problems_of(partial(_check, datasets, part, args, images) for part in parts)
     if names:
@@ -62,13 +53,34 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("\n".join(problems))
 
 
+def _check_flags(args: argparse.Namespace) -> None:
+    if not (args.config_file or args.voc_root or args.coco_json):
+        raise InputError(
+            "There is nothing to check. Give --voc-root, --coco-json or --config-file."
+        )
+    if args.opts and not args.config_file:
+        raise InputError(f"{args.opts[0]} is an override, which needs a --config-file.")
+    others = [path for path in args.coco_json or () if not path.lower().endswith(".json")]
+    if others:
+        raise InputError(f"--coco-json is {others[0]}. Give a file whose name ends in .json.")
+
+
+def _datasets(args: argparse.Namespace) -> Datasets:
+    """The config's data sets, with the folders that the flags give."""
+    datasets = Job(args).recipe.datasets() if args.config_file else Datasets()
+    voc = (datasets.voc or editable_copy(get_cfg()).DATASETS.VOC).clone()
+    voc.ROOT = args.voc_root or voc.ROOT
+    return replace(datasets, voc=voc, image_root=args.image_root or datasets.image_root)
+
+
 def _check(
     datasets: Datasets, name: str, args: argparse.Namespace, images: dict[str, ImageSet]
 ) -> None:
     records = load_records(datasets.register(name, "train")) or []
     images[name] = ImageSet(records)
-    print(f"{name}: {_describe(records, MetadataCatalog.get(name).get('thing_classes', []))}")
-    check_boxes(name, records, True, only_warn=True)
+    classes = MetadataCatalog.get(name).get("thing_classes", [])
+    print(f"{name}: {_describe(records, classes)}")
+    check_boxes(name, records, training=True, only_warn=True)
     if args.decode:
         findings = Findings(f"The data set {name!r}")
         with ThreadPoolExecutor() as pool:
@@ -87,9 +99,8 @@ def _describe(records: list[dict[str, Any]], classes: list[str]) -> str:
         count = sum(field in obj for obj in objects)
         if count:
             parts.append(f"{count} {what}")
-    listed = some(
-        (f"{brief(label)} {counts[n]}" for n, label in enumerate(classes)), _CLASSES_SHOWN
-    )
+    by_class = [f"{brief(label)} {counts[number]}" for number, label in enumerate(classes)]
+    listed = some(by_class, _CLASSES_SHOWN)
     return ", ".join([*parts, f"{len(classes)} classes ({listed})"])
 
 

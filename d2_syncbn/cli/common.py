@@ -15,7 +15,7 @@ from torch import nn
 
 from ..compat import silence_iopath
 from ..core.errors import InputError, some
-from ..engine.saving.state import check_class_order
+from ..data.classes import check_class_order
 from ..engine.saving.upgrade import our_entry
 from ..engine.saving.weights import load_weights
 from ..launcher.launch import DEFAULT_TIMEOUT, start
@@ -47,8 +47,15 @@ class Job:
         """Run ``main(job)`` on the ranks that the launch flags ask for."""
         args = self.args
         task = Task(main, (self,), self.recipe.settings.device, timedelta(seconds=args.timeout))
-        where = args.num_gpus, args.num_machines, args.machine_rank, args.dist_url
-        start(task, *where, _start_method(task), args.num_ranks)
+        start(
+            task,
+            gpus=args.num_gpus,
+            machines=args.num_machines,
+            machine=args.machine_rank,
+            url=args.dist_url,
+            start_method=_start_method(task),
+            ranks=args.num_ranks,
+        )
 
 
 def _start_method(task: Task) -> str:
@@ -65,7 +72,7 @@ def start_here(
 ) -> None:
     """Run ``main`` on this machine alone, also inside a job of SLURM's or torchrun's."""
     task = Task(main, arguments, device, DEFAULT_TIMEOUT)
-    start(task, gpus or ranks, 1, 0, None, _start_method(task), ranks, alone=True)
+    start(task, gpus=gpus or ranks, start_method=_start_method(task), ranks=ranks, alone=True)
 
 
 def load_trained(
@@ -89,9 +96,8 @@ def load_trained(
         model, path, key, complete=True, needs_statistics=needs_statistics, trust=trust
     )
     if for_test_sets:
-        check_class_order(
-            our_entry(rest).get("class_names"), recipe.class_names("test"), "Cannot evaluate"
-        )
+        trained_with = our_entry(rest).get("class_names")
+        check_class_order(trained_with, recipe.class_names("test"), "Cannot evaluate")
     return model, rest
 
 
@@ -113,7 +119,7 @@ def check_replaceable(folder: Path, names: Iterable[str]) -> None:
     if foreign:
         raise InputError(
             f"{folder} has {some(foreign, 3)}, which this command did not write and would replace. "
-            "Move that away, or use another --output."
+            "Move that away, or name another output."
         )
 
 

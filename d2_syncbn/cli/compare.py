@@ -45,10 +45,11 @@ def compare_runs(folders: Sequence[Path], *, trust: bool) -> tuple[list[str], li
         _check_ends(folders, saved)
         ends = [max(own) for own in saved]
         if ends[0] != ends[1]:
-            found.append(
-                (False, f"Only {folders[ends[1] > ends[0]]} has iteration {min(ends) + 1}.")
-            )
-    return [text for same, text in found if not same], [text for same, text in found if same]
+            longer = folders[ends.index(max(ends))]
+            found.append((False, f"Only {longer} has iteration {min(ends) + 1}."))
+    faults = [text for same, text in found if not same]
+    agreements = [text for same, text in found if same]
+    return faults, agreements
 
 
 def _intact_checkpoints(folder: Path) -> dict[int, Path]:
@@ -57,9 +58,10 @@ def _intact_checkpoints(folder: Path) -> dict[int, Path]:
     found = {}
     for path in sorted(folder.glob("*.pth"), key=lambda path: (path.name == named, path.name)):
         progress = progress_of(path)
-        is_kept = progress is not None and not path.name.startswith("model_best")
-        if is_kept and damage_of(path) is None:
-            found[progress.iteration] = path  # type: ignore[union-attr]
+        if progress is None or path.name.startswith("model_best"):
+            continue
+        if damage_of(path) is None:
+            found[progress.iteration] = path
     return found
 
 
@@ -78,9 +80,14 @@ def _check_ends(folders: Sequence[Path], saved: Sequence[Mapping[int, Path]]) ->
         raise InputError(f"The weights cannot be compared: {cause}.")
 
 
+def _steps_by_iteration(folder: Path) -> dict[int, dict[str, Any]]:
+    return {row["iteration"]: row for row in read_rows(folder / STEPS)}
+
+
 def _compare_steps(folders: Sequence[Path]) -> list[Finding]:
     """Only the steps that both logs have. A kill may have torn a log's last line."""
-    a, b = ({row["iteration"]: row for row in read_rows(folder / STEPS)} for folder in folders)
+    a = _steps_by_iteration(folders[0])
+    b = _steps_by_iteration(folders[1])
     common = sorted(a.keys() & b.keys())
     for step in common:
         if a[step]["hash"] != b[step]["hash"]:  # each covers all steps up to its own
@@ -91,8 +98,9 @@ def _compare_steps(folders: Sequence[Path]) -> list[Finding]:
     return [(True, f"The losses of all {common[-1] + 1} steps are the same.")] if common else []
 
 
-def _optimizer_state(state: Mapping[str, Any]) -> dict[str, Any]:
+def _optimizer_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """Each value by its parameter's name, which does not depend on how the groups are formed."""
+    state = checkpoint["trainer"]
     optimizer = state["_trainer"].get("optimizer", {})
     names = state["d2_syncbn"].get("optimizer", {}).get("parameters")
     values = {"the gradient scaler": state["_trainer"].get("grad_scaler") or None}
@@ -106,10 +114,11 @@ def _optimizer_state(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _compare_checkpoints(paths: Sequence[Path], trust: bool) -> list[Finding]:
-    first, second = (read_checkpoint(str(path), trust=trust) for path in paths)
+    first = read_checkpoint(str(paths[0]), trust=trust)
+    second = read_checkpoint(str(paths[1]), trust=trust)
     parts = {
         "tensors": (first["model"], second["model"]),
-        "values of the optimizer": tuple(_optimizer_state(c["trainer"]) for c in (first, second)),
+        "values of the optimizer": (_optimizer_state(first), _optimizer_state(second)),
     }
     found = []
     for what, (a, b) in parts.items():

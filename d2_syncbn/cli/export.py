@@ -41,10 +41,12 @@ def run(args: argparse.Namespace) -> None:
     finished = open_run(args, "cpu")
     with tempfile.TemporaryDirectory(prefix="d2_syncbn-") as temporary:
         folder = Path(temporary)
-        report = _compare(finished, _write(finished, folder, weights), folder)
+        exported = _write(finished, folder, weights)
+        report = _compare(finished, exported, folder)
         output.mkdir(parents=True, exist_ok=True)
         for name in _FILES:
-            note_written(Path(shutil.move(folder / name, output / name)))
+            shutil.move(folder / name, output / name)
+            note_written(output / name)
     size = os.path.getsize(output / "model.pth") / 2**20
     print(f"Wrote config.yaml, model.pth ({size:.1f} MiB) and classes.json to {output}. {report}")
     if args.imports:
@@ -85,20 +87,21 @@ def _sample_images(finished: FinishedRun, folder: Path) -> tuple[list[str], str]
 
 def _compare(finished: FinishedRun, exported: nn.Module, folder: Path) -> str:
     """Refuse an export whose output differs from the run's, and else say what was compared."""
-    models = (finished.model, exported)
     mapper = finished.recipe.test_mapper()
-    parts: list[Any] = [module for model in models for module in model.modules()]
+    parts: list[Any] = [*finished.model.modules(), *exported.modules()]
     for module in parts:
         if hasattr(module, "test_score_thresh"):  # so that there are detections to compare
             module.test_score_thresh = 0.0
     files, source = _sample_images(finished, folder)
-    same = total = 0
+    same = 0
+    total = 0
     for file_name in files:
         with torch.no_grad():
-            [ours], [theirs] = (model([mapper({"file_name": file_name})]) for model in models)
+            [ours] = finished.model([mapper({"file_name": file_name})])
+            [theirs] = exported([mapper({"file_name": file_name})])
         matches = _matches(ours, theirs)
-        same = same + int(matches.sum())
-        total = total + len(matches)
+        same += int(matches.sum())
+        total += len(matches)
     what = "detections" if "instances" in ours else "pixels"
     if not total or same < _SHARE_TO_MATCH * total:
         raise InputError(

@@ -39,12 +39,14 @@ def open_run(args: argparse.Namespace, device: str | None) -> FinishedRun:
     has_gpu = torch.cuda.is_available()
     recipe = load_dumped_recipe(folder, args.imports, trust=args.trust)
     checkpoint = Path(args.checkpoint or _choose_checkpoint(folder, recipe.settings))
-    device = device or ("cuda" if has_gpu and recipe.settings.device.startswith("cuda") else "cpu")
+    if not device:
+        device = "cuda" if has_gpu and recipe.settings.device.startswith("cuda") else "cpu"
     if device_type(device) == "cuda" and not has_gpu:
         raise InputError("No GPU is available. Use --device cpu.")
     recipe = recipe.changed(device=device).for_inference()
     model, rest = load_trained(recipe, str(checkpoint), "--checkpoint", trust=args.trust)
-    return FinishedRun(recipe, model.eval(), checkpoint, *_names(recipe, model, our_entry(rest)))
+    class_names, stuff_names = _names(recipe, model, our_entry(rest))
+    return FinishedRun(recipe, model.eval(), checkpoint, class_names, stuff_names)
 
 
 def _choose_checkpoint(folder: Path, settings: Settings) -> Path:
@@ -74,12 +76,12 @@ def _names(recipe: Recipe, model: nn.Module, saved: dict[str, Any]) -> tuple[lis
     things = saved.get("class_names")
     stuff = saved.get("stuff_names")
     if not stuff and (things is None or is_semantic):  # an older checkpoint, or detectron2's
-        first_dataset(recipe, "train")
+        first_dataset(recipe, "train")  # reading a set registers its classes
         things = things or recipe.class_names("train")
         stuff = recipe.class_names("train", "stuff")
     if count is None and is_semantic:
         things = stuff
-        count = recipe.needs().get("pixel_classes", ("", len(stuff or ())))[1]
+        _, count = recipe.needs().get("pixel_classes", ("", len(stuff or ())))
     if not things or count not in (None, len(things)):
         logger.warning(
             "The checkpoint holds no class names, and the run's data set cannot give them here, so "

@@ -49,9 +49,10 @@ class RunLog:
         self._buffer = logging.handlers.MemoryHandler(capacity=1)  # it keeps all, without a target
         handlers: list[logging.Handler] = [self._buffer]
         if console and get_rank() == 0:
-            handlers.append(logging.StreamHandler(sys.stdout))
-            handlers[-1].setFormatter(_ConsoleFormatter())
-            handlers[-1].addFilter(_belongs_on_console)
+            printer = logging.StreamHandler(sys.stdout)
+            printer.setFormatter(_ConsoleFormatter())
+            printer.addFilter(_belongs_on_console)
+            handlers.append(printer)
         for logger in map(logging.getLogger, _LOGGERS):
             logger.setLevel(logging.DEBUG)
             logger.propagate = False

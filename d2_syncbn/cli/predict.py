@@ -1,7 +1,6 @@
 """d2-syncbn predict."""
 
 import argparse
-import colorsys
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -9,34 +8,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import numpy as np
 import torch
-from detectron2.data.catalog import Metadata
 from detectron2.data.detection_utils import read_image
-from detectron2.utils.visualizer import GenericMask, Visualizer
-from matplotlib import font_manager
 from PIL import Image
 from pycocotools import mask as rle
 
-from ..compat import get_logger
 from ..core.errors import InputError
 from ..core.files import write_atomically
 from ..data.findings import MAX_ERRORS, Findings
 from ..data.images import IMAGE_SUFFIXES, ImageHeader, find_files, read_header
-from ..data.text import brief, file_names
+from ..data.text import file_names
 from ..evaluation.run import with_boxes
 from ..progress import Progress
 from ..recipe.settings import check_writable
 from .common import check_replaceable, note_written
 from .finished_run import open_run
 from .logs import RunLog
+from .painter import Painter
 
 _RESULTS = "predictions.json"
 MAX_PIXELS = 50_000_000
-logger = get_logger(__name__)
-
-_GOLDEN_RATIO = 0.618034  # steps of this around the hue circle keep any number of colours apart
 
 
 def run(args: argparse.Namespace) -> None:
@@ -61,28 +53,36 @@ def run(args: argparse.Namespace) -> None:
             result = with_boxes(result)
             drawn = Image.fromarray(painter.draw(image, result, args.threshold))
             described = _describe(result, finished.class_names, finished.stuff_names)
-        except (InputError, MemoryError, RuntimeError) as error:
+        except InputError as error:
+            failed.append(f"{path}: {error}")
+            continue
+        except (MemoryError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and "memory" not in str(error):
                 raise
-            lack = "there is not enough memory for it. Scale it down, or free some."
-            failed.append(f"{path}: {error if isinstance(error, InputError) else lack}")
+            failed.append(
+                f"{path}: there is not enough memory for it. Scale it down, or free some."
+            )
             continue
         write_atomically(output / drawing, partial(drawn.save, format="JPEG", quality=92))
         note_written(output / drawing)
         entries.append({"file_name": str(path), **size, "drawing": drawing, **described})
-    text = "[\n" + ",\n".join(json.dumps(entry) for entry in entries) + "\n]\n"
-    write_atomically(output / _RESULTS, lambda file: file.write(text.encode()))
-    note_written(output / _RESULTS)
+    _write_results(output / _RESULTS, entries)
     if failed:
         head = f"{len(failed)} image(s) failed, and {output} has the results of the others:"
         raise InputError("\n  ".join([head, *failed[:MAX_ERRORS]]))
-    scores = [found["score"] for entry in entries for found in entry.get("detections", ())]
-    shown = sum(score >= args.threshold for score in scores)
-    counts = f" {shown} of {len(scores)} detections are drawn, by --threshold {args.threshold}."
-    print(
-        f"Wrote {len(entries)} images and predictions.json to {output}, from "
-        f"{finished.checkpoint}.{counts if 'detections' in entries[0] else ''}"
-    )
+    text = f"Wrote {len(entries)} images and {_RESULTS} to {output}, from {finished.checkpoint}."
+    if "detections" in entries[0]:
+        scores = [found["score"] for entry in entries for found in entry.get("detections", ())]
+        shown = sum(score >= args.threshold for score in scores)
+        text += f" {shown} of {len(scores)} detections are drawn, by --threshold {args.threshold}."
+    print(text)
+
+
+def _write_results(path: Path, entries: list[dict[str, Any]]) -> None:
+    """Write a JSON list with one image on each line."""
+    lines = ",\n".join(json.dumps(entry) for entry in entries)
+    write_atomically(path, lambda file: file.write(f"[\n{lines}\n]\n".encode()))
+    note_written(path)
 
 
 def _decode(header: ImageHeader) -> np.ndarray:
@@ -162,63 +162,3 @@ def _describe(output: Mapping[str, Any], names: list[str], stuff: list[str]) -> 
     if not described:
         raise InputError("The run's model gives neither detections nor regions, so none is drawn.")
     return described
-
-
-def _colour(number: int) -> tuple[float, float, float]:
-    return colorsys.hsv_to_rgb(number * _GOLDEN_RATIO % 1, 0.85, 1.0)
-
-
-def _has_glyphs(font_file: str, text: str) -> bool:
-    font = font_manager.get_font(font_file)
-    return all(font.get_char_index(ord(character)) for character in set(text))
-
-
-class Painter:
-    """Draws with detectron2's ``Visualizer``, with one colour for each class."""
-
-    def __init__(self, class_names: Sequence[str], stuff_names: Sequence[str]) -> None:
-        names = [" ".join(brief(name, 40).split()) for name in (*class_names, *stuff_names)]
-        default = font_manager.findfont("DejaVu Sans")
-        fonts = [(font.name, font.fname) for font in font_manager.fontManager.ttflist]
-        # "Last Resort" has a placeholder for every character.
-        fonts = [("DejaVu Sans", default), *sorted(f for f in fonts if "Last Resort" not in f[0])]
-        self._font, file = next((f for f in fonts if _has_glyphs(f[1], "".join(names))), fonts[0])
-        # A pair of plain dollar signs would start a formula.
-        labels = [name.replace("$", r"\$") if _has_glyphs(file, name) else None for name in names]
-        if None in labels:
-            logger.warning(
-                "No installed font can draw all class names, so some are drawn as their number. "
-                "predictions.json has the names. Noto Sans CJK covers East Asian scripts."
-            )
-        count = len(class_names)
-        self._labels = [label or f"class {n}" for n, label in enumerate(labels[:count])]
-        self._stuff = [label or f"class {n}" for n, label in enumerate(labels[count:])]
-
-    def draw(self, image: np.ndarray, output: Mapping[str, Any], threshold: float) -> np.ndarray:
-        """The RGB ``image`` with the output's regions, and its objects that reach ``threshold``."""
-        with matplotlib.rc_context({"font.sans-serif": [self._font]}):
-            canvas = Visualizer(image, Metadata(name="predict"))
-            if "sem_seg" in output:
-                self._draw_regions(canvas, output["sem_seg"].argmax(dim=0).cpu().numpy())
-            if "instances" in output:
-                found = output["instances"].to("cpu")
-                self._draw_objects(canvas, found[found.scores >= threshold])
-            return canvas.output.get_image()
-
-    def _draw_regions(self, canvas: Visualizer, labels: np.ndarray) -> None:
-        for label in np.unique(labels).tolist():
-            text = self._stuff[label] if label < len(self._stuff) else f"class {label}"
-            canvas.draw_binary_mask(labels == label, _colour(label), text=text, alpha=0.4)
-
-    def _draw_objects(self, canvas: Visualizer, found: Any) -> None:
-        classes = found.pred_classes.tolist()
-        masks = None
-        if found.has("pred_masks"):
-            masks = [GenericMask(mask.numpy(), *found.image_size) for mask in found.pred_masks]
-        canvas.overlay_instances(
-            boxes=found.pred_boxes,
-            labels=[f"{self._labels[n]} {s:.0%}" for n, s in zip(classes, found.scores.tolist())],
-            masks=masks,
-            keypoints=found.pred_keypoints if found.has("pred_keypoints") else None,
-            assigned_colors=[_colour(number) for number in classes],
-        )

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     if VARIABLE in os.environ:
         raise InputError("This is already a process of `d2-syncbn run`. Leave out one of the two.")
     gpus = _real_gpus(os.environ.get(VISIBLE))
-    flags = args.num_ranks, args.seed, args.deterministic, args.precise_bn
+    request = RunRequest(args.num_ranks, args.seed, args.deterministic, args.precise_bn, gpus)
     where = f"{len(gpus)} real one(s)" if gpus else "the CPU"
     print(f"Running as if this machine had {args.num_ranks} GPUs, on {where}.", file=sys.stderr)
-    return run_command(words, RunRequest(*flags, gpus).environment())
+    return run_command(words, request.environment())

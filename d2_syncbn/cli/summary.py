@@ -49,8 +49,10 @@ def read_curves(path: Path) -> Curves:
     """Each metric by the number of steps that came before it."""
     curves: Curves = defaultdict(dict)
     for row in read_rows(path):
+        steps = row.pop("iteration")
         # The last evaluation has a row of its own, with the number of an iteration that never ran.
-        steps = row.pop("iteration") + ("total_loss" in row)
+        if "total_loss" in row:
+            steps += 1
         for name, value in row.items():
             curves[name][steps] = value
     return {name: dict(sorted(curve.items())) for name, curve in curves.items()}
@@ -68,10 +70,7 @@ def log_summary(trainer: SyncBNTrainer) -> None:
     for name in shown:
         curve = curves[name]
         mode = settings.mode_of_best() if name == settings.best_metric else known_mode(name)
-        sign = -1 if mode == "min" else 1
-        best = max(
-            curve, key=lambda steps: -math.inf if math.isnan(curve[steps]) else sign * curve[steps]
-        )
+        best = _best_step(curve, mode)
         lines.append(f"{name}: last {_last(curve):.2f}, best {curve[best]:.2f} at step {best}")
     audit = curves.get("bn_audit/differing_layers")
     if audit:
@@ -85,6 +84,16 @@ def log_summary(trainer: SyncBNTrainer) -> None:
     logger.info("\n  ".join([*lines, f"Plot: {folder / PLOT}"]))
 
 
+def _best_step(curve: dict[int, float], mode: str | None) -> int:
+    def merit(steps: int) -> float:
+        value = curve[steps]
+        if math.isnan(value):
+            return -math.inf
+        return -value if mode == "min" else value
+
+    return max(curve, key=merit)
+
+
 def _last(curve: dict[int, float]) -> float:
     return curve[max(curve)]
 
@@ -94,10 +103,10 @@ def _plot(path: Path, panels: dict[str, Curves]) -> None:
     figure = Figure(figsize=(8, 2.8 * len(panels)), layout="constrained")
     all_axes: Any = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
     for axes, (title, curves) in zip(all_axes, panels.items()):
-        lines = [
-            axes.plot(list(curve), list(curve.values()), marker="o" if len(curve) < 50 else "")[0]
-            for curve in curves.values()
-        ]
+        lines = []
+        for curve in curves.values():
+            marker = "o" if len(curve) < 50 else ""
+            lines += axes.plot(list(curve), list(curve.values()), marker=marker)
         for text in axes.legend(lines, list(curves)).get_texts():
             text.set_parse_math(False)  # a data set's name may hold dollar signs
         axes.set_title(title, loc="left", fontsize=11)

@@ -4,6 +4,7 @@ import argparse
 import os
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils.collect_env import collect_env_info
@@ -87,15 +88,20 @@ def _evaluate(job: Job) -> None:
         results = {**recipe.test(model), **recipe.test_with_augmentation(model)}
         losses = validation.measure(model) if validation else {}
     if get_rank() == 0 and folder:
-        with EventStorage(int(rest.get("iteration", 0))) as storage:
-            for part in (results, losses):
-                storage.put_scalars(**flatten_results_dict(part), smoothing_hint=False)
-            writer = JSONWriter(os.path.join(folder, METRICS))
-            writer.write()
-            writer.close()
-        logger.info(f"The metrics are in {os.path.join(folder, METRICS)}.")
+        iteration = int(rest.get("iteration", 0))
+        _write_metrics(os.path.join(folder, METRICS), iteration, [results, losses])
     if get_rank() == 0:
         recipe.verify_results(results)
+
+
+def _write_metrics(path: str, iteration: int, parts: list[dict[str, Any]]) -> None:
+    with EventStorage(iteration) as storage:
+        for part in parts:
+            storage.put_scalars(**flatten_results_dict(part), smoothing_hint=False)
+        writer = JSONWriter(path)
+        writer.write()
+        writer.close()
+    logger.info(f"The metrics are in {path}.")
 
 
 def _check_best_metric(recipe: Recipe) -> None:

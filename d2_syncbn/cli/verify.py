@@ -3,7 +3,6 @@
 import argparse
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from detectron2.engine import HookBase, hooks
 
@@ -20,9 +19,8 @@ class _Trainer(SyncBNTrainer):
     """Only takes steps, under the entire run's schedule."""
 
     def build_hooks(self) -> list[HookBase]:
-        return [
-            h for h in super().build_hooks() if isinstance(h, hooks.LRScheduler | SaveCheckpoints)
-        ]
+        kept = (hooks.LRScheduler, SaveCheckpoints)
+        return [hook for hook in super().build_hooks() if isinstance(hook, kept)]
 
 
 def _train(job: Job, folder: Path) -> None:
@@ -30,12 +28,14 @@ def _train(job: Job, folder: Path) -> None:
     RunLog(console=False)
     settings = job.recipe.settings
     on_gpu = settings.device != "cpu"
-    values: dict[str, Any] = {
-        "seed": max(settings.seed, 0),
-        "deterministic": settings.deterministic or on_gpu,
-    }
-    values["virtual_ranks_as"] = folder.name
-    trainer = _Trainer(job.recipe.changed(output_dir=str(folder), val_loss=False, **values).cfg)
+    recipe = job.recipe.changed(
+        output_dir=str(folder),
+        val_loss=False,
+        seed=max(settings.seed, 0),
+        deterministic=settings.deterministic or on_gpu,
+        virtual_ranks_as=folder.name,
+    )
+    trainer = _Trainer(recipe.cfg)
 
     def stop(trainer: SyncBNTrainer) -> None:
         if trainer.iter + 1 == job.args.steps:
@@ -66,10 +66,11 @@ def run(args: argparse.Namespace) -> int:
             start_here(_train, (job, folder), processes, device, args.num_gpus)
         faults, agreements = compare_runs(folders, trust=True)  # it has just written them
     print("\n".join([*agreements, *faults]))
+    if not faults:
+        print("Threads and processes computed the same bits.")
+        return 0
     print(
         "Threads and processes differ. Look for state outside the model, such as a global variable "
         f"or a class attribute, and move it into the model. {USE_PROCESSES}"
-        if faults
-        else "Threads and processes computed the same bits."
     )
-    return int(bool(faults))
+    return 1

@@ -75,7 +75,8 @@ def install(spec: DatasetSpec) -> None:
     """Put ``spec`` and its metadata in the catalogs. An equal one stays, with what it has read."""
     name = spec.name + PARTS.get(spec.part, "")
     old = spec_of(name)
-    spec = old if old is not None and old == spec else spec
+    if old is not None and old == spec:
+        spec = old
     if spec.part:
         spec()  # a set may tell its classes only once it is read
         # json_file describes the entire set, so another evaluator must not score against it.
@@ -156,8 +157,8 @@ class Datasets:
 
     def part_name(self, name: str, use: str) -> str:
         """The catalog's name of what ``name`` stands for in the use "train" or "test"."""
-        sides = [set(map(without_part, names)) for names in (self.train, self.test)]
-        return name + PARTS[use] if self.holdout and name in sides[0] & sides[1] else name
+        in_both = set(map(without_part, self.train)) & set(map(without_part, self.test))
+        return name + PARTS[use] if self.holdout and name in in_both else name
 
     def names(self, use: str) -> tuple[str, ...]:
         return tuple(self.part_name(name, use) for name in getattr(self, use))
@@ -175,11 +176,12 @@ class Datasets:
             spec = _voc_spec(whole, voc.ROOT, whole, voc.YEAR, voc.CLASS_NAMES or None)
             install(replace(spec, from_config=True))
         elif whole not in DatasetCatalog:
-            close = difflib.get_close_matches(whole, list(DatasetCatalog), 3, 0.7)
+            close = difflib.get_close_matches(whole, list(DatasetCatalog), n=3, cutoff=0.7)
+            hint = f" Similar names: {some(close)}." if close else ""
             raise InputError(
                 f"The data set {whole!r} is not registered. Give the path of a COCO .json file, "
                 "set DATASETS.VOC.ROOT if it is a split of a VOC-format folder, or --import the "
-                f"module that registers it.{f' Similar names: {some(close)}.' if close else ''}"
+                f"module that registers it.{hint}"
             )
         adopt(whole)
         if name != whole and (self.holdout or name not in DatasetCatalog):

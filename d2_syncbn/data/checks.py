@@ -1,11 +1,10 @@
 """Checking a run's data sets before the first step, once on each machine."""
 
-import filecmp
 import hashlib
 import os
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,8 +19,10 @@ from ..core.comm.collectives import broadcast_object, get_rank
 from ..core.comm.groups import own_group
 from ..core.errors import Check, InputError, problems_of, some
 from .catalog import Datasets, format_of, install, spec_of
-from .coco.objects import check_run_lengths
-from .images import plain_path, read_header
+from .classes import has_moved_class
+from .coco.run_lengths import check_run_lengths
+from .image_set import ImageSet
+from .images import read_header
 from .needs import Needs, check_class_count, check_needs
 from .spec import DatasetSpec, Records, objects_of, without_part
 from .text import brief, fold
@@ -31,46 +32,6 @@ logger = get_logger(__name__)
 
 _SAMPLED_HEADERS = 200
 _LABELS = ("category_id", "bbox", "segmentation", "keypoints", "iscrowd", "difficult")
-_COPIES_COMPARED = 8  # the frames of many videos can share a name and a size
-
-
-class ImageSet:
-    """A set's image files. A link to one, or a copy with the same name, is the same image."""
-
-    def __init__(self, records: Records) -> None:
-        self.paths = list({plain_path(r["file_name"]): None for r in records if "file_name" in r})
-        self.missing: list[str] = []
-        self._identities: dict[str, object] = {}
-        self.sizes: dict[str, int] = {}
-        for path in self.paths:
-            try:
-                status = os.stat(path)
-            except (OSError, ValueError):
-                if "://" in path:
-                    self._identities[path] = path
-                else:
-                    self.missing.append(path)
-            else:
-                has_number = status.st_ino != 0  # some network file systems give none
-                self._identities[path] = (status.st_dev, status.st_ino) if has_number else path
-                self.sizes[path] = status.st_size
-
-    def shared_with(self, others: Iterable["ImageSet"]) -> list[str]:
-        """The images of this set that are also in one of the others."""
-        identities: set[object] = set()
-        namesakes = defaultdict(list)
-        for other in others:
-            identities.update(other._identities.values())
-            for path, size in other.sizes.items():
-                namesakes[os.path.basename(path), size].append(path)
-
-        def has_copy(path: str) -> bool:
-            candidates = namesakes.get((os.path.basename(path), self.sizes.get(path, -1)), [])
-            return any(filecmp.cmp(path, c, shallow=False) for c in candidates[:_COPIES_COMPARED])
-
-        return [
-            p for p, identity in self._identities.items() if identity in identities or has_copy(p)
-        ]
 
 
 class DataCheck:
@@ -87,15 +48,16 @@ class DataCheck:
         self._images: dict[str, dict[str, ImageSet]] = {"train": {}, "test": {}}
         self._hashes: dict[str, Any] = defaultdict(hashlib.sha256)
         for name, _ in self._sets:
-            for spec in filter(None, map(spec_of, (name, without_part(name)))):
-                spec.contents.clear()  # the files may have changed since an earlier run
+            for spec in (spec_of(name), spec_of(without_part(name))):
+                if spec is not None:
+                    spec.contents.clear()  # the files may have changed since an earlier run
 
     @property
     def digests(self) -> dict[str, str]:
         return {key: self._hashes[key].hexdigest()[:16] for key in sorted(self._hashes)}
 
     def checks(self) -> list[Check]:
-        """To be run in their order."""
+        """The checks, which must be run in this order."""
         each = [partial(self._check_set, *pair) for pair in self._sets]
         return [*each, self._check_same_classes, self._check_overlap]
 
@@ -109,32 +71,36 @@ class DataCheck:
 
     def share(self, machines: list[list[int]]) -> None:
         """Give all ranks what their machine's first rank has read. Every rank must call this."""
-        if max(map(len, machines)) > 1:
-            wholes = [spec_of(without_part(name)) for name, _ in self._sets]
-            read = [spec for spec in wholes if spec and spec.contents and not callable(spec.source)]
-            small = [replace(spec, xml_files=AnnotationCache()) for spec in read]
-            specs: list[DatasetSpec] = broadcast_object(small, 0, own_group(machines, "gloo"))
-            if any(ranks[0] == get_rank() for ranks in machines):
-                return  # this rank is the one that has read them
-            for spec in specs:
-                old = spec_of(spec.name)
-                if old is not None and old == spec:
-                    old.contents.update(spec.contents)
-                install(spec)
+        if all(len(ranks) == 1 for ranks in machines):
+            return
+        wholes = [spec_of(without_part(name)) for name, _ in self._sets]
+        read = [spec for spec in wholes if spec and spec.contents and not callable(spec.source)]
+        small = [replace(spec, xml_files=AnnotationCache()) for spec in read]
+        specs: list[DatasetSpec] = broadcast_object(small, 0, own_group(machines, "gloo"))
+        if any(ranks[0] == get_rank() for ranks in machines):
+            return  # this rank is the one that has read them
+        for spec in specs:
+            old = spec_of(spec.name)
+            if old is not None and old == spec:
+                old.contents.update(spec.contents)
+            install(spec)
 
     def _load(self, name: str, use: str) -> Records | None:
+        """Read a set, and add its images and labels to the digests."""
         records = load_records(name)
-        if records is not None:
-            images = self._images[use][name] = ImageSet(records)
-            files = [(os.path.basename(path), images.sizes.get(path)) for path in images.paths]
-            what = "training" if use == "train" else use
-            self._add(f"{what} images", files)
-            for record in records:
-                labels = [[obj.get(key) for key in _LABELS] for obj in objects_of([record])]
-                path = record.get("sem_seg_file_name", "")
-                self._add(
-                    f"{what} labels", (labels, os.path.isfile(path) and os.path.getsize(path))
-                )
+        if records is None:
+            return None
+        images = ImageSet(records)
+        self._images[use][name] = images
+        files = [(os.path.basename(path), images.sizes.get(path)) for path in images.paths]
+        what = "training" if use == "train" else use
+        self._add(f"{what} images", files)
+        for record in records:
+            labels = [[obj.get(key) for key in _LABELS] for obj in objects_of([record])]
+            path = record.get("sem_seg_file_name", "")
+            # Saved runs hold these digests, so a missing file must stay False.
+            size = os.path.getsize(path) if os.path.isfile(path) else False
+            self._add(f"{what} labels", (labels, size))
         return records
 
     def _add(self, key: str, value: object) -> None:
@@ -173,10 +139,11 @@ class DataCheck:
                 other = [fold(str(n)) for n in other]
             has_file = "coco" in (format_of(named[0]), format_of(name))
             if first != other and (has_file or name in train or has_moved_class(first, other)):
-                first, other = (some(map(brief, classes[n]), 10) for n in (named[0], name))
+                of_first = some(map(brief, classes[named[0]]), 10)
+                of_other = some(map(brief, classes[name]), 10)
                 raise InputError(
-                    f"{named[0]!r} has the classes {first}, and {name!r} has {other}. Give both "
-                    "the same classes in the same order."
+                    f"{named[0]!r} has the classes {of_first}, and {name!r} has {of_other}. Give "
+                    "both the same classes in the same order."
                 )
 
     def _check_overlap(self) -> None:
@@ -205,16 +172,11 @@ class DataCheck:
             )
 
 
-def has_moved_class(old: Sequence[str], new: Sequence[str]) -> bool:
-    """Whether a class that is in both lists has another id in ``new``."""
-    return any(name in old and name not in old[n : n + 1] for n, name in enumerate(new))
-
-
 def load_records(name: str) -> Records | None:
     """The set's dicts, or None if it is not a list of dicts, as a user's own set may not be."""
     metadata = MetadataCatalog.get(without_part(name))
-    for path in filter(None, map(metadata.get, ("json_file", "image_root"))):
-        if "://" not in str(path) and not os.path.exists(path):
+    for path in (metadata.get("json_file"), metadata.get("image_root")):
+        if path and "://" not in str(path) and not os.path.exists(path):
             raise InputError(
                 f"The data set {metadata.name!r} needs {path}, which does not exist. Put it there, "
                 "or for a built-in name set DETECTRON2_DATASETS."
@@ -243,7 +205,8 @@ def _check_images(name: str, images: ImageSet) -> None:
             f"The data set {name!r} lacks {len(images.missing)} of its images: "
             f"{some(images.missing)}. Add them, or check the set's image folder."
         )
-    for path in images.paths[:: len(images.paths) // _SAMPLED_HEADERS + 1]:
+    stride = len(images.paths) // _SAMPLED_HEADERS + 1
+    for path in images.paths[::stride]:
         if "://" not in path and read_header(Path(path)).file_name != str(Path(path)):
             raise InputError(
                 f"{path} is a TIFF with an EXIF rotation, which detectron2's loader applies twice. "
@@ -256,7 +219,8 @@ def check_boxes(name: str, records: Records, training: bool, *, only_warn: bool 
     # A built-in test set may have no labels, since it is scored on a server.
     is_custom = training or not name.startswith(("coco_", "lvis_", "cityscapes_"))
     has_boxes = not all(obj.get("iscrowd") for obj in objects_of(records))
-    if has_boxes or not (format_of(name) in ("voc", "coco") or (is_stock_coco and is_custom)):
+    needs_boxes = format_of(name) in ("voc", "coco") or (is_stock_coco and is_custom)
+    if has_boxes or not needs_boxes:
         return
     advice = "Check that its annotations are in place, and export it again if they are not."
     if objects_of(records):
@@ -273,11 +237,13 @@ def _check_masks(name: str, records: Records) -> None:
     if format_of(name) == "coco":
         return
     for record in records:
+        size = (record.get("height", 0), record.get("width", 0))
         for obj in objects_of([record]):
             mask = obj.get("segmentation")
-            if isinstance(mask, dict):
-                try:
-                    size = record.get("height"), record.get("width")
-                    check_run_lengths(mask, *(size if all(size) else mask.get("size", (0, 0))))
-                except InputError as error:
-                    raise InputError(f"{record.get('file_name')} of {name!r}: {error}") from None
+            if not isinstance(mask, dict):
+                continue
+            height, width = size if all(size) else mask.get("size", (0, 0))
+            try:
+                check_run_lengths(mask, height, width)
+            except InputError as error:
+                raise InputError(f"{record.get('file_name')} of {name!r}: {error}") from None

@@ -54,7 +54,9 @@ def enclosing_box(box: Box, degrees: float, note: Note) -> Box:
     y = (box[1] + box[3]) / 2
     width = box[2] - box[0]
     height = box[3] - box[1]
-    cos, sin = (abs(round(f(math.radians(degrees)), 12)) for f in (math.cos, math.sin))
+    angle = math.radians(degrees)
+    cos = abs(round(math.cos(angle), 12))  # rounded, so that a right angle gives exactly 0
+    sin = abs(round(math.sin(angle), 12))
     across = (width * cos + height * sin) / 2
     down = (width * sin + height * cos) / 2
     return x - across, y - down, x + across, y + down

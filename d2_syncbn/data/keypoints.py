@@ -23,8 +23,11 @@ def _mirror_images(name: str) -> list[str]:
     every_side = _SIDE.sub(lambda side: _OTHER_SIDE[side[0].lower()], name).lower()
     lower = name.lower()
     # A letter may also be joined to a word, as in lwrist.
-    letters = re.finditer("[lr]", lower)
-    one_letter = [lower[: x.start()] + _OTHER_SIDE[x[0]] + lower[x.end() :] for x in letters]
+    one_letter = [
+        lower[:place] + _OTHER_SIDE[letter] + lower[place + 1 :]
+        for place, letter in enumerate(lower)
+        if letter in "lr"
+    ]
     return [other for other in (every_side, *one_letter) if other != lower]
 
 
@@ -46,12 +49,13 @@ def possible_sides(names: Sequence[str], pairs: Pairs) -> list[str]:
     In a set without any pair, a number may be what tells two sides apart.
     """
     paired = {name for pair in pairs for name in pair}
-    return [
-        name
-        for name in names
-        if name not in paired
-        and (_SIDE.search(name) or names.count(name) > 1 or (not pairs and re.search(r"\d", name)))
-    ]
+
+    def may_be_side(name: str) -> bool:
+        if _SIDE.search(name) or names.count(name) > 1:
+            return True
+        return not pairs and re.search(r"\d", name) is not None
+
+    return [name for name in names if name not in paired and may_be_side(name)]
 
 
 def checked_pairs(given: Any, names: Sequence[str]) -> Pairs:

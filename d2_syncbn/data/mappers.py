@@ -15,9 +15,8 @@ class _Mapper(DatasetMapper):
     """detectron2's mapper, which after a crop would look for masks in an image without objects."""
 
     def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
-        if self.recompute_boxes and all(
-            obj.get("iscrowd") for obj in record.get("annotations", ())
-        ):
+        objects = record.get("annotations", ())
+        if self.recompute_boxes and all(obj.get("iscrowd") for obj in objects):
             plain = copy.copy(self)
             plain.recompute_boxes = False
             return plain(record)

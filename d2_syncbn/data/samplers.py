@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -130,6 +131,7 @@ class PaddedTrainingSampler(Sampler[int]):
     def reseed(self, seed: int) -> None:
         self.seed = seed
         self._starts = [0]  # the first batch of each epoch, where epochs differ in length
+        # The last epoch that was asked for, and its batches. Pickled samplers hold this form.
         self._cached: tuple[int, np.ndarray] | None = None
 
     def unweighted(self, num_images: int) -> "PaddedTrainingSampler":
@@ -140,23 +142,28 @@ class PaddedTrainingSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         check_batch_size(self.total_batch_size, self._world_size)
         for number in itertools.count():
-            yield from np.split(self.global_batch(number), self._world_size)[self._rank].tolist()
+            shares = np.split(self.global_batch(number), self._world_size)
+            yield from shares[self._rank].tolist()
 
     def global_batch(self, number: int) -> np.ndarray:
         """The image indices of one batch, for all ranks."""
         epoch, row = self._locate(number)
         if self._cached is None or self._cached[0] != epoch:
-            self._cached = epoch, self._batches(self._draw(epoch))
-        return self._cached[1][row]
+            self._cached = (epoch, self._batches(self._draw(epoch)))
+        _, batches = self._cached
+        return batches[row]
 
     def _locate(self, number: int) -> tuple[int, int]:
+        """The epoch of a batch, and its place in that epoch."""
+
         def batches(images: int) -> int:
-            return -(-images // self.total_batch_size)
+            return math.ceil(images / self.total_batch_size)
 
         if isinstance(self._source, int) and self._repeat_factors is None:
             return divmod(number, batches(self._source))
         while self._starts[-1] <= number:
-            self._starts.append(self._starts[-1] + batches(self._length(len(self._starts) - 1)))
+            last_epoch = len(self._starts) - 1
+            self._starts.append(self._starts[-1] + batches(self._length(last_epoch)))
         epoch = bisect.bisect_right(self._starts, number) - 1
         return epoch, number - self._starts[epoch]
 
@@ -200,7 +207,8 @@ class PaddedTrainingSampler(Sampler[int]):
             leftovers.append(places[whole:])
         rows = np.concatenate(full)
         rest = np.concatenate(leftovers)
-        places = np.concatenate([rows[np.argsort(rows[:, -1])].ravel(), rest])
+        rows = rows[np.argsort(rows[:, -1])]  # a batch is due when its last image is drawn
+        places = np.concatenate([rows.ravel(), rest])
         alike = np.flatnonzero(labels == labels[places[-1]])
         padding = np.resize(alike, -len(places) % size)
         return order[np.concatenate([places, padding])].reshape(-1, size)

@@ -105,7 +105,7 @@ class DatasetSpec:
             with temporary_json(training, path.name) as file:
                 records = load_coco_json(file, "")
             contiguous = metadata["thing_dataset_id_to_contiguous_id"]
-            for obj in (obj for record in records for obj in record["annotations"]):
+            for obj in objects_of(records):
                 obj["category_id"] = contiguous[obj["category_id"]]
         findings.warn(self.name)
         return {"records": pickle.dumps(records), "truth": json.dumps(truth), "metadata": metadata}
@@ -131,10 +131,11 @@ class DatasetSpec:
         else:
             name = image_key(record)
         text = unicodedata.normalize("NFC", name).encode(errors="backslashreplace")
-        return int.from_bytes(hashlib.sha256(text).digest()[:6], "big") / 2**48
+        first_48_bits = hashlib.sha256(text).digest()[:6]
+        return int.from_bytes(first_48_bits, "big") / 2**48
 
 
 def image_key(record: dict[str, Any]) -> str:
-    return (
-        str(record["image_id"]) if "image_id" in record else os.path.basename(record["file_name"])
-    )
+    if "image_id" in record:
+        return str(record["image_id"])
+    return os.path.basename(record["file_name"])

@@ -39,17 +39,18 @@ class _Skipping(Sampler[int]):
             record = records[index]
             return record.get("width", 0) > record.get("height", 0)
 
-        groups: tuple[list[int], list[int]] = [], []
+        tall: list[int] = []
+        wide: list[int] = []
         indices = iter(self.sampler)
         while batches:
             index = int(next(indices))
             self._drawn += 1
-            group = groups[is_wide(index)]
+            group = wide if is_wide(index) else tall
             group.append(index)
             if len(group) == size:
                 group.clear()
                 batches -= 1
-        self._waiting = groups[0] + groups[1]
+        self._waiting = tall + wide
 
     def __iter__(self) -> Iterator[int]:
         yield from self._waiting

@@ -133,13 +133,11 @@ class TrainLoader:
         indices = self.sampler.global_batch(number)[:limit]
         seed = self.sampler.seed
         shares = np.array_split(np.arange(len(indices)), self._ranks)
-        return [
-            [
-                (int(indices[n]), derive_seed(seed, "sample", number, n))
-                for n in shares[rank].tolist()
-            ]
-            for rank in self._hosted
-        ]
+
+        def key(place: int) -> tuple[int, int]:
+            return int(indices[place]), derive_seed(seed, "sample", number, place)
+
+        return [[key(place) for place in shares[rank].tolist()] for rank in self._hosted]
 
     def first_images(self, count: int) -> Iterable[list[Any]]:
         """This rank's batches of the stream's first ``count`` images, which may be none."""

@@ -19,7 +19,7 @@ from ..recipe.settings import Settings
 from .hooks.average import AverageWeights
 from .hooks.best import KeepBest
 from .hooks.checkpoints import SaveCheckpoints
-from .hooks.schedule import hooks_of, is_due, long_pass_is_due, precise_bn_hooks
+from .hooks.schedule import checkpoint_is_due, hooks_of, is_due, long_pass_is_due, precise_bn_hooks
 from .saving.checkpoint import SafeCheckpointer
 from .saving.folder import METRICS, STEPS, RunFolder
 from .saving.plan import Goal, Plan, plan_resume
@@ -109,11 +109,7 @@ class Loop(TrainerBase):
         self._step.reseed(self.seed, "step", number)
         self.before_step()
         self._step.supervise(self.run_step)
-        loss = self.storage.latest().get("total_loss", (None,))[0]
-        state.loss_hash = hashlib.blake2b(
-            f"{state.loss_hash} {loss!r}".encode(), digest_size=8
-        ).hexdigest()
-        self._folder.add_step(iteration=number, total_loss=loss, hash=state.loss_hash)
+        self._record_loss(number)
         state.note(iteration=number, phase="hooks")
         state.check_kernels()
         saver.signals.set_all_saved(long_pass_is_due(self))
@@ -121,16 +117,23 @@ class Loop(TrainerBase):
         self.after_step()
         self._end_iteration()
 
+    def _record_loss(self, number: int) -> None:
+        """Add the step to steps.jsonl, with a hash that depends on every loss so far."""
+        state = self._state
+        loss, _ = self.storage.latest().get("total_loss", (None, None))
+        chained = f"{state.loss_hash} {loss!r}".encode()
+        state.loss_hash = hashlib.blake2b(chained, digest_size=8).hexdigest()
+        self._folder.add_step(iteration=number, total_loss=loss, hash=state.loss_hash)
+
     def _end_iteration(self) -> None:
         state = self._state
-        end = self._state.progress.max_iter or 0
+        end = state.progress.max_iter or 0
         if long_pass_is_due(self):  # its scores must be on disk before its checkpoint counts
             self._write_metrics()
         if self.max_iter <= self.iter + 1 < end:  # a hook has lowered max_iter
             self.request_stop()
-        saves = [hook.period for hook in hooks_of(self, hooks.PeriodicCheckpointer)]
-        saves_next = any(is_due(self.iter + 1, period, self.max_iter) for period in saves)
-        self._saver.end_iteration(Upcoming(long_pass_is_due(self, 1), saves_next), self.max_iter)
+        upcoming = Upcoming(long_pass_is_due(self, ahead=1), checkpoint_is_due(self, ahead=1))
+        self._saver.end_iteration(upcoming, self.max_iter)
         if state.progress.stopped:
             logger.info(f"The run stops early, after {self.iter + 1} iterations.")
             self._saver.save_unfinished()
@@ -165,9 +168,10 @@ class Loop(TrainerBase):
             state.note(stopped="", max_iter=self.max_iter, patience=self.settings.patience)
 
         def is_repeated(row: dict[str, Any]) -> bool:
-            # Keep the final evaluation of a run that is extended. Its row has no loss.
-            is_history = row["iteration"] == done < plan.end and "total_loss" not in row
-            return row["iteration"] >= done and not is_history
+            is_final_evaluation = row["iteration"] == done and "total_loss" not in row
+            if is_final_evaluation and plan.end > done:  # a run that is extended keeps it
+                return False
+            return row["iteration"] >= done
 
         self._folder.drop_rows(METRICS, is_repeated)
         self._folder.drop_rows(STEPS, lambda row: row["iteration"] >= done)
@@ -193,17 +197,19 @@ class Loop(TrainerBase):
         self._scores_at_end = plan.scores_at_end
         if not plan.work:
             return
-        self.iter = self.storage.iter = state.progress.iteration
+        self.iter = state.progress.iteration
+        self.storage.iter = self.iter
         self._step.reseed(self.seed, "hooks", self.iter)
         saver.signals.set_all_saved(True)
         state.note(phase="between", work_left=())
-        listed = {
+        hooks_by_work = {
             "precise_bn": precise_bn_hooks(self),
             "checkpoint": hooks_of(self, SaveCheckpoints),
             "evaluation": hooks_of(self, hooks.EvalHook),
         }
+        chosen = [hook for work in plan.work for hook in hooks_by_work.get(work, ())]
         with self.checkpointer.while_writing():
-            self._call([hook for work in plan.work for hook in listed.get(work, ())], "after_step")
+            self._call(chosen, "after_step")
             if "final checkpoint" in plan.work:
                 saver.save(f"{self.settings.checkpoint_prefix}_final")
         saver.signals.set_all_saved(False)

@@ -33,7 +33,9 @@ def use_device(device: torch.device) -> None:
 def check_own_gpus(indices: list[tuple[int, int]], by_machine: list[list[int]]) -> None:
     """``indices`` has each rank's GPU as its model has it, and as its launcher gave it."""
     for ranks in by_machine:
-        used, given = ({indices[rank][side] for rank in ranks} for side in (0, 1))
+        pairs = [indices[rank] for rank in ranks]
+        used = {of_model for of_model, _ in pairs}
+        given = {of_launcher for _, of_launcher in pairs}
         if len(used) < len(given):
             raise InputError(
                 f"MODEL.DEVICE puts the ranks {some(ranks, 8)} on GPU {some(used)}. Set it to "
@@ -87,7 +89,10 @@ def _average_at_the_end(
 
 @cache
 def _spend_unused_parameters_warning(device: torch.device) -> None:
-    """Once in a process, DDP advises against a search that finds nothing, which is ours to make."""
+    """Trigger, in silence, DDP's one warning that ``find_unused_parameters`` has found none.
+
+    We set that option, so the user could not act on the warning.
+    """
     layer = nn.Linear(1, 1, device="meta").to_empty(device=device)
     with quiet_gloo(stream=2), torch.enable_grad():
         wrapped = nn.parallel.DistributedDataParallel(layer, find_unused_parameters=True)
@@ -106,7 +111,8 @@ def _shard(model: nn.Module) -> nn.Module:
         dist.broadcast(parameter.detach(), 0)
     # torch's default mesh would use NCCL also in a script's own gloo world.
     mesh = DeviceMesh.from_group(dist.group.WORLD, device_of(model).type)  # type: ignore[arg-type]
-    for block in reversed([m for m in model.modules() if isinstance(m, ResNetBlockBase)]):
+    blocks = [module for module in model.modules() if isinstance(module, ResNetBlockBase)]
+    for block in reversed(blocks):
         fully_shard(block, mesh=mesh)
     # Said explicitly, since the root would otherwise stay gathered after a forward without grad.
     fully_shard(model, mesh=mesh, reshard_after_forward=True)

@@ -43,17 +43,7 @@ def mean_over_ranks(
     """
     mine = _as_floats(reports)
     check_meetings()  # the GPU has caught up, and no weight has changed yet
-    table = torch.zeros(rank_count, 2 + _MAX_LOSSES, dtype=torch.float64)
-    for rank, (losses, data_time) in reports.items():
-        row = [data_time, comm.checksum(list(losses)), *mine[rank].values()]
-        table[rank, : len(row)] = torch.tensor(row[: table.shape[1]], dtype=table.dtype)
-    rows = comm.all_reduce_host(table).tolist()
-    data_times, loss_names = list(zip(*rows))[:2]
-    own_names = next(iter(mine.values()))
-    if len(set(loss_names)) == 1 and len(own_names) <= _MAX_LOSSES:
-        by_rank = [dict(zip(own_names, row[2:])) for row in rows]
-    else:
-        by_rank = _gather(mine)
+    data_times, by_rank = _exchange(reports, mine, rank_count)
     for rank, own in enumerate(by_rank):
         if not math.isfinite(sum(own.values())):
             raise Diverged(
@@ -65,11 +55,34 @@ def mean_over_ranks(
     return {"data_time": max(data_times), **means, "total_loss": sum(means.values())}
 
 
+def _exchange(
+    reports: Mapping[int, StepReport], losses: Mapping[int, dict[str, float]], rank_count: int
+) -> tuple[list[float], list[dict[str, float]]]:
+    """Every rank's data time and losses.
+
+    Each rank fills its own row of a table of zeros, so a sum gathers them. A row holds the data
+    time, a checksum of the losses' names, and their values.
+    """
+    table = torch.zeros(rank_count, 2 + _MAX_LOSSES, dtype=torch.float64)
+    for rank, own in losses.items():
+        values = list(own.values())[:_MAX_LOSSES]
+        row = [reports[rank].data_time, comm.checksum(list(own)), *values]
+        table[rank, : len(row)] = torch.tensor(row, dtype=table.dtype)
+    rows = comm.all_reduce_host(table).tolist()
+    data_times = [row[0] for row in rows]
+    checksums = {row[1] for row in rows}
+    names = next(iter(losses.values()))
+    if len(checksums) > 1 or len(names) > _MAX_LOSSES:
+        return data_times, _gather(losses)
+    return data_times, [dict(zip(names, row[2:])) for row in rows]
+
+
 def _as_floats(reports: Mapping[int, StepReport]) -> dict[int, dict[str, float]]:
     """Read the values, once for each device: a model may mix CPU and GPU losses."""
     by_device = defaultdict(list)
-    for loss in (loss for report in reports.values() for loss in report.losses.values()):
-        by_device[loss.device].append(loss.detach().reshape(()))
+    for report in reports.values():
+        for loss in report.losses.values():
+            by_device[loss.device].append(loss.detach().reshape(()))
     values = {device: iter(torch.stack(found).tolist()) for device, found in by_device.items()}
     return {
         rank: {name: next(values[loss.device]) for name, loss in report.losses.items()}
@@ -147,10 +160,13 @@ class Step(SimpleTrainer):
         # A scripted loss, such as RetinaNet's, rounds differently once the JIT has warmed up, which
         # would make a resumed run differ. That matters only where the kernels are repeatable.
         repeatable = self._device == "cpu" or torch.are_deterministic_algorithms_enabled()
-        with (
-            torch.autocast(self._device, self._dtype, self._dtype is not None, self._caches_casts),
-            torch.jit.optimized_execution(not repeatable),
-        ):
+        autocast = torch.autocast(
+            self._device,
+            dtype=self._dtype,
+            enabled=self._dtype is not None,
+            cache_enabled=self._caches_casts,
+        )
+        with autocast, torch.jit.optimized_execution(not repeatable):
             losses = self.model(batch)
         return {"total_loss": losses} if isinstance(losses, Tensor) else losses
 
@@ -167,4 +183,5 @@ class Step(SimpleTrainer):
 
 def timed_next(batches: Any) -> tuple[Any, float]:
     start = time.perf_counter()
-    return next(batches), time.perf_counter() - start
+    batch = next(batches)
+    return batch, time.perf_counter() - start

@@ -37,7 +37,8 @@ def unknown_code(model: nn.Module) -> list[str]:
     functions += [kind.forward for kind in snapshot.kinds if issubclass(kind, nn.Module)]
     functions = [function for function in functions if type(function) is types.FunctionType]
     unknown: list[Any] = [kind for kind in snapshot.kinds if not _is_known(kind, may_be_data=True)]
-    unknown = unknown or [f for f in functions if not _is_known(f, may_be_data=False)]
+    if not unknown:  # an unknown class is named, and not each of its methods too
+        unknown = [function for function in functions if not _is_known(function, may_be_data=False)]
     names = {code.__qualname__ for code in unknown}
     for name, parameter in model.named_parameters():
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
@@ -55,25 +56,31 @@ def ask_for_processes(
     settings = recipe.settings
     if not settings.threads() or settings.virtual_ranks_as == "threads":
         return
+    for reason in all_gather_objects(_reason_for_processes(recipe, model, own_step)):
+        if reason:
+            raise NeedsProcesses(settings.virtual_ranks, reason)
+
+
+def _reason_for_processes(recipe: Recipe, model: nn.Module | None, own_step: bool) -> str | None:
+    settings = recipe.settings
+    if settings.virtual_ranks_as == "processes":
+        return f"{recipe.key('virtual_ranks_as')} is processes"
+    if settings.needs_wrapper():
+        return f"the run uses {settings.needs_wrapper()}"
+    if own_step:
+        return "the trainer has a step or a loop of its own"
     unknown = [] if model is None else unknown_code(model)
-    reasons = {
-        f"{recipe.key('virtual_ranks_as')} is processes": settings.virtual_ranks_as == "processes",
-        f"the run uses {settings.needs_wrapper()}": settings.needs_wrapper(),
-        "the trainer has a step or a loop of its own": own_step,
-        f"the model has code that we do not know ({some(unknown, 3)})": unknown,
-    }
-    own = [reason for reason, holds in reasons.items() if holds]
-    for found in all_gather_objects(own):
-        if found:
-            raise NeedsProcesses(settings.virtual_ranks, found[0])
+    if unknown:
+        return f"the model has code that we do not know ({some(unknown, 3)})"
+    return None
 
 
 @contextmanager
 def like_a_thread(seed: tuple[int | str, ...]) -> Iterator[None]:
     """Give a process the random numbers and the rounding that a thread of its rank would have."""
-    with seeded_rng(derive_seed(*seed, get_rank()), device=True):  # noqa: SIM117
-        with torch.jit.optimized_execution(False):
-            yield
+    own_seed = derive_seed(*seed, get_rank())
+    with seeded_rng(own_seed, device=True), torch.jit.optimized_execution(False):
+        yield
 
 
 def each_process(model: nn.Module, seed: tuple[int | str, ...]) -> Callable[..., list[Any]]:

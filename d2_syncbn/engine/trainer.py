@@ -1,6 +1,5 @@
 """The trainer, which puts a run together from a `Recipe`."""
 
-import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -22,28 +21,31 @@ from ..core.comm.collectives import broadcast_object, failing_together, get_rank
 from ..core.comm.context import USE_PROCESSES
 from ..core.errors import Check, InputError
 from ..core.sampling.seeds import seed_rng, shared_seed
+from ..data.classes import check_class_order
 from ..data.test_loader import build_test_loader
 from ..data.train_loader import build_for_ranks
 from ..evaluation.run import keeping_modes
 from ..modeling.recompute import recompute_blocks
 from ..recipe import Recipe, recipe_of
+from ..recipe.settings import Settings
 from ..recipe.yaml_config import evaluator_for
 from ..runner.replacements import use_exact_backend
+from .hooks.audit import AuditBN
 from .hooks.average import AverageWeights
 from .hooks.best import KeepBest
 from .hooks.checkpoints import SaveCheckpoints, WriteMetrics
-from .hooks.precise_bn import AuditBN, DistributedPreciseBN
+from .hooks.precise_bn import DistributedPreciseBN
 from .hooks.schedule import hooks_of, precise_bn_hooks
 from .hooks.validation import ProgressPrinter, ValidationLoss
 from .loop import Loop
 from .parallel import device_of, parallelize, use_device
 from .saving.checkpoint import SafeCheckpointer
-from .saving.folder import RunFolder, differences, software
+from .saving.folder import RunFolder
 from .saving.packing import unpack
 from .saving.rank_state import load_own_state, with_buffers_of_rank_0
 from .saving.saver import Saver, read_checkpoint
-from .saving.search import POINTER
-from .saving.state import RunState, check_class_order
+from .saving.state import RunState
+from .saving.takeover import Takeover
 from .saving.upgrade import our_entry, upgrade
 from .saving.weights import load_saved_model, load_weights
 from .step import Step
@@ -74,18 +76,18 @@ class SyncBNTrainer(Loop, DefaultTrainer):
     """
 
     run_files: ClassVar[tuple[str, ...]] = ()  # patterns of more files that belong to a run
-    _is_of_folder = True  # False after a resume from another folder's checkpoint
 
     def __init__(self, cfg: Any) -> None:
         TrainerBase.__init__(self)  # DefaultTrainer's would insist on CUDA
         if not logger.parent or not logger.parent.hasHandlers():
             setup_logger(distributed_rank=get_rank())
-        self._given = recipe_of(cfg).with_values({})
-        recipe = self._given.for_training()
+        given = recipe_of(cfg).with_values({})
+        recipe = given.for_training()
         overridden = self._overridden()
         data = recipe.check(training=True, more=self.more_checks(recipe), overridden=overridden)
         ask_for_processes(recipe, own_step="run_step" in overridden)
-        self.recipe = recipe = prepare_rank(recipe)
+        recipe = prepare_rank(recipe)
+        self.recipe = recipe
         self.cfg = recipe.cfg
         self.settings = recipe.settings
         self.seed = self.settings.seed
@@ -94,7 +96,8 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         self._precise_bn = None
         self._warn_of_settings()
         with recipe.applied():
-            self._trainer = self._step = self._build_step(overridden)
+            self._step = self._build_step(overridden)
+            self._trainer = self._step  # detectron2's name for it, which scripts may reassign
             with recipe.building("schedule"):
                 self.scheduler = self.build_lr_scheduler(self.cfg, self.optimizer)
             proxy = weakref.proxy(self)
@@ -111,13 +114,19 @@ class SyncBNTrainer(Loop, DefaultTrainer):
                 runner=lambda: proxy._trainer,
             )
             self._saver = Saver(self.checkpointer, self._state, self.settings)
+            self._takeover = Takeover(
+                self._folder, self._state, given=given, recipe=recipe, run_files=self.run_files
+            )
             self.register_hooks(self.build_hooks())
 
     @classmethod
     def _overridden(cls) -> set[str]:
-        own = cls.__mro__[: cls.__mro__.index(SyncBNTrainer)]
-        names = {name for base in own for name in vars(base)}
-        return names | {"test_with_TTA"} if hasattr(cls, "test_with_TTA") else names
+        """The names that the user's subclasses define."""
+        subclasses = cls.__mro__[: cls.__mro__.index(SyncBNTrainer)]
+        names = {name for subclass in subclasses for name in vars(subclass)}
+        if hasattr(cls, "test_with_TTA"):  # a mixin later in the MRO may have it
+            names.add("test_with_TTA")
+        return names
 
     def more_checks(self, recipe: Recipe) -> Iterable[Check]:
         """Checks whose errors are listed with those of the config."""
@@ -146,29 +155,19 @@ class SyncBNTrainer(Loop, DefaultTrainer):
             model, states = build_for_threads(threads, self.seed, build)
         else:
             model = build()
-        ask_for_processes(recipe, model)
-        logger.debug(f"Model:\n{model}")
-        if settings.recompute:
-            recompute_blocks(model)
-        if settings.sync_bn_debug and not threads:  # threads always make that check
-            debug_sync_batchnorm(model)
-        use_device(device_of(model))
-        options: dict[str, Any] = {
-            "like_threads": bool(settings.virtual_ranks),
-            **(settings.ddp or {}),
-        }
-        wrap: Callable[..., nn.Module] = partial(parallelize, mode=settings.parallel, **options)
+        _prepare_model(recipe, model)
+        wrap = partial(_wrap, settings)
         wrapped = model if threads else wrap(model)
         with recipe.building("optimizer"):
             optimizer = self.build_optimizer(self.cfg, model)
+        loader = self._build_loader(recipe)
         amp_dtype = settings.amp_dtype if settings.amp else None
-        parts = wrapped, self._build_loader(recipe), optimizer, amp_dtype
         if not settings.virtual_ranks:
-            return Step(*parts)
+            return Step(wrapped, loader, optimizer, amp_dtype)
         if not threads:
             seed_rng(self.seed + get_rank(), device=True)  # a loop of one's own does not reseed
-            return ProcessStep(*parts, seed=self.seed, wrap=wrap)
-        step = ThreadStep(*parts, count=threads)
+            return ProcessStep(wrapped, loader, optimizer, amp_dtype, seed=self.seed, wrap=wrap)
+        step = ThreadStep(model, loader, optimizer, amp_dtype, count=threads)
         remaining = iter(states)
         step.on_each_rank(lambda model: load_own_state(model, next(remaining, {})))
         return step
@@ -224,12 +223,11 @@ class SyncBNTrainer(Loop, DefaultTrainer):
 
     def _scored(self, test: Callable[[], Any]) -> Any:
         """Run ``test``. Where BN buffers can differ between ranks, all use rank 0's, as saved."""
-        as_saved = self._precise_bn is None or self.settings.virtual_ranks
-        with (
-            keeping_modes(self.model),
-            with_buffers_of_rank_0(unwrap(self.model)) if as_saved else nullcontext(),
-        ):
-            return test()
+        with keeping_modes(self.model):
+            if self._precise_bn is not None and not self.settings.virtual_ranks:
+                return test()
+            with with_buffers_of_rank_0(unwrap(self.model)):
+                return test()
 
     def _evaluate(self) -> Any:
         """Hooks on all ranks can read rank 0's results, and `train` returns this rank's own."""
@@ -264,9 +262,7 @@ class SyncBNTrainer(Loop, DefaultTrainer):
     def _resume(self, path: str, trust: bool) -> None:
         with failing_together():
             checkpoint = read_checkpoint(PathManager.get_local_path(path), trust=trust)
-        self._is_of_folder = self._folder.holds(path)
-        if self._is_of_folder:
-            self._report_changes(self._folder.saved_record(trust=trust))
+        self._takeover.note_resume(path, trust=trust)
         with failing_together():
             load_saved_model(self.checkpointer.model, checkpoint, path)
         for key, part in self.checkpointer.checkpointables.items():
@@ -277,24 +273,8 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         self.start_iter = self.iter + 1
         logger.info(f"Resuming from {path}.")
 
-    def _report_changes(self, saved: dict[str, Any]) -> None:
-        now = self._record()
-        for part in ("config", "software"):
-            lines = differences(saved, now, part)
-            if lines:
-                logger.warning("\n  ".join([f"The {part} differs from the saved run's:", *lines]))
-        key = "DATASETS.VOC.CLASS_NAMES"
-        names = saved.get("config", {}).get(key)
-        if names not in (None, now["config"].get(key)):
-            self._state.check_classes_of_config(names)
-
-    def _record(self) -> dict[str, Any]:
-        with self.recipe.applied():
-            used = software(self.settings.device)
-        return {"config": self._given.as_text(), "software": used, "data": self._state.data}
-
     def _take_over_folder(self) -> None:
-        """Set an earlier run aside, unless this one continues it, and record this one."""
+        """Make the last checks, and only then touch what an earlier run left in OUTPUT_DIR."""
         if not isinstance(self.checkpointer, SafeCheckpointer):
             raise InputError(
                 f"The trainer's checkpointer was replaced by a {type(self.checkpointer).__name__}, "
@@ -302,7 +282,11 @@ class SyncBNTrainer(Loop, DefaultTrainer):
             )
         self._check_threads()
         self._folder.lock()
-        for hook in precise_bn_hooks(self):  # checked before an earlier run's files are moved
+        self._check_precise_bn_hooks()
+        self._takeover.carry_out(self.start_iter, self.checkpointer.written)
+
+    def _check_precise_bn_hooks(self) -> None:
+        for hook in precise_bn_hooks(self):
             if isinstance(hook, DistributedPreciseBN):
                 hook._check_set_up()
             elif self.settings.threads():
@@ -310,19 +294,6 @@ class SyncBNTrainer(Loop, DefaultTrainer):
                     f"The hook {type(hook).__name__} sees processes, not virtual ranks. Use "
                     f"DistributedPreciseBN. {USE_PROCESSES}"
                 )
-        weights = self.settings.weights
-        if self.start_iter and self._is_of_folder:
-            self._folder.set_aside_later_files(self.start_iter - 1)
-        else:
-            own = [f"{name}.pth" for name in self.checkpointer.written]
-            if own:
-                own.append(POINTER)
-            earlier = self._folder.set_aside_earlier_run(self.run_files, own)
-            if earlier is not None and not os.path.exists(weights):
-                moved = earlier / os.path.basename(weights)  # the weights were the earlier run's
-                weights = str(moved) if moved.is_file() else weights
-        dumped = self._given.changed(weights=weights)
-        self._folder.record(dumped, self._record(), replace_config=bool(self.run_files))
 
     def train(self) -> Any:
         """Train, and return the last evaluation's results, which only rank 0 has."""
@@ -332,7 +303,8 @@ class SyncBNTrainer(Loop, DefaultTrainer):
                 self._iterate()
         finally:
             self._folder.unlock()
-        results = getattr(self, "_own_results", getattr(self, "_last_eval_results", None))
+        of_users_hook = getattr(self, "_last_eval_results", None)
+        results = getattr(self, "_own_results", of_users_hook)
         if get_rank() == 0 and results is not None:
             self.recipe.verify_results(results)
         return results
@@ -347,7 +319,8 @@ class SyncBNTrainer(Loop, DefaultTrainer):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         state = upgrade(unpack(state_dict, "The state", trust=self.checkpointer.trust))
         self._state.check_resumable(state, self.max_iter)
-        self.iter = self._trainer.iter = state["iteration"]
+        self.iter = state["iteration"]
+        self._trainer.iter = self.iter
         seed = state["d2_syncbn"].get("seed", self.seed)
         if seed != self.seed:  # its sampler may have drawn from the other seed
             with self.recipe.applied():
@@ -387,5 +360,23 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         return recipe_of(cfg).test(model, evaluators, cls)
 
 
+def _prepare_model(recipe: Recipe, model: nn.Module) -> None:
+    settings = recipe.settings
+    ask_for_processes(recipe, model)
+    logger.debug(f"Model:\n{model}")
+    if settings.recompute:
+        recompute_blocks(model)
+    if settings.sync_bn_debug and not settings.threads():  # threads always make that check
+        debug_sync_batchnorm(model)
+    use_device(device_of(model))
+
+
+def _wrap(settings: Settings, model: nn.Module) -> nn.Module:
+    like_threads = bool(settings.virtual_ranks)
+    return parallelize(model, settings.parallel, like_threads=like_threads, **(settings.ddp or {}))
+
+
 def _with_scored_weights(trainer: Any) -> AbstractContextManager[Any]:
-    return next((hook.applied() for hook in hooks_of(trainer, AverageWeights)), nullcontext())
+    """The context in which the model has its averaged weights, if the run keeps any."""
+    averages = hooks_of(trainer, AverageWeights)
+    return averages[0].applied() if averages else nullcontext()

@@ -1,11 +1,10 @@
 """The step of SOLVER.VIRTUAL_RANKS, for threads and for processes. Both give the same bits."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ..core.batch_norm.debug import watching_layers
 from ..core.batch_norm.kinds import unwrap
@@ -43,10 +42,19 @@ class ProcessStep(VirtualStep):
         wrap: wraps the model again, since DDP knows only the parameters that trained at the start.
     """
 
-    def __init__(self, *parts: Any, seed: int, wrap: Callable[[nn.Module], nn.Module]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        data_loader: Iterable[Any],
+        optimizer: Optimizer,
+        amp_dtype: str | None,
+        *,
+        seed: int,
+        wrap: Callable[[nn.Module], nn.Module],
+    ) -> None:
         self.loader_seed = seed
         with starting_loader(seed):
-            super().__init__(*parts)
+            super().__init__(model, data_loader, optimizer, amp_dtype)
         self._wrap = wrap
         self._averaged = self._trainable()
 
@@ -72,8 +80,16 @@ class ProcessStep(VirtualStep):
 class ThreadStep(VirtualStep):
     """This process hosts some of the virtual ranks, and `VirtualRanks` takes DDP's place."""
 
-    def __init__(self, *parts: Any, count: int) -> None:
-        super().__init__(*parts)
+    def __init__(
+        self,
+        model: nn.Module,
+        data_loader: Iterable[Any],
+        optimizer: Optimizer,
+        amp_dtype: str | None,
+        *,
+        count: int,
+    ) -> None:
+        super().__init__(model, data_loader, optimizer, amp_dtype)
         self.rank_count = count
         self.ranks = VirtualRanks(self.model, count)
         self._may_update = False
@@ -92,9 +108,7 @@ class ThreadStep(VirtualStep):
                 )
 
         before = VirtualRanks.backwards_so_far
-        with ExitStack() as stack:
-            stack.enter_context(register_optimizer_step_pre_hook(check))
-            stack.enter_context(watching_layers(check))
+        with register_optimizer_step_pre_hook(check), watching_layers(check):
             run_step()
         if VirtualRanks.backwards_so_far == before:
             check()
@@ -120,7 +134,9 @@ class ThreadStep(VirtualStep):
             shares = batch.shares()
 
         def loss_fn(model: nn.Module, share: Any) -> Any:
-            share, own_seconds = timed_next(loader) if share is None else (share, seconds)
+            own_seconds = seconds
+            if share is None:  # each rank has a loader of its own
+                share, own_seconds = timed_next(loader)
             losses = self.forward(share)
             return self.scaled_total(losses), (losses, own_seconds)
 
@@ -144,8 +160,11 @@ def build_for_threads(
         model = build()
         if not first:
             first.append(model)
-        return own_state(model)[1]
+        return own_state(model).others
 
-    states = build_on_ranks(count, build_own, lambda _: not getattr(current.rank, "was_asked", 0))
+    def serves_all_ranks(state: dict[str, Any]) -> bool:
+        return not getattr(current.rank, "was_asked", False)
+
+    states = build_on_ranks(count, build_own, serves_all_ranks)
     before = digests(states[0])
     return first[0], [changes(state, before, set()) for state in states]

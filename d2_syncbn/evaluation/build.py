@@ -60,8 +60,11 @@ def build_evaluator(
         return CountOnceLVISEvaluator(dataset_name, output_dir=output_dir)
     if kind in _SEMANTIC:
         return SemanticEvaluator(dataset_name)
-    options: dict[str, Any] = {"output_dir": output_dir, "kpt_oks_sigmas": kpt_oks_sigmas}
-    options["limit"] = max_dets_per_image
+    options: dict[str, Any] = {
+        "output_dir": output_dir,
+        "kpt_oks_sigmas": kpt_oks_sigmas,
+        "limit": max_dets_per_image,
+    }
     if kind == "coco":
         return CountOnceCOCOEvaluator(dataset_name, **options)
     evaluators: list[DatasetEvaluator] = [PanopticEvaluator(dataset_name)]
@@ -102,4 +105,5 @@ def evaluator_type(dataset_name: str) -> str:
 def _has_lvis_file(dataset_name: str) -> bool:
     """Whether a set that was registered as COCO has the labels of LVIS."""
     file = str(MetadataCatalog.get(dataset_name).get("json_file", ""))
-    return os.path.isfile(file) and f'"{LVIS_KEYS[0]}"'.encode() in Path(file).read_bytes()
+    quoted_key = f'"{LVIS_KEYS[0]}"'.encode()
+    return os.path.isfile(file) and quoted_key in Path(file).read_bytes()

@@ -49,9 +49,15 @@ def ground_truth(name: str) -> dict[str, Any]:
             obj["area"] = obj["bbox"][2] * obj["bbox"][3]
         image = images.get(obj["image_id"])
         if has_masks and not obj.get("segmentation") and image:
-            size = [image["height"], image["width"]]
-            obj["segmentation"] = {"size": size, "counts": [size[0] * size[1]]}
+            height = image["height"]
+            width = image["width"]
+            obj["segmentation"] = {"size": [height, width], "counts": [height * width]}  # empty
     return {"info": {}, **dataset}
+
+
+def by_image(predictions: list[dict[str, Any]]) -> dict[Any, dict[str, Any]]:
+    """The first of each image's predictions, by the image's id."""
+    return {prediction["image_id"]: prediction for prediction in reversed(predictions)}
 
 
 @contextmanager
@@ -95,7 +101,7 @@ class CountOnceCOCOEvaluator(COCOEvaluator):
         super().process(inputs, [with_boxes(output) for output in outputs])
 
     def evaluate(self, img_ids: list[Any] | None = None) -> dict[str, Any]:
-        mine = {prediction["image_id"]: prediction for prediction in reversed(self._predictions)}
+        mine = by_image(self._predictions)
         if img_ids is not None:
             mine = {image_id: mine[image_id] for image_id in img_ids if image_id in mine}
         elif self._is_part:
@@ -123,6 +129,7 @@ class CountOnceCOCOEvaluator(COCOEvaluator):
             return results | {f"AP-{name}": np.nan for name in class_names}
         # The axes are IoU, recall, class, area range and detection limit; -1 is no ground truth.
         by_class = np.moveaxis(coco_eval.eval["precision"][..., 0, -1], -1, 0)
-        scores = [float(np.mean(p[p > -1]) * 100) if (p > -1).any() else np.nan for p in by_class]
+        known = [precisions[precisions > -1] for precisions in by_class]
+        scores = [float(values.mean() * 100) if values.size else np.nan for values in known]
         logger.info(f"{iou_type} AP of each class:\n{class_table(class_names, {'AP': scores})}")
         return results | {f"AP-{name}": ap for name, ap in zip(class_names, scores, strict=True)}

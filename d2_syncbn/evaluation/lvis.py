@@ -14,7 +14,7 @@ from ..core.comm.gather import gather_on_main
 from ..core.errors import InputError
 from ..data.coco.reader import LVIS_KEYS
 from ..data.spec import without_part
-from .coco import ground_truth, scratch_dataset
+from .coco import by_image, ground_truth, scratch_dataset
 from .run import with_boxes, without_padding
 
 
@@ -56,7 +56,7 @@ class CountOnceLVISEvaluator(LVISEvaluator):
         super().process(inputs, [with_boxes(output) for output in outputs])
 
     def evaluate(self) -> dict[str, Any]:
-        mine = {prediction["image_id"]: prediction for prediction in reversed(self._predictions)}
-        self._predictions = list(gather_on_main(mine, self._ids).values())
+        gathered = gather_on_main(by_image(self._predictions), self._ids)
+        self._predictions = list(gathered.values())
         with failing_together(), redirect_stdout(StringIO()):
             return super().evaluate() if get_rank() == 0 else {}

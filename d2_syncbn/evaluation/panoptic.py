@@ -35,18 +35,14 @@ class PanopticEvaluator(DatasetEvaluator):
 
     def __init__(self, dataset_name: str) -> None:
         self._ids = [record["image_id"] for record in DatasetCatalog.get(dataset_name)]
-        self._metadata = metadata = MetadataCatalog.get(dataset_name)
+        metadata = MetadataCatalog.get(dataset_name)
+        self._metadata = metadata
         with PathManager.open(metadata.panoptic_json, "rb") as file:
             truth = json.load(file)
         self._truth = {str(entry["image_id"]): entry for entry in truth["annotations"]}
         self._is_thing = {category["id"]: category["isthing"] for category in truth["categories"]}
-        self._things, self._stuff = (
-            {
-                number: key
-                for key, number in metadata.get(f"{kind}_dataset_id_to_contiguous_id").items()
-            }
-            for kind in ("thing", "stuff")
-        )
+        self._things = _inverted(metadata.get("thing_dataset_id_to_contiguous_id"))
+        self._stuff = _inverted(metadata.get("stuff_dataset_id_to_contiguous_id"))
         self.reset()
 
     def reset(self) -> None:
@@ -57,7 +53,8 @@ class PanopticEvaluator(DatasetEvaluator):
             entry = self._truth[str(sample["image_id"])]
             path = os.path.join(self._metadata.panoptic_root, entry["file_name"])
             with PathManager.open(path, "rb") as file:
-                truth = np.asarray(Image.open(file).convert("RGB"), np.int64) @ [1, 256, 256**2]
+                colours = np.asarray(Image.open(file).convert("RGB"), np.int64)
+            truth = colours @ [1, 256, 256**2]  # a colour's channels are the bytes of a segment id
             predicted, categories = self._prediction(*output["panoptic_seg"])
             if truth.shape != predicted.shape:
                 raise InputError(f"{path} does not have the size of its image. Make it again.")
@@ -72,16 +69,15 @@ class PanopticEvaluator(DatasetEvaluator):
             ids = ids + 1
             divisor = self._metadata.label_divisor
             known = self._stuff | self._things
-            return ids, {
-                n: known[(n - 1) // divisor] for n in np.unique(ids).tolist() if n != _VOID
-            }
-        tables = {True: self._things, False: self._stuff}
-        return ids, {
-            s["id"]: tables[bool(s["isthing"])][s["category_id"]]
-            if "isthing" in s
-            else s["category_id"]
-            for s in segments
-        }
+            present = [key for key in np.unique(ids).tolist() if key != _VOID]
+            return ids, {key: known[(key - 1) // divisor] for key in present}
+        return ids, {segment["id"]: self._category_of(segment) for segment in segments}
+
+    def _category_of(self, segment: Mapping[str, Any]) -> int:
+        if "isthing" not in segment:  # the model has given the data set's own id
+            return segment["category_id"]
+        table = self._things if segment["isthing"] else self._stuff
+        return table[segment["category_id"]]
 
     def evaluate(self) -> dict[str, dict[str, float]] | None:
         gathered = gather_on_main(self._tallies, self._ids)
@@ -102,6 +98,10 @@ class PanopticEvaluator(DatasetEvaluator):
         return {"panoptic_seg": results}
 
 
+def _inverted(mapping: Mapping[int, int]) -> dict[int, int]:
+    return {value: key for key, value in mapping.items()}
+
+
 def _match(
     truth: np.ndarray,
     segments: Mapping[int, Mapping[str, Any]],
@@ -109,6 +109,7 @@ def _match(
     categories: Mapping[int, int],
 ) -> Tally:
     """Segments of one class match above an IoU of 0.5, so each has at most one match."""
+    # Each pixel's two ids are packed into one number, so that np.unique counts the pairs.
     pairs, counts = np.unique(truth << 32 | predicted, return_counts=True)
     shared = Counter({divmod(pair, 1 << 32): n for pair, n in zip(pairs.tolist(), counts.tolist())})
     true_area: Counter[int] = Counter()

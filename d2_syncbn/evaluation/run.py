@@ -130,11 +130,9 @@ class SkipPadding(DatasetEvaluator):
 
 def class_table(names: Sequence[str], columns: Mapping[str, Sequence[float]]) -> str:
     """A Markdown table with a row for each class. A NaN is a class without ground truth."""
-    rows = [
-        [
-            " ".join(brief(name, 60).split()).replace("|", r"\|"),
-            *("no ground truth" if math.isnan(score) else f"{score:.2f}" for score in scores),
-        ]
-        for name, *scores in zip(names, *columns.values())
-    ]
+    rows = []
+    for name, *scores in zip(names, *columns.values()):
+        one_line = " ".join(brief(name, 60).split())
+        cells = ["no ground truth" if math.isnan(score) else f"{score:.2f}" for score in scores]
+        rows.append([one_line.replace("|", r"\|"), *cells])
     return tabulate(rows, ["class", *columns], "pipe", disable_numparse=True)

@@ -57,18 +57,25 @@ def launch(
     """
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     task = Task(main_func, tuple(args), device, timeout)
-    start(task, num_gpus_per_machine, num_machines, machine_rank, dist_url, "spawn", num_ranks)
+    start(
+        task,
+        gpus=num_gpus_per_machine,
+        machines=num_machines,
+        machine=machine_rank,
+        url=dist_url,
+        ranks=num_ranks,
+    )
 
 
 def start(
     task: Task,
-    gpus: int,
-    machines: int,
-    machine: int,
-    url: str | None,
-    start_method: str,
-    ranks: int | None = None,
     *,
+    gpus: int,
+    machines: int = 1,
+    machine: int = 0,
+    url: str | None = None,
+    start_method: str = "spawn",
+    ranks: int | None = None,
     alone: bool = False,
 ) -> None:
     """Run ``task`` as `launch` describes.
@@ -84,6 +91,7 @@ def start(
         if not alone:
             check_starting(ranks, machines)
     elif ranks > 1 and machines <= place.world_size and is_one_slurm_task_per_machine(place):
+        # srun has started one launcher on each machine, which starts that machine's ranks.
         machines = place.world_size
         machine = place.rank
         url = place.url
@@ -167,12 +175,14 @@ def launch_problems(
             "choose the GPUs with CUDA_VISIBLE_DEVICES."
         )
     found = torch.cuda.device_count() if device.type == "cuda" else gpus
-    if found < gpus:
+    if 0 < found < gpus:
         problems.append(
             f"--num-gpus is {gpus}, and this machine has {found}. To run {ranks} ranks on it, pass "
             f"--num-gpus {found} --num-ranks {ranks}."
-            if found
-            else "No GPU is available. Add `MODEL.DEVICE cpu` (for a .py config, "
+        )
+    elif found < gpus:
+        problems.append(
+            "No GPU is available. Add `MODEL.DEVICE cpu` (for a .py config, "
             "`train.device=cpu`) to run on CPU ranks."
         )
     return problems

@@ -25,11 +25,11 @@ import torch.distributed as dist
 from ..compat import forget_groups, gpu_uuid, set_local_group
 from ..core.comm.collectives import current_job, quiet_gloo
 from ..core.comm.groups import new_sync_group, ranks_by_machine
-from ..core.errors import InputError
 from ..runner.replacements import use_exact_backend
 from .board import POLL_SECONDS, FailureBoard
 from .cluster import Place, rank_variables
 from .failure import STOP_SIGNALS, Evidence, Failure, handling, other_errors
+from .store import agree_on_prefix, connect, exchange
 
 _PR_SET_PDEATHSIG = 1
 
@@ -53,34 +53,41 @@ def _die_with(parent: int) -> None:
 @cache
 def bind_forks_to_parent() -> None:
     """Have Linux kill loader workers when their rank dies, however it dies."""
-    forker: list[int | None] = [None]
+    parent: int | None = None
 
     def before() -> None:
+        nonlocal parent
         # The signal comes when the forking thread ends, so only the main thread's forks get it.
-        forker[0] = os.getpid() if threading.current_thread() is threading.main_thread() else None
+        parent = os.getpid() if threading.current_thread() is threading.main_thread() else None
 
     def in_child() -> None:
-        if forker[0] is not None:
-            _die_with(forker[0])
+        if parent is not None:
+            _die_with(parent)
 
     if sys.platform == "linux":
         os.register_at_fork(before=before, after_in_child=in_child)
 
 
-def run_supervised(task: Task, place: Place, local_size: int, pipe: Connection) -> None:
-    """The body of a process that our own launcher started."""
+def _bind_to_launcher() -> None:
+    """Make this process end when its launcher does."""
     launcher = multiprocessing.parent_process()
     assert launcher is not None and launcher.pid is not None
     if sys.platform == "linux":
         _die_with(launcher.pid)
+        return
+
+    def watch_launcher() -> None:
+        launcher.join()
+        os._exit(1)
+
+    threading.Thread(target=watch_launcher, daemon=True).start()
+
+
+def run_supervised(task: Task, place: Place, local_size: int, pipe: Connection) -> None:
+    """The body of a process that our own launcher started."""
+    _bind_to_launcher()
+    if sys.platform == "linux":
         multiprocessing.set_start_method("fork", force=True)  # as in a process started by hand
-    else:
-
-        def watch_launcher() -> None:
-            launcher.join()
-            os._exit(1)
-
-        threading.Thread(target=watch_launcher, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher passes Ctrl-C on as SIGTERM
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
@@ -217,51 +224,6 @@ def _free_groups() -> None:
     gc.collect()
     if dist.is_initialized():
         dist.destroy_process_group()
-
-
-def connect(place: Place, timeout: timedelta) -> dist.Store:
-    """A new connection to the job's store. Every rank must call this."""
-    store = next(dist.rendezvous(place.url, place.rank, place.world_size, timeout=timeout))[0]
-    # Older versions of torch prefix the keys with torchrun's restart count; see `agree_on_prefix`.
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    store.set_timeout(timeout)
-    return store
-
-
-def agree_on_prefix(store: dist.Store, place: Place, timeout: timedelta) -> str:
-    """A key prefix that no earlier start of this job has used. Every rank must call this.
-
-    torchrun keeps its store when it restarts the ranks, and its restart count differs between
-    machines. So each rank draws a new ticket number, and rank 0 answers every ticket with its own.
-    """
-    tickets = dist.PrefixStore("d2_syncbn/tickets", store)
-    ticket = tickets.add("drawn", 1)
-    if place.rank != 0:
-        prefix = tickets.get(str(ticket)).decode()
-        store.add(f"{prefix}/arrived", 1)
-        return prefix
-    prefix = f"d2_syncbn/{ticket}"
-    answered = 0
-    deadline = time.monotonic() + timeout.total_seconds()
-    while (arrived := 1 + store.add(f"{prefix}/arrived", 0)) < place.world_size:
-        if time.monotonic() > deadline:
-            raise InputError(
-                f"Only {arrived} of {place.world_size} ranks joined the job at {place.url} in "
-                f"{timeout.total_seconds():g} s. See the logs of the other machines."
-            )
-        drawn = tickets.add("drawn", 0)
-        for number in range(answered + 1, drawn + 1):
-            tickets.set(str(number), prefix)
-        answered = drawn
-        time.sleep(0.02)
-    return prefix
-
-
-def exchange(store: dist.Store, place: Place, value: Any) -> list[Any]:
-    """Every rank's JSON ``value``. Every rank must call this, once."""
-    store.set(f"device/{place.rank}", json.dumps(value))
-    return [json.loads(store.get(f"device/{rank}")) for rank in range(place.world_size)]
 
 
 def local_groups(claims: Sequence[Sequence[str]]) -> list[list[int]]:

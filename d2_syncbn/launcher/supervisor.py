@@ -23,12 +23,18 @@ from .failure import (
 from .rank import Task, run_supervised
 
 
+def _is_sentinel(watched: object) -> bool:
+    """Whether this is the handle that tells of a process's end, and not its pipe."""
+    return isinstance(watched, int)
+
+
 class Supervisor:
     """`run` starts a process for each place, and raises the first failure after ending all."""
 
     def __init__(self, task: Task, places: list[Place], start_method: str) -> None:
         self._task = task
         self._places = places
+        self._has_all_ranks = len(places) == places[0].world_size
         self._context: Any = multiprocessing.get_context(start_method)
         self._processes: dict[int, Any] = {}  # by rank
         self._watched: dict[Any, int] = {}  # the ranks of pipes and process sentinels
@@ -40,14 +46,9 @@ class Supervisor:
         try:
             self._start()
             with handling((*STOP_SIGNALS, signal.SIGINT), self._on_signal):
-                while not self._failures and any(isinstance(w, int) for w in self._watched):
+                while not self._failures and any(map(_is_sentinel, self._watched)):
                     self._collect(None)
-                # The first report is not always the first cause, and other machines need time.
-                one_machine = len(self._places) == self._places[0].world_size
-                is_quick = one_machine and not any(map(self._is_timeout, self._failures))
-                deadline = time.monotonic() + POLL_SECONDS * (1 if is_quick else 6)
-                while self._failures and self._watched and time.monotonic() < deadline:
-                    self._collect(deadline - time.monotonic())
+                self._collect_late_reports()
         finally:
             for process in self._processes.values():
                 process.kill()
@@ -55,6 +56,13 @@ class Supervisor:
                 process.join()
         if self._failures:
             self._raise_first()
+
+    def _collect_late_reports(self) -> None:
+        """The first report is not always the first cause, and other machines need time."""
+        is_quick = self._has_all_ranks and not any(map(self._is_timeout, self._failures))
+        deadline = time.monotonic() + POLL_SECONDS * (1 if is_quick else 6)
+        while self._failures and self._watched and time.monotonic() < deadline:
+            self._collect(deadline - time.monotonic())
 
     def _start(self) -> None:
         for place in self._places:
@@ -76,10 +84,10 @@ class Supervisor:
     def _collect(self, timeout: float | None) -> None:
         events: list[Any] = wait(list(self._watched), timeout)
         # Pipes go first, so that what a rank reported is known before its death is.
-        for ready in sorted(events, key=lambda event: isinstance(event, int)):
+        for ready in sorted(events, key=_is_sentinel):
             rank = self._watched[ready]
             self._heard_from.add(rank)
-            if isinstance(ready, int):
+            if _is_sentinel(ready):
                 del self._watched[ready]
                 self._processes[rank].join()
                 status = self._processes[rank].exitcode
@@ -109,8 +117,7 @@ class Supervisor:
         if first.status == REQUEUE_STATUS:
             raise Preempted(text)
         silent = sorted(self._processes.keys() - self._heard_from)
-        has_all_ranks = len(self._places) == self._places[0].world_size
-        if self._is_timeout(first) and has_all_ranks and not silent:
+        if self._is_timeout(first) and self._has_all_ranks and not silent:
             text += (
                 "\nEvery rank was waiting, so they were in different collectives. Each must call "
                 "the same ones in the same order, also in hooks."

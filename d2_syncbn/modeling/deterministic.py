@@ -89,7 +89,8 @@ def _use_direct_crops(head: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]
     """A mask head's pre-hook. It leaves the caller's instances as they are."""
     if not head.training or len(args) < 2:
         return None
-    return args[0], [_with_direct_crops(instances) for instances in args[1]], *args[2:]
+    features, images, *others = args
+    return features, [_with_direct_crops(instances) for instances in images], *others
 
 
 def _with_direct_crops(instances: Instances) -> Instances:

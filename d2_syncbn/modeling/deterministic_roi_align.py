@@ -82,7 +82,7 @@ def _features_gradient(grad: Tensor, rois: Tensor, shape: torch.Size, options: _
         end = 0
         for image, run in groupby(image_of[first : first + block]):
             start = end
-            end = end + len(list(run))
+            end += len(list(run))
             _add_rois(result[image], grad, chosen[start:end], rows[start:end], columns[start:end])
     return result
 
@@ -94,7 +94,8 @@ def _add_rois(total: Tensor, grad: Tensor, chosen: Tensor, rows: Tensor, columns
     channels = max(1, MAX_VALUES // (max(count * bins, height) * max(width, grad.shape[3])))
     for part, part_grad in zip(total.split(channels), grad.split(channels, dim=1)):
         by_row = part_grad.transpose(1, 2).index_select(0, chosen).flatten(1, 2)
-        summed = rows.flatten(0, 1).T @ torch.bmm(by_row, columns).view(count * bins, -1)
+        spread = torch.bmm(by_row, columns).view(count * bins, -1)  # G B, with the ROIs stacked
+        summed = rows.flatten(0, 1).T @ spread
         part += summed.view(height, -1, width).transpose(0, 1)
 
 

@@ -37,9 +37,10 @@ def stock_weights(model: nn.Module) -> tuple[dict[str, Tensor], int | None]:
             f"The extra norm after res5 is a {type(norm).__name__}, which depends on each image "
             "and cannot be folded into other layers. Train with a BN norm or with Res5ROIHeads."
         )
-    weight, bias, mean, variance = (
-        state[_NORM + name].double() for name in ("weight", "bias", "running_mean", "running_var")
-    )
+    weight = state[_NORM + "weight"].double()
+    bias = state[_NORM + "bias"].double()
+    mean = state[_NORM + "running_mean"].double()
+    variance = state[_NORM + "running_var"].double()
     scale = weight / (variance + norm.eps).sqrt()
     shift = bias - mean * scale
     state = {key: value for key, value in state.items() if not key.startswith(_NORM)}
@@ -48,8 +49,10 @@ def stock_weights(model: nn.Module) -> tuple[dict[str, Tensor], int | None]:
         matrix = state[key + "weight"].double()
         state[key + "weight"] = (matrix * scale).float()
         state[key + "bias"] = (state[key + "bias"] + matrix @ shift).float()
-    has_masks = any(key.startswith(_MASK) for key in state)
-    return state, _fold_into_mask_head(state, scale, shift) if has_masks else None
+    mask_width = None
+    if any(key.startswith(_MASK) for key in state):
+        mask_width = _fold_into_mask_head(state, scale, shift)
+    return state, mask_width
 
 
 def _fold_into_mask_head(state: dict[str, Tensor], scale: Tensor, shift: Tensor) -> int:
@@ -104,7 +107,8 @@ def stock_yaml_config(cfg: CfgNode, model: nn.Module, mask_width: int | None) ->
 
     def changes(node: CfgNode, default: CfgNode, parent: str) -> dict[str, Any]:
         result = {}
-        for key in default if not default.is_new_allowed() else node:
+        keys = node if default.is_new_allowed() else default
+        for key in keys:
             value = node[key]
             if isinstance(value, CfgNode):
                 value = changes(value, default.get(key, CfgNode(new_allowed=True)), key)
@@ -133,9 +137,8 @@ def stock_lazy_model(cfg: DictConfig, model: nn.Module, mask_width: int | None) 
         name = getattr(target, "__name__", str(target)).rpartition(".")[2]
         value = {key: rewrite(item, key, name) for key, item in value.items()}
         if name in _STOCK_CLASSES:
-            stock = value["_target_"] = _STOCK_CLASSES[name]
-            if stock is Res5ROIHeads:
-                value.pop("norm", None)
+            value["_target_"] = _STOCK_CLASSES[name]
+            value.pop("norm", None)  # it has been folded into the layers after it
         if key == "mask_head" and mask_width is not None:
             value |= {"conv_dims": [mask_width] * 2, "conv_norm": ""}
         return value

@@ -43,7 +43,8 @@ def _outermost_blocks(module: Any) -> Iterator[Any]:
     children = list(module.children())
     if _is_c4_head(module):
         yield module
-        children = [*module.res5][1:] + [child for child in children if child is not module.res5]
+        _, *later_blocks = module.res5  # the head recomputes the first one, with its pooling
+        children = later_blocks + [child for child in children if child is not module.res5]
     elif isinstance(module, CNNBlockBase) or _is_transformer_block(module) or _is_stack(module):
         yield module
         return
@@ -87,7 +88,8 @@ class _Mixin(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # pickle finds a class by its name, and this one was made at run time.
-        return _new_block, (self._block_class,), *super().__reduce_ex__(2)[2:]
+        state = super().__reduce_ex__(2)[2:]
+        return _new_block, (self._block_class,), *state
 
 
 class _ForwardAgain(_Mixin):
@@ -151,7 +153,9 @@ class _Remade(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_reader = func is torch.conv2d and self._is_value(args[0])
-        with self._hooks if is_reader and args[1].shape != args[0].shape else nullcontext():
+        # The hooks know the value by its shape, so they would mistake a weight of that shape.
+        may_drop = is_reader and args[1].shape != args[0].shape
+        with self._hooks if may_drop else nullcontext():
             return func(*args, **(kwargs or {}))
 
 

@@ -139,7 +139,10 @@ def _flatten(value: Any, path: str = "") -> dict[str, Tensor]:
         return {path[:-1]: value}
     if not isinstance(value, Mapping):
         return {}
-    return {k: v for key, item in value.items() for k, v in _flatten(item, f"{path}{key}.").items()}
+    tensors: dict[str, Tensor] = {}
+    for key, item in value.items():
+        tensors |= _flatten(item, f"{path}{key}.")
+    return tensors
 
 
 def _find_prefix(state: Mapping[str, Tensor]) -> str:

@@ -33,6 +33,17 @@ from .settings import Settings, check_writable, is_local
 Mapper = Callable[[dict[str, Any]], Any]
 
 _LIBRARIES = ("d2_syncbn", "detectron2", "fvcore", "torch", "omegaconf", "yacs", "contextlib")
+_NAMES = [option.name for option in fields(Settings)]
+
+_NEEDS = (
+    "masks",
+    "mask_format",
+    "crop",
+    "keypoints",
+    "keypoint_count",
+    "detections",
+    "filter_empty",
+)
 
 
 class Recipe(ABC):
@@ -43,9 +54,8 @@ class Recipe(ABC):
 
     def __init__(self, cfg: Any) -> None:
         self.cfg = cfg
-        self.settings = Settings(
-            **{name: value for name, (_, value) in self._found(_NAMES).items()}
-        )
+        values = {name: value for name, (_, value) in self._found(_NAMES).items()}
+        self.settings = Settings(**values)
 
     def key(self, name: str) -> str:
         """The config key behind a field of `Settings` or an entry of ``_keys``, or ""."""
@@ -69,18 +79,7 @@ class Recipe(ABC):
 
     def as_text(self) -> dict[str, str]:
         """Every value by its dotted key, spelled so that equal configs give equal text."""
-
-        def walk(value: Any, key: str) -> dict[str, str]:
-            if isinstance(value, list | tuple) and any(isinstance(v, Mapping) for v in value):
-                value = dict(enumerate(value))
-            if isinstance(value, Mapping):
-                return {k: v for n, x in value.items() for k, v in walk(x, f"{key}.{n}").items()}
-            if key.endswith("._target_"):  # a dump names it by path, and a loaded file by object
-                return {key[1:]: str(getattr(value, "__name__", value)).rpartition(".")[2]}
-            text = re.sub(r" at 0x\w+", "", repr(value))
-            return {key[1:]: text.replace(",)", ")").replace("(", "[").replace(")", "]")}
-
-        return walk(self._as_dict(), "")
+        return dict(_as_text(self._as_dict(), ()))
 
     def save(self, path: str) -> None:
         """Dump the config. A kill or a full disk leaves an earlier dump as it was."""
@@ -111,11 +110,11 @@ class Recipe(ABC):
         has_own_data = "build_train_loader" in overridden
         with failing_together():
             if any(first == get_rank() for first, *_ in ranks):
-                checks = [partial(check_writable, self.settings.output_dir, self.key("output_dir"))]
-                checks += self.settings.checks(self.key) if training else []  # type: ignore[arg-type]
+                writable = partial(check_writable, self.settings.output_dir, self.key("output_dir"))
+                of_settings = self.settings.checks(self.key) if training else []
                 of_data = [data.only_hash] if has_own_data else data.checks()
-                own = self._checks(training, overridden)
-                problems = problems_of([*checks, *of_data, *own, *more])
+                of_kind = self._checks(training, overridden)
+                problems = problems_of([writable, *of_settings, *of_data, *of_kind, *more])
                 if problems:
                     lines = "\n".join(problems).replace("\n", "\n  ")
                     raise InputError(f"The run cannot start:\n  {lines}")
@@ -129,11 +128,13 @@ class Recipe(ABC):
 
     def needs(self) -> Needs:
         """What the model asks of its data."""
-        names: tuple[str, ...] = ("masks", "mask_format", "crop", "keypoints", "keypoint_count")
-        names += ("detections", "filter_empty")
-        needs = {name: found for name, found in self._found(names).items() if found[1] is not False}
+        needs = {}
+        for name, (key, value) in self._found(_NEEDS).items():
+            if value is not False:
+                needs[name] = (key, value)
         key = self.key("keypoint_sigmas")
-        return {**needs, "keypoint_sigmas": (key, self.get(key) or ())}
+        needs["keypoint_sigmas"] = (key, self.get(key) or ())
+        return needs
 
     def class_names(self, use: str, kind: str = "thing") -> list[str] | None:
         """Those of the first set for "train" or "test", once that is registered."""
@@ -192,13 +193,11 @@ class Recipe(ABC):
                     f"detectron2's loader does not know our samplers ({error}). Return d2_syncbn's "
                     "build_train_loader(cfg, mapper=...) in place of build_detection_train_loader."
                 ) from error
-            modules = (
-                f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)
-            )
-            if any(name.partition(".")[0] not in _LIBRARIES for name in modules):
+            if _passed_through_users_code(error):
                 raise
             source = traceback.extract_tb(error.__traceback__)[-1].line or ""
-            cause = " ".join((describe(error) if str(error) else source).split())[:300].rstrip(".")
+            text = describe(error) if str(error) else source  # a bare assert has no message
+            cause = " ".join(text.split())[:300].rstrip(".")
             raise InputError(
                 f"Cannot build the {part} ({cause}). Check the config's {self.key(part)} keys."
             ) from error
@@ -308,4 +307,23 @@ def _write(path: str, data: bytes) -> None:
             remote.write(data)
 
 
-_NAMES = [option.name for option in fields(Settings)]
+def _as_text(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """The dotted key and the text of each value that is nested in ``value``."""
+    if isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _as_text(item, (*path, str(name)))
+    elif path[-1] == "_target_":  # a dump names it by path, and a loaded file by object
+        name = str(getattr(value, "__name__", value))
+        yield ".".join(path), name.rpartition(".")[2]
+    else:
+        text = re.sub(r" at 0x\w+", "", repr(value))
+        with_lists = text.replace(",)", ")").replace("(", "[").replace(")", "]")
+        yield ".".join(path), with_lists
+
+
+def _passed_through_users_code(error: Exception) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
+    return not packages.issubset(_LIBRARIES)

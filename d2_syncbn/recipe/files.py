@@ -115,15 +115,8 @@ def _read(path: str, overrides: list[Any], modules: list[ModuleType], trust: boo
     try:
         if is_lazy:
             override_lazy(cfg, overrides)
-        elif len(overrides) % 2:
-            raise InputError(
-                f"The overrides end with {overrides[-1]!r}, which leaves a key without a value. "
-                "For a YAML config write KEY VALUE pairs, and quote a value that has spaces."
-            )
         else:
-            check_keys([str(key) for key in overrides[::2]], cfg, "The overrides set")
-            cfg.merge_from_list(overrides)
-            settle_values(cfg, extended_defaults(modules, editable_copy(get_cfg())))
+            _override_yaml(cfg, overrides, modules)
     except InputError:
         raise
     except Exception as error:
@@ -133,6 +126,18 @@ def _read(path: str, overrides: list[Any], modules: list[ModuleType], trust: boo
         if OmegaConf.select(cfg, key, throw_on_resolution_failure=False) is None:
             raise InputError(f"{path} does not define {key}. A LazyConfig needs it.")
     return cfg
+
+
+def _override_yaml(cfg: CfgNode, overrides: list[Any], modules: list[ModuleType]) -> None:
+    if len(overrides) % 2:
+        raise InputError(
+            f"The overrides end with {overrides[-1]!r}, which leaves a key without a value. "
+            "For a YAML config write KEY VALUE pairs, and quote a value that has spaces."
+        )
+    check_keys([str(key) for key in overrides[::2]], cfg, "The overrides set")
+    cfg.merge_from_list(overrides)
+    defaults = extended_defaults(modules, editable_copy(get_cfg()))
+    settle_values(cfg, defaults)
 
 
 def _stored(path: str, modules: list[ModuleType], trust: bool) -> Any:
@@ -187,7 +192,8 @@ def _explain(error: Exception) -> str:
 def _merge_yaml(loaded: CfgNode, path: str, modules: list[ModuleType]) -> CfgNode:
     cfg = extended_defaults(modules, editable_copy(get_cfg()))
     has_old_keys = "WEIGHT" in loaded.get("MODEL", ()) or "AUG_ON" in loaded.get("TEST", ())
-    if loaded.get("VERSION", cfg.VERSION) == cfg.VERSION and not has_old_keys:
+    version = str(loaded.get("VERSION", cfg.VERSION))  # which may be in quotes
+    if version == str(cfg.VERSION) and not has_old_keys:
         check_keys(dotted_keys(loaded), cfg, f"{path} sets")
         cfg.merge_from_other_cfg(loaded)
     else:

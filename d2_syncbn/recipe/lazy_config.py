@@ -75,8 +75,10 @@ class LazyRecipe(Recipe):
         for key, value in values.items():
             parent, _, leaf = key.rpartition(".")
             node = OmegaConf.select(cfg, parent)  # which, unlike update, follows a reference
-            root, path = (node, leaf) if isinstance(node, DictConfig) else (cfg, key)
-            OmegaConf.update(root, path, value, merge=False, force_add=True)
+            if isinstance(node, DictConfig):
+                OmegaConf.update(node, leaf, value, merge=False, force_add=True)
+            else:
+                OmegaConf.update(cfg, key, value, merge=False, force_add=True)
         return LazyRecipe(cfg)
 
     def _as_dict(self) -> Any:
@@ -100,10 +102,9 @@ class LazyRecipe(Recipe):
         return names if all(isinstance(name, str) for name in names) else []
 
     def datasets(self) -> Datasets:
-        train, test = (self._names(self.key(f"{use}_sets")) for use in ("train", "test"))
         datasets = Datasets(
-            train,
-            test,
+            train=self._names(self.key("train_sets")),
+            test=self._names(self.key("test_sets")),
             holdout=self.get("train.holdout") or 0,
             image_root=self.get("train.coco_image_root") or "",
             flip_pairs=self.get(self.key("flip_pairs")),
@@ -145,7 +146,18 @@ class LazyRecipe(Recipe):
         for name in list(DatasetCatalog):  # any field may load a VOC set, so all get our reader
             adopt(name)
         datasets = self.datasets()
-        values = dict[str, Any]()
+        values: dict[str, Any] = {"train.seed": self.settings.seed}
+        values |= self._names_of_parts(datasets)
+        values |= self._loader_seeds()
+        if self._chooses_flip_pairs():
+            indices = LazyCall(create_keypoint_hflip_indices)
+            values[_FLIP_INDICES] = indices(dataset_names=list(datasets.names("train")))
+        values |= self._detection_limit()
+        return self.with_values(values)
+
+    def _names_of_parts(self, datasets: Datasets) -> dict[str, Any]:
+        """New values for the fields that name a set which HOLDOUT divides."""
+        values = {}
         uses = {f"{loader}.dataset.names": "train" for loader in _LOADERS}
         uses |= {self.key("test_sets"): "test", "dataloader.evaluator.dataset_name": "test"}
         for key, use in uses.items():
@@ -154,19 +166,25 @@ class LazyRecipe(Recipe):
             new = [parts.get(name, name) for name in old]
             if new != old:
                 values[key] = new[0] if isinstance(self.get(key), str) else new
-        for key in (*_LOADERS, *(f"{loader}.sampler" for loader in _LOADERS)):
+        return values
+
+    def _loader_seeds(self) -> dict[str, str]:
+        """Our loaders and samplers follow the run's seed, unless they have one of their own."""
+        values = {}
+        samplers = [f"{loader}.sampler" for loader in _LOADERS]
+        for key in (*_LOADERS, *samplers):
             is_ours = _target(self.get(key)) in (build_train_loader, PaddedTrainingSampler)
             if is_ours and self.get(f"{key}.seed") in (None, -1):
                 values[f"{key}.seed"] = "${train.seed}"
-        if self._chooses_flip_pairs():
-            indices = LazyCall(create_keypoint_hflip_indices)
-            values[_FLIP_INDICES] = indices(dataset_names=list(datasets.names("train")))
+        return values
+
+    def _detection_limit(self) -> dict[str, int]:
+        """Our evaluator counts as many detections as the model gives, unless it has a limit."""
         evaluator = self.get("dataloader.evaluator")
-        limit = self.needs().get("detections")
-        is_ours = _target(evaluator) is build_evaluator
-        if limit and is_ours and "max_dets_per_image" not in evaluator:
-            values["dataloader.evaluator.max_dets_per_image"] = limit[1]
-        return self.with_values({"train.seed": self.settings.seed, **values})
+        if _target(evaluator) is not build_evaluator or "max_dets_per_image" in evaluator:
+            return {}
+        _, limit = self.needs().get("detections", ("", None))
+        return {} if limit is None else {"dataloader.evaluator.max_dets_per_image": limit}
 
     def for_training(self) -> Recipe:
         return self._complete()

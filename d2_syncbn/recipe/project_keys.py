@@ -32,12 +32,15 @@ def check_project_keys(cfg: CfgNode, overridden: Collection[str]) -> None:
     asking = {}
     for key, value in _added_keys(cfg, editable_copy(get_cfg())):
         is_for_data = key.startswith(("INPUT.", "DATALOADER.")) or "MAPPER" in key
-        is_ours_to_do = (
-            not has_mapper if is_for_data else key.startswith("SOLVER.") and not has_optimizer
-        )
+        if is_for_data:
+            is_ours_to_do = not has_mapper
+        else:
+            is_ours_to_do = key.startswith("SOLVER.") and not has_optimizer
         if is_ours_to_do and value and str(value) not in _NEUTRAL:
             asking[key] = value
-    named = _words_of_projects(cfg) | set(_OURS) if asking else set()
+    if not asking:
+        return
+    named = _words_of_projects(cfg) | set(_OURS)
     unread = [f"{key} {asking[key]}" for key in asking if key.rpartition(".")[2] not in named]
     if unread:
         raise InputError(

@@ -70,11 +70,17 @@ class Settings:
 
     def checks(self, key: Callable[[str], str]) -> list[Check]:
         """The checks before training. ``key`` gives the config key of a field."""
-        checks: list[Check] = [partial(self._check_together, key)]
-        checks.append(partial(device_type, self.device))
-        checks += [partial(check_minimum, getattr(self, n), v, key(n)) for n, v in _MINIMA.items()]
-        checks += [partial(check_choice, getattr(self, n), v, key(n)) for n, v in _CHOICES.items()]
-        return [*checks, compat.fully_shard] if self.parallel == "FSDP" else checks
+        checks: list[Check] = [
+            partial(self._check_together, key),
+            partial(device_type, self.device),
+        ]
+        for name, minimum in _MINIMA.items():
+            checks.append(partial(check_minimum, getattr(self, name), minimum, key(name)))
+        for name, choices in _CHOICES.items():
+            checks.append(partial(check_choice, getattr(self, name), choices, key(name)))
+        if self.parallel == "FSDP":
+            checks.append(compat.fully_shard)
+        return checks
 
     def mode_of_best(self) -> str | None:
         """Whether the best metric's "max" or "min" is best. None if that is not known."""

@@ -54,14 +54,16 @@ def yaml_checks(
 ) -> list[Check]:
     register_parts()
     model = cfg.MODEL
-    names = [
-        (modeling.META_ARCH_REGISTRY, "META_ARCHITECTURE"),
-        (SYNC_GROUP_REGISTRY, "SYNC_BN.GROUP"),
-    ]
+    registries = {
+        "MODEL.META_ARCHITECTURE": modeling.META_ARCH_REGISTRY,
+        "MODEL.SYNC_BN.GROUP": SYNC_GROUP_REGISTRY,
+    }
     if model.META_ARCHITECTURE in HAVE_ROI_HEADS:
-        names.append((modeling.BACKBONE_REGISTRY, "BACKBONE.NAME"))
-        names.append((modeling.ROI_HEADS_REGISTRY, "ROI_HEADS.NAME"))
-    checks: list[Check] = [partial(look_up, r, get(f"MODEL.{k}"), f"MODEL.{k}") for r, k in names]
+        registries["MODEL.BACKBONE.NAME"] = modeling.BACKBONE_REGISTRY
+        registries["MODEL.ROI_HEADS.NAME"] = modeling.ROI_HEADS_REGISTRY
+    checks: list[Check] = [
+        partial(look_up, registry, get(key), key) for key, registry in registries.items()
+    ]
     checks += [partial(check_minimum, get(key), low, key) for key, low in _MINIMA.items()]
     checks.append(partial(_check_norm, model.RESNETS.NORM, "MODEL.RESNETS.NORM"))
     if training:
@@ -111,10 +113,12 @@ def _check_input(cfg: CfgNode, *, training: bool) -> None:
     try:
         with preserved_rng():
             steps = build_augmentation(cfg, is_train=False)
-            steps += build_augmentation(cfg, is_train=True) if training else []
+            if training:
+                steps += build_augmentation(cfg, is_train=True)
             if training and cfg.INPUT.CROP.ENABLED:
                 steps.append(T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
-            T.AugmentationList(steps)(T.AugInput(np.zeros((8, 8, 3), np.uint8)))
+            blank = T.AugInput(np.zeros((8, 8, 3), np.uint8))
+            T.AugmentationList(steps)(blank)
     except Exception as error:
         raise InputError(
             f"Images cannot be resized or cropped ({describe(error)}). Check INPUT.MIN_SIZE_TRAIN, "

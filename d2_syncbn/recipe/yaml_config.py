@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection, Mapping
-from functools import reduce
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -74,13 +73,19 @@ class YAMLRecipe(Recipe):
     def get(self, key: str) -> Any:
         if not key:
             return None
-        return reduce(lambda node, name: node and node.get(name), key.split("."), self.cfg)
+        node = self.cfg
+        for name in key.split("."):
+            if not isinstance(node, Mapping):
+                return None
+            node = node.get(name)
+        return node
 
     def with_values(self, values: Mapping[str, Any]) -> Recipe:
         changed = YAMLRecipe(editable_copy(self.cfg))
         for key, value in values.items():
             parent, _, leaf = key.rpartition(".")
-            (changed.get(parent) if parent else changed.cfg)[leaf] = value
+            node = changed.get(parent) if parent else changed.cfg
+            node[leaf] = value
         changed.cfg.freeze()
         return YAMLRecipe(changed.cfg)
 

@@ -1,6 +1,7 @@
 """Which real GPU stands for each GPU that the command believes in."""
 
 import json
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -44,7 +45,7 @@ class GPUs:
         return len(numbers)
 
     def real_count(self) -> int:
-        self.count()
+        self.count()  # which translates CUDA_VISIBLE_DEVICES before CUDA reads it
         return self._count_real()
 
     def real(self, device: Any) -> Any:
@@ -68,7 +69,7 @@ class GPUs:
         return index % real_count if is_number else torch.device("cuda", index % real_count)
 
     def memory_advice(self) -> str:
-        sharing = -(-self.count() // max(self.real_count(), 1))
+        sharing = math.ceil(self.count() / max(self.real_count(), 1))
         held = torch.cuda.memory_allocated() / 2**30
         reserved = torch.cuda.memory_reserved() / 2**30
         return (

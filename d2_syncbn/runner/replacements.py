@@ -56,7 +56,8 @@ def _make_exact(carrier: Any, name: str) -> Any:
         entries = getattr(tables, table)
         if carrier in entries:
             entries[group] = entries.pop(carrier)
-    tables.pg_map[group] = name, tables.pg_map[group][1]
+    _, store = tables.pg_map[group]
+    tables.pg_map[group] = (name, store)
     for listed in tables.tags_to_pg.values():
         listed[:] = [group if other is carrier else other for other in listed]
     c10d._unregister_process_group(tables.pg_names[group])
@@ -85,7 +86,8 @@ def _make_new_groups_exact(may_use_nccl: WorldPolicy | None) -> None:
             return original(*args, **kwargs)
         if not on_nccl:
             given["backend"] = dist.Backend("gloo")
-            given.pop("backend_options", given.pop("pg_options", None))
+            given.pop("backend_options", None)
+            given.pop("pg_options", None)  # their name in older versions of torch
         given.pop("device_id", None)  # it would make later groups split off NCCL's communicator
         with quiet_gloo():
             group, store = original(**given)
@@ -169,6 +171,15 @@ def _take_real_device(owner: Any, name: str, gpus: GPUs) -> None:
         return original(*args, **kwargs)
 
 
+def _without_a_gpu_call(name: str, stand_in: Any, gpus: GPUs) -> None:
+    """Make ``torch.cuda``'s function ``name`` call ``stand_in`` if the machine has no GPU."""
+
+    @_replace(torch.cuda, name)
+    def replaced(original: Any, *args: Any, **kwargs: Any) -> Any:
+        function = original if gpus.real_count() else stand_in
+        return function(*args, **kwargs)
+
+
 def _stand_in_for_cuda(gpus: GPUs) -> None:
     """Without a GPU, the functions of ``torch.cuda`` that scripts use do the CPU's work or none."""
     card = SimpleNamespace(name="CPU", major=8, minor=0, total_memory=0, uuid="CPU")
@@ -187,10 +198,7 @@ def _stand_in_for_cuda(gpus: GPUs) -> None:
         "is_bf16_supported": lambda *args, **kwargs: True,
     }
     for name, stand_in in stand_ins.items():
-
-        @_replace(torch.cuda, name)
-        def replaced(original: Any, *args: Any, _cpu: Any = stand_in, **kwargs: Any) -> Any:
-            return (original if gpus.real_count() else _cpu)(*args, **kwargs)
+        _without_a_gpu_call(name, stand_in, gpus)
 
     @_replace(import_module("torch.cuda.nccl"), "version")
     def nccl_version(original: Any) -> Any:
@@ -278,6 +286,11 @@ def _with_cpu_sync_bn(model: nn.Module) -> nn.Module:
 # The flags.
 
 
+def _constant(value: bool) -> property:
+    """A property that ignores what it is set to."""
+    return property(lambda owner: value, lambda owner, new: None)
+
+
 def _keep_deterministic() -> None:
     """Nearly every script turns cuDNN's benchmark on, so these switches can no longer be set."""
     torch._C._set_deterministic_algorithms(True)
@@ -285,7 +298,7 @@ def _keep_deterministic() -> None:
     cudnn = torch.backends.cudnn
     for name, value in (("benchmark", False), ("deterministic", True)):
         setattr(cudnn, name, value)
-        setattr(type(cudnn), name, property(lambda _, value=value: value, lambda *args: None))  # type: ignore[misc]
+        setattr(type(cudnn), name, _constant(value))
 
     @_replace(torch, "use_deterministic_algorithms")
     def use(original: Any, mode: bool, **options: Any) -> None:
@@ -293,7 +306,8 @@ def _keep_deterministic() -> None:
 
 
 def _precise_bn(model: nn.Module, data_loader: Any, num_iters: int = 200) -> None:
-    from ..engine.hooks.precise_bn import log_audit, recalibrate
+    from ..engine.hooks.audit import log_audit
+    from ..engine.hooks.precise_bn import recalibrate
 
     recalibrate(model, lambda: data_loader, num_iters)
     log_audit(model, None)

@@ -100,7 +100,9 @@ def _names_a_part(name: str, imports: Sequence[ModuleType]) -> bool:
     package = name.partition(".")[0]
     is_asked_for = any(package == module.__name__.partition(".")[0] for module in imports)
     is_loaded = name.rpartition(".")[0] in sys.modules
-    if "__" in name.replace("__main__.", "", is_loaded):
+    # Special attributes such as __globals__ lead anywhere. A script's own module is the exception.
+    path = name.replace("__main__.", "", 1) if is_loaded else name
+    if "__" in path:
         return False
     if not (package in _LIBRARIES or is_asked_for or is_loaded):
         return False
@@ -152,8 +154,8 @@ def _refused_in(value: Any, imports: Sequence[ModuleType]) -> Iterator[str]:
         yield from _refused_in(value.keywords, imports)
     elif isinstance(value, Mapping):
         target = value.get("_target_")
-        is_name = isinstance(target, str)
-        if isinstance(target, Mapping) or (is_name and not _names_a_part(target, imports)):  # type: ignore[arg-type]
+        is_foreign_name = isinstance(target, str) and not _names_a_part(target, imports)
+        if is_foreign_name or isinstance(target, Mapping):
             yield str(target)
         yield from _refused_in(list(value.values()), imports)
     elif isinstance(value, list | tuple):

@@ -102,7 +102,8 @@ class _Reader:
             def find_class(self, module: str, name: str) -> Any:
                 full = f"{module}.{name}"
                 for old, new in _OTHER_SPELLINGS.items():
-                    full = full.replace(old, new) if full.startswith(old) else full
+                    if full.startswith(old):
+                        full = full.replace(old, new)
                 if full in replaced:
                     return replaced[full]
                 if full in allowed and "." not in name:

@@ -95,7 +95,8 @@ def test_numbers_in_quotes_are_numbers(tmp_path):
     text = """
 SOLVER: {STEPS: ['10', '20'], BASE_LR: '0.5', WEIGHT_DECAY_BIAS: '0'}
 MODEL: {ANCHOR_GENERATOR: {SIZES: [['8', '16']]}, PIXEL_STD: ['1.5', '2', '3']}
-TEST: {KEYPOINT_OKS_SIGMAS: ['0.5']}"""
+TEST: {KEYPOINT_OKS_SIGMAS: ['0.5']}
+VERSION: '2'"""
     (tmp_path / "quoted.yaml").write_text(text)
     (tmp_path / "plain.yaml").write_text(text.replace("'", ""))
     assert load_config(str(tmp_path / "quoted.yaml")) == load_config(str(tmp_path / "plain.yaml"))

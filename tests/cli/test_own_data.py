@@ -18,7 +18,7 @@ from PIL import Image
 from pycocotools import mask as rle
 
 from d2_syncbn import register_voc
-from d2_syncbn.cli.predict import Painter
+from d2_syncbn.cli.painter import Painter
 
 NAMES = ["$a$ and $\\b$", "x|y", "行人"]
 NARROW = [

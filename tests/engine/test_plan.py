@@ -2,7 +2,7 @@
 
 import pytest
 
-from d2_syncbn.engine.saving.plan import Goal, Plan, Progress, plan_resume
+from d2_syncbn.engine.saving.plan import Goal, Plan, RunProgress, plan_resume
 
 FINAL, PRECISE = "final checkpoint", "precise_bn"
 NOW = {"max_iter": 10, "eval_period": 4, "precise_bn_period": 4, "patience": 2}
@@ -50,4 +50,4 @@ TABLE = {
 
 @pytest.mark.parametrize("saved, changed, plan", TABLE.values(), ids=TABLE)
 def test_the_work_that_is_left(saved, changed, plan):
-    assert plan_resume(Progress(max_iter=10, **saved), Goal(**NOW | changed)) == plan
+    assert plan_resume(RunProgress(max_iter=10, **saved), Goal(**NOW | changed)) == plan

@@ -149,6 +149,12 @@ def test_pickles_and_a_lazy_dump_of_version_2_open():
     assert recipe.datasets().names("test")[0].endswith("(held out)")
 
 
+def test_pickled_samplers_of_version_3_draw_the_same_batches():
+    kept = pickle.loads((RELEASED / "version_3_samplers.pkl").read_bytes())
+    for sampler in kept["samplers"]:  # a new one, and one that has drawn
+        assert [sampler.global_batch(number).tolist() for number in range(5)] == kept["batches"]
+
+
 def test_a_released_checkpoint_from_among_the_hooks_resumes(shapes, tmp_path):
     folder = shutil.copytree(RELEASED / "version_3_among_hooks", tmp_path / "run")
     expected = json.loads((folder / "losses.json").read_text())[2:]

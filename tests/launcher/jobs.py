@@ -107,18 +107,17 @@ def main(argv):
     ranks, machines, machine, url, job, *arguments = argv
     timeout = timedelta(seconds=int(os.environ.get("JOB_TIMEOUT", 1800)))
     task = Task(globals()[job], tuple(arguments), os.environ.get("JOB_DEVICE", "cpu"), timeout)
+    split = {"gpus": int(ranks)}
+    if "JOB_GPUS" in os.environ:
+        split = {"gpus": int(os.environ["JOB_GPUS"]), "ranks": int(ranks)}
     try:
-        gpus, ranks = (
-            (int(gpus), int(ranks)) if (gpus := os.environ.get("JOB_GPUS")) else (int(ranks), None)
-        )
         start(
             task,
-            gpus,
-            int(machines),
-            int(machine),
-            url,
-            "fork" if task.device == "cpu" else "spawn",
-            ranks,
+            machines=int(machines),
+            machine=int(machine),
+            url=url,
+            start_method="fork" if task.device == "cpu" else "spawn",
+            **split,
         )
     except (InputError, RankError) as error:
         return str(error)

@@ -17,6 +17,8 @@ from ..common import start_here
 from ..logs import RunLog
 from .hooks import QuietTrainer, compare_hooks
 
+_STEPS = 6  # of the second part
+
 
 def run(args: argparse.Namespace) -> None:
     if args.ranks < 2:
@@ -55,9 +57,6 @@ def _draw_data(root: Path, args: argparse.Namespace) -> str:
     return str(root)
 
 
-_STEPS = 6
-
-
 def _train(cfg: CfgNode) -> None:
     RunLog(console=False)
     QuietTrainer(cfg).train()
@@ -68,17 +67,23 @@ def compare_rank_counts(cfg: CfgNode, ranks: int) -> None:
     cfg.SOLVER.MAX_ITER = min(cfg.SOLVER.MAX_ITER, _STEPS)
     cfg.DATASETS.TEST = ()
     print(f"2. The weights' fingerprint after {cfg.SOLVER.MAX_ITER} steps", flush=True)
-    rows = {count: [f"{count}" if count else "0 (off)"] for count in (0, ranks)}
+    fingerprints = {}
     with tempfile.TemporaryDirectory() as folder:
         # One rank runs in this process, which must not fork once it has computed anything.
-        runs = [(processes, count) for processes in (ranks, 1) for count in rows]
+        runs = [(processes, count) for processes in (ranks, 1) for count in (0, ranks)]
         for processes, count in runs:
             cfg.SOLVER.VIRTUAL_RANKS = count
             cfg.OUTPUT_DIR = os.path.join(folder, f"{processes}_{count}")
             start_here(_train, (cfg,), processes)
-        for processes, count in reversed(runs):
+        for processes, count in runs:
             path = os.path.join(folder, f"{processes}_{count}", "model_final.pth")
-            rows[count].append(fingerprint(torch.load(path, weights_only=True)["model"]))
-    table = [[*row, "the same" if row[1] == row[2] else "different"] for row in rows.values()]
+            weights = torch.load(path, weights_only=True)["model"]
+            fingerprints[processes, count] = fingerprint(weights)
+    table = []
+    for count in (0, ranks):
+        on_one = fingerprints[1, count]
+        on_all = fingerprints[ranks, count]
+        verdict = "the same" if on_one == on_all else "different"
+        table.append([str(count or "0 (off)"), on_one, on_all, verdict])
     headers = ["SOLVER.VIRTUAL_RANKS", "on 1 rank", f"on {ranks} ranks", "weights"]
     print(f"\n{tabulate(table, headers, 'github', disable_numparse=True)}")

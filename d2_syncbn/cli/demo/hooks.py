@@ -67,7 +67,8 @@ def measure_hooks(cfg: CfgNode) -> dict[str, Measurement]:
     """Train, and run each hook. Training-mode forwards ignore what the hook before has written."""
     trainer = QuietTrainer(cfg)
     trainer.resume_or_load(resume=False)
-    trainer.register_hooks([_Progress()] if get_rank() == 0 else [])
+    if get_rank() == 0:
+        trainer.register_hooks([_Progress()])
     trainer.train()
     loader = trainer.build_train_loader(precise_bn_config(trainer.cfg))
     batches = list(itertools.islice(loader, cfg.TEST.PRECISE_BN.NUM_ITER))
@@ -162,8 +163,9 @@ class InputReference:
         for name in self._sums:
             count, total, squares = torch.stack([sums[name] for sums in gathered]).sum(0)
             mean = total / count
-            own_mean, own_var = (buffer.cpu() for buffer in stats[name])
-            mine[name] = distance(own_mean, own_var, mean, squares / count - mean.square())
+            variance = squares / count - mean.square()
+            own_mean, own_variance = stats[name]
+            mine[name] = distance(own_mean.cpu(), own_variance.cpu(), mean, variance)
         ranks = all_gather_objects(mine)
         worst = {}
         for name in mine:

@@ -114,15 +114,25 @@ def _types_from_neighbours(root: nn.Module) -> dict[nn.Module, type[nn.Module]]:
     for parent in root.modules():
         by_width: dict[int, type[nn.Module]] = {}
         for module in (parent, *parent.children()):
-            cls = next((c for c, kinds in _FOLLOWED_BY.items() if isinstance(module, kinds)), None)
+            cls = _type_after(module)
             if cls is not None:
-                by_width[getattr(module, "out_channels", getattr(module, "out_features", 0))] = cls
+                is_linear = isinstance(module, nn.Linear)
+                width = getattr(module, "out_features" if is_linear else "out_channels", 0)
+                by_width[width] = cls
             elif isinstance(module, BatchNorm):
                 if module.num_features in by_width:
                     types[module] = by_width[module.num_features]
             elif module_of(type(module)) not in (nn.ReLU.__module__, nn.Dropout.__module__):
                 by_width.clear()  # it may change the number of dimensions
     return types
+
+
+def _type_after(module: nn.Module) -> type[nn.Module] | None:
+    """The BN class that suits a convolution or a linear layer. For other modules it is None."""
+    for cls, kinds in _FOLLOWED_BY.items():
+        if isinstance(module, kinds):
+            return cls
+    return None
 
 
 def _retype(layer: nn.Module, cls: type[nn.Module]) -> Any:

@@ -35,12 +35,11 @@ def debug_sync_batchnorm(model: nn.Module, *, timeout: float = 60.0) -> None:
     layers = {n: m for n, m in unwrap(model).named_modules() if isinstance(m, SyncBatchNorm)}
     world = tuple(range(comm.get_world_size()))
     members = {name: layer._group.ranks or world for name, layer in layers.items()}
-    groups = {  # new groups, because a timeout belongs to a group
-        ranks: dist.new_group(
-            list(ranks), timedelta(seconds=timeout), backend="gloo", group_desc=comm.PLAIN
-        )
-        for ranks in sorted(set().union(*comm.all_gather_objects(set(members.values()))))
-    }
+    ranks_of_groups = set().union(*comm.all_gather_objects(set(members.values())))
+    limit = timedelta(seconds=timeout)
+    groups = {}
+    for ranks in sorted(ranks_of_groups):  # the groups are new, because a group has one timeout
+        groups[ranks] = dist.new_group(list(ranks), limit, backend="gloo", group_desc=comm.PLAIN)
     for name, layer in layers.items():
         layer._monitor = _Monitor(name, groups[members[name]])
 

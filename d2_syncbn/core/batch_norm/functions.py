@@ -45,18 +45,23 @@ class Normalize(torch.autograd.Function):
         x, weight, mean, var = ctx.saved_tensors
         if grad.stride() != x.stride():  # the kernels want both in one layout
             grad = torch.empty_like(x).copy_(grad)
-        inputs = grad, x, Statistics(mean, var, ctx.share), weight, ctx.eps
-        gradients: tuple[Tensor | None, ...]
-        if torch.is_grad_enabled():  # create_graph=True
-            gradients = _differentiable_gradients(*inputs, ctx.reduce)
+        stats = Statistics(mean, var, ctx.share)
+        inputs = (grad, x, stats, weight, ctx.eps)
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        grad_x: Tensor | None
+        if torch.is_grad_enabled():  # the caller passed create_graph=True
+            grad_x, grad_weight, grad_bias = _differentiable_gradients(*inputs, ctx.reduce)
         else:
             grad_weight, grad_bias, sums = ctx.path.gradient_sums(*inputs)
-            # Reduced even if this rank's input needs no gradient, since another rank's may.
-            sums = sums if ctx.reduce is None else ctx.reduce(sums)
-            grad_x = ctx.path.input_gradient(*inputs, sums) if ctx.needs_input_grad[0] else None
-            gradients = grad_x, grad_weight, grad_bias
-        wanted = (g if needed else None for g, needed in zip(gradients, ctx.needs_input_grad))
-        return *wanted, None, None, None, None
+            if ctx.reduce is not None:  # even without needs_x, since another rank may have it
+                sums = ctx.reduce(sums)
+            grad_x = ctx.path.input_gradient(*inputs, sums) if needs_x else None
+        gradients = (
+            grad_x if needs_x else None,
+            grad_weight if needs_weight else None,
+            grad_bias if needs_bias else None,
+        )
+        return *gradients, None, None, None, None
 
 
 def normalize_differentiably(
@@ -125,13 +130,16 @@ class _PooledMoments(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        x, _, _, share, ctx.reduce = inputs
-        ctx.save_for_backward(x, output[0], share)
+        x, _, _, share, reduce = inputs
+        mean, _ = output
+        ctx.save_for_backward(x, mean, share)
+        ctx.reduce = reduce
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, grad_mean: Tensor, grad_var: Tensor) -> tuple[Tensor | None, ...]:
         x, mean, share = ctx.saved_tensors
-        offset, slope = GroupSum.apply(torch.stack([grad_mean, 2 * grad_var]), ctx.reduce) * share
+        own = torch.stack([grad_mean, 2 * grad_var])
+        offset, slope = GroupSum.apply(own, ctx.reduce) * share
         grad_x = per_channel(offset, x) + per_channel(slope, x) * (x - per_channel(mean, x))
         return grad_x, None, None, None, None

@@ -21,7 +21,8 @@ _CHANNEL_BLOCK = 1024  # channels at a time, in the kernels that run as a single
 
 
 def _cdiv(a: int, b: int) -> int:
-    return -(-a // b)
+    """Divide, and round up."""
+    return (a + b - 1) // b
 
 
 class _Tiling(NamedTuple):
@@ -42,7 +43,7 @@ def _tiling(shape: torch.Size, channels_last: bool) -> _Tiling:
     width = shape[2:].numel()
     tile = _NCHW_TILE
     if channels_last or width == 1:
-        samples = samples * width
+        samples *= width
         width = 1
         tile = _CHANNELS_LAST_TILE
     tiles = _cdiv(samples * _cdiv(width, tile["RUN"]), tile["BLOCK_P"] // tile["RUN"])
@@ -101,10 +102,10 @@ class Fused(Portable):
         x, t = _tiled(x)
         count = values_per_channel(x)
         channels = x.shape[1]
-        parts, mean, var, message = (
-            x.new_empty(size, dtype=torch.float64)
-            for size in (t.parts * 2 * channels, channels, channels, 2 * channels + 2)
-        )
+        parts = x.new_empty(t.parts * 2 * channels, dtype=torch.float64)
+        mean = parts.new_empty(channels)
+        var = parts.new_empty(channels)
+        message = parts.new_empty(2 * channels + 2)
         args: tuple[Any, ...] = (x, parts, t.tiles, t.steps, *t.sizes)
         _launch(self._kernels.sum_powers, t.blocks * t.parts, *args, **t.tile)
         programs = _cdiv(channels, _PARTS_TILE["BLOCK_C"])
@@ -121,7 +122,8 @@ class Fused(Portable):
         channels = local.mean.numel()
         if running and any(_vector(buffer, channels) is not buffer for buffer in running[:2]):
             return super().finish(local, sums, dtype, running)  # strided buffers
-        mean, var = (torch.empty_like(local.mean, dtype=dtype) for _ in range(2))
+        mean = torch.empty_like(local.mean, dtype=dtype)
+        var = torch.empty_like(local.mean, dtype=dtype)
         stats = Statistics(mean, var, local.mean.new_empty(()))
         sums = self.message(local) if sums is None else sums
         args = (sums, local.mean, local.var, *stats, local.values, local.weight, channels)
@@ -139,8 +141,9 @@ class Fused(Portable):
     ) -> Tensor:
         x, t = _tiled(x)
         y = torch.empty_like(x)
-        affine = _vector(weight, x.shape[1]), _vector(bias, x.shape[1])
-        args = (x, y, stats.mean, stats.var, *affine, eps, *t.sizes)
+        weight = _vector(weight, x.shape[1])
+        bias = _vector(bias, x.shape[1])
+        args = (x, y, stats.mean, stats.var, weight, bias, eps, *t.sizes)
         _launch(self._kernels.normalize, t.blocks * t.tiles, *args, **t.tile)
         return y
 
@@ -153,11 +156,13 @@ class Fused(Portable):
         args: tuple[Any, ...] = (grad, x, stats.mean, parts, t.tiles, t.steps, *t.sizes)
         _launch(self._kernels.sum_gradients, t.blocks * t.parts, *args, **t.tile)
         like = stats.mean if weight is None else weight
-        results = like.new_empty(channels), like.new_empty(channels), parts.new_empty(2, channels)
+        grad_weight = like.new_empty(channels)
+        grad_bias = like.new_empty(channels)
+        sums = parts.new_empty(2, channels)
         programs = _cdiv(channels, _PARTS_TILE["BLOCK_C"])
-        args = (parts, stats.var, *results, eps, t.parts, channels)
+        args = (parts, stats.var, grad_weight, grad_bias, sums, eps, t.parts, channels)
         _launch(self._kernels.write_gradients, programs, *args, **_PARTS_TILE)
-        return results
+        return grad_weight, grad_bias, sums
 
     def input_gradient(
         self,

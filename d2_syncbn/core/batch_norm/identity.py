@@ -73,7 +73,8 @@ def sum_marked(
 
     On a GPU the error comes from a later layer's forward or backward, once the sum has arrived.
     """
-    values = checksum(identity.is_serial and _Serials.built), checksum(identity.name)
+    numbering = _Serials.built if identity.is_serial else None
+    values = (checksum(numbering), checksum(identity.name))
     sums = reduce(torch.cat([message, _mark(values, message.device)]))
     marks = sums[-2:]
     arrival = None

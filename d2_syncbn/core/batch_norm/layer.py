@@ -59,9 +59,9 @@ class SyncBatchNorm(AnyDimBatchNorm):
     It takes (N, C, ...) input of 2 to 5 dimensions on any device. Shapes may differ between
     ranks, and may be empty. In training every rank of the group must call the layer, which costs
     one collective forward and one backward, and no host sync. Ranks that meet in different layers
-    get an error. In eval mode or in a group of one
-    it is plain BN. A batch that is not finite leaves the group's running statistics unchanged,
-    and so does a forward that `torch.utils.checkpoint` repeats.
+    get an error. In eval mode or in a group of one it is plain BN. A batch that is not finite
+    leaves the group's running statistics unchanged, and so does a forward that
+    `torch.utils.checkpoint` repeats.
 
     Args:
         process_group: the ranks to pool over. The default is the world.
@@ -180,8 +180,10 @@ class SyncBatchNorm(AnyDimBatchNorm):
     def _forward_alone(self, x: Tensor, running: Running | None) -> Tensor:
         """Run torch's own kernel. With a momentum of 1 it returns the batch's statistics."""
         dtype = stats_dtype(x)
-        weight, bias = (p if p is None else p.to(dtype) for p in (self.weight, self.bias))
-        mean, var = (x.new_zeros(self.num_features, dtype=dtype) for _ in range(2))
+        weight = None if self.weight is None else self.weight.to(dtype)
+        bias = None if self.bias is None else self.bias.to(dtype)
+        mean = x.new_zeros(self.num_features, dtype=dtype)
+        var = x.new_zeros(self.num_features, dtype=dtype)
         output = F.batch_norm(x, mean, var, weight, bias, True, 1.0, self.eps)
         if running is not None:
             running.update(mean, var, (mean + var).isfinite().all())

@@ -91,13 +91,15 @@ def _column_mean_var(matrix: Tensor) -> tuple[Tensor, Tensor]:
         mean = matrix.mean(0, dtype=dtype)
         return mean.double(), (matrix - mean).square_().mean(0).double()
     strips = matrix[:whole].reshape(-1, _SHORT_SUM, fold * width)
-    parts = zip(*(torch.batch_norm_update_stats(s.to(dtype), None, None, 0) for s in strips))
-    mean, var = (torch.cat(part).double().view(-1, width) for part in parts)
-    mean, var = _merge_equal_parts(mean, var, dim=0)
+    parts = [torch.batch_norm_update_stats(strip.to(dtype), None, None, 0) for strip in strips]
+    means = torch.cat([mean for mean, _ in parts]).double().view(-1, width)
+    variances = torch.cat([var for _, var in parts]).double().view(-1, width)
+    mean, var = _merge_equal_parts(means, variances, dim=0)
     if whole == height:
         return mean, var
     rest = Moments(mean.new_tensor(height - whole), *_column_mean_var(matrix[whole:]))
-    return merge(Moments(mean.new_tensor(whole), mean, var), rest)[1:]
+    total = merge(Moments(mean.new_tensor(whole), mean, var), rest)
+    return total.mean, total.var
 
 
 def _merge_equal_parts(means: Tensor, variances: Tensor, dim: int) -> tuple[Tensor, Tensor]:

@@ -113,11 +113,12 @@ def checked(path: Portable, device: torch.device, dtype: torch.dtype) -> Portabl
     """Test ``path`` against the portable path. Return it if it passes, and else the fallback."""
     generator = torch.Generator().manual_seed(0)
     # Each of these is compiled separately: a width that 16 divides, another, and channels_last.
-    cases = [(width, torch.contiguous_format) for width in (16, 15)] + [(3, torch.channels_last)]
+    cases = [(16, torch.contiguous_format), (15, torch.contiguous_format), (3, torch.channels_last)]
     try:
         for width, layout in cases:
             data = torch.randn(2, 9, 80, 5, width, generator=generator, device="cpu") * 2 + 1
-            x, grad = (part.to(device, dtype, memory_format=layout) for part in data)
+            x = data[0].to(device, dtype, memory_format=layout)
+            grad = data[1].to(device, dtype, memory_format=layout)
             for ours, expected in zip(_every_step(path, x, grad), _every_step(FALLBACK, x, grad)):
                 error = max(1e-4, 4 * torch.finfo(expected.dtype).eps)
                 torch.testing.assert_close(ours, expected, rtol=error, atol=error)
@@ -128,7 +129,8 @@ def checked(path: Portable, device: torch.device, dtype: torch.dtype) -> Portabl
 
 def _every_step(path: Portable, x: Tensor, grad: Tensor) -> list[Tensor]:
     weight = torch.linspace(-1, 1, x.shape[1], dtype=torch.float32, device=x.device)
-    batches, dropped = (x.new_zeros((), dtype=torch.int64) for _ in range(2))
+    batches = x.new_zeros((), dtype=torch.int64)
+    dropped = x.new_zeros((), dtype=torch.int64)
     running = Running(weight.clone(), weight.abs(), batches, 0.1, True)
     total = Moments.empty(x.shape[1], x.device)
     local = path.measure(x, 3)

@@ -92,7 +92,9 @@ class Portable:
     def normalize(
         self, x: Tensor, stats: Statistics, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Tensor:
-        weight, bias = (p if p is None else p.to(stats_dtype(x)) for p in (weight, bias))
+        dtype = stats_dtype(x)
+        weight = None if weight is None else weight.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
         return F.batch_norm(x, stats.mean, stats.var, weight, bias, False, 0.0, eps)
 
     def gradient_sums(

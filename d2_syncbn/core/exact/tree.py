@@ -17,7 +17,8 @@ Combine = Callable[[Tensor, Tensor], Tensor]
 def halves(span: Span) -> tuple[Span, Span]:
     """The left half has the largest power of two of ranks that leaves some for the right."""
     start, stop = span
-    middle = start + (1 << (stop - start - 1).bit_length() - 1)
+    exponent = (stop - start - 1).bit_length() - 1
+    middle = start + (1 << exponent)
     return (start, middle), (middle, stop)
 
 

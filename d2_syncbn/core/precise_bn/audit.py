@@ -70,8 +70,10 @@ class BNAudit:
 
 def differing_parameters(model: nn.Module) -> tuple[str, ...]:
     """The trainable parameters whose bits differ between ranks. Every rank must call this."""
-    whole = {} if get_world_size() == 1 or is_sharded(model) else unwrap(model).named_parameters()
-    mine = {name: digest_of(p) for name, p in dict(whole).items() if p.requires_grad}
+    mine = {}
+    if get_world_size() > 1 and not is_sharded(model):
+        parameters = unwrap(model).named_parameters()
+        mine = {name: digest_of(p) for name, p in parameters if p.requires_grad}
     ranks = all_gather_objects(mine)
     return tuple(name for name in mine if any(other.get(name) != mine[name] for other in ranks))
 
@@ -90,11 +92,18 @@ def audit_bn(model: nn.Module) -> BNAudit:
         )
     digests = all_gather_objects({name: digest_of(pair) for name, pair in stats.items()})
     differing = [name for name in stats if any(d[name] != digests[0][name] for d in digests)]
-    spread = {}
-    if differing:
-        flat = torch.cat([stats[name] for name in differing], dim=1)
-        extremes = torch.stack([flat, -flat]).nan_to_num(torch.inf, torch.inf, -torch.inf)
-        widths = [stats[name].shape[1] for name in differing]
-        for name, (high, low) in zip(differing, all_reduce_host(extremes, "MAX").split(widths, 2)):
-            spread[name] = distance(high[0], high[1], -low[0], -low[1])
+    spread = _spread({name: stats[name] for name in differing}) if differing else {}
     return BNAudit(len(stats), get_world_size(), spread, differing_parameters(model))
+
+
+def _spread(stats: dict[str, torch.Tensor]) -> dict[str, tuple[float, float]]:
+    """`BNAudit.spread`, from each layer's (2, C) mean and variance. Every rank must call this."""
+    flat = torch.cat(list(stats.values()), dim=1)
+    # The largest of the negated values is the smallest value, so one collective finds both.
+    own = torch.stack([flat, -flat]).nan_to_num(torch.inf, torch.inf, -torch.inf)
+    extremes = all_reduce_host(own, "MAX")
+    widths = [pair.shape[1] for pair in stats.values()]
+    spread = {}
+    for name, (high, negated_low) in zip(stats, extremes.split(widths, dim=2)):
+        spread[name] = distance(*high, *-negated_low)
+    return spread

@@ -17,10 +17,9 @@ from ..batch_norm.moments import Moments, pool_layers
 from ..comm import collectives as comm
 from ..errors import InputError, some
 from .recorder import Recorder
+from .team import Team
 
 Forward = Callable[[Any, Any], object]
-
-_NO_BATCH = object()
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def update_bn_stats(
             by this rank's batches.
     """
     recorder = Recorder(model, sync=sync)
-    team = _Team(process_group, sync and comm.get_world_size(process_group) > 1)
+    team = Team(process_group, sync and comm.get_world_size(process_group) > 1)
     with comm.failing_together(process_group) if team.synced else nullcontext():
         _check_arguments(model, num_iters, progress, sync)
     team.check_same_layers(recorder)
@@ -89,7 +88,8 @@ def update_bn_stats(
     eager = getattr(model, "_orig_mod", model)  # torch 2.4 cannot suspend torch.compile
     done = 0
     hidden = progress is None or (sync and comm.get_rank(process_group) != 0)
-    total = min((n for n in (length_of(data_loader), num_iters) if n is not None), default=None)
+    limits = [limit for limit in (length_of(data_loader), num_iters) if limit is not None]
+    total = min(limits, default=None)
     with recorder.attached(), tqdm(total=total, desc="PreciseBN", disable=hidden) as bar:
 
         def run(batch: Any, counts: bool) -> None:
@@ -99,81 +99,14 @@ def update_bn_stats(
                 eager(batch)
             else:
                 forward(eager, batch)
-            done += counts
-            bar.update(counts)
+            if counts:
+                done += 1
+                bar.update()
 
         team.run_batches(_take(data_loader, num_iters), run, collective=collective)
     report = _write_statistics(recorder, team, done)
     _warn_about(report, num_iters)
     return report
-
-
-@dataclass
-class _Team:
-    """The ranks that share a pass."""
-
-    group: ProcessGroup | None
-    synced: bool
-
-    def gather(self, value: Any) -> list[Any]:
-        return comm.all_gather_objects(value, self.group) if self.synced else [value]
-
-    def check_same_layers(self, recorder: Recorder) -> None:
-        layouts = self.gather([(name, m.num_features) for name, m in recorder.layers.items()])
-        other = comm.first_disagreement(layouts)
-        if other is not None:
-            names = sorted({name for name, _ in set(layouts[0]) ^ set(layouts[other])})
-            raise InputError(
-                f"Ranks 0 and {other} do not have the same BN layers in training mode: "
-                f"{some(names)}. Pass the same model, in the same mode, on every rank."
-            )
-
-    def _check_in(self, has_data: bool, error: Exception | None) -> list[int]:
-        """Tell which ranks still have data, or raise on all if one of them failed."""
-        if self.synced:
-            return comm.meet("a PreciseBN pass", flag=has_data, error=error, group=self.group)
-        if error is not None:
-            raise error
-        return [has_data]
-
-    def run_batches(
-        self, batches: Iterator[Any], run: Callable[[Any, bool], None], *, collective: bool
-    ) -> None:
-        """Call ``run(batch, counts)`` for each batch, until all ranks have run out.
-
-        Before each batch the ranks exchange flags that say who has failed and who has data left.
-
-        If the forward is ``collective``, a rank without a batch borrows one, with no weight. An
-        error inside such a forward is raised at once and on its own rank only, because the others
-        are waiting in a collective of that forward.
-        """
-        error: Exception | None = None
-        while True:
-            batch = _NO_BATCH
-            try:
-                batch = next(batches, _NO_BATCH) if error is None else batch
-            except Exception as failure:
-                error = failure
-            counts = batch is not _NO_BATCH
-            active = self._check_in(counts, error)
-            if not any(active):
-                return
-            if collective and not all(active):
-                batch = self._lend(batch, lender=active.index(True))
-            try:
-                if batch is not _NO_BATCH:
-                    run(batch, counts)
-            except Exception as failure:
-                if collective:
-                    raise
-                error = failure
-
-    def _lend(self, batch: Any, lender: int) -> Any:
-        """This rank's batch, or if it has none a copy of the lender's."""
-        with comm.failing_together(self.group):
-            lent = comm.to_bytes(batch) if comm.get_rank(self.group) == lender else b""
-        lent = comm.broadcast_object(lent, lender, self.group)
-        return comm.from_bytes(lent, keep_cuda=True) if batch is _NO_BATCH else batch
 
 
 def _take(data_loader: Iterable[Any], num_iters: int | None) -> Iterator[Any]:
@@ -213,7 +146,7 @@ def _check_arguments(
         )
 
 
-def _write_statistics(recorder: Recorder, team: _Team, batches: int) -> PreciseBNReport:
+def _write_statistics(recorder: Recorder, team: Team, batches: int) -> PreciseBNReport:
     layers = recorder.layers
     moments = [
         recorder.moments.get(layer) or Moments.empty(layer.num_features, torch.device("cpu"))

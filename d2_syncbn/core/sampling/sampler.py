@@ -30,7 +30,9 @@ class PaddedSampler(DistributedSampler[Any]):
         drop_last: cut the epoch to full global batches instead of padding it.
     """
 
-    _awaits_group = _is_of_process = False  # also for samplers that were pickled without them
+    # These defaults serve the samplers that were pickled without them.
+    _awaits_group = False
+    _is_of_process = False
 
     def __init__(
         self,
@@ -95,7 +97,9 @@ class PaddedSampler(DistributedSampler[Any]):
     def __len__(self) -> int:
         self._follow_group()
         batches, rest = divmod(len(self.sampler), self.num_replicas * self.batch_size)
-        return (batches + (rest > 0 and not self.drop_last)) * self.batch_size
+        if rest and not self.drop_last:
+            batches += 1
+        return batches * self.batch_size
 
     def is_padding(self, position: int) -> bool:
         """Whether this rank's item at ``position``, counted from the epoch's start, is a repeat."""
@@ -117,7 +121,8 @@ class PaddedSampler(DistributedSampler[Any]):
         self._resuming = False
         share = self._draw_share()
         del share[:start]
-        for self._position, item in enumerate(share, start + 1):
+        for position, item in enumerate(share, start + 1):
+            self._position = position
             yield item
 
     def _draw_share(self) -> list[Any]:
@@ -127,7 +132,7 @@ class PaddedSampler(DistributedSampler[Any]):
         drawn = 0
         for chunk in draw_chunks(self.sampler, seed=self.seed, epoch=self.epoch, size=size):
             head = head or chunk
-            drawn = drawn + len(chunk)
+            drawn += len(chunk)
             share += chunk[self.rank :: self.num_replicas]
         if drawn != len(self.sampler):
             raise InputError(

@@ -8,7 +8,7 @@ import logging
 import random
 import types
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -49,8 +49,14 @@ def attributes_of(module: Any) -> dict[str, Any]:
     return {name: getattr(module, name) for name in module._concrete_type.get_attributes()}
 
 
-def own_state(model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """By dotted path: the rank's own tensors that the state dict has, and all its other state."""
+class OwnState(NamedTuple):
+    """What of a model can differ between ranks, by dotted path."""
+
+    listed: dict[str, Any]  # the tensors that the state dict has
+    others: dict[str, Any]
+
+
+def own_state(model: nn.Module) -> OwnState:
     listed = {}
     others = {}
     for prefix, module in model.named_modules():
@@ -63,4 +69,4 @@ def own_state(model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
                     listed[dot + name] = value
             elif name not in _TORCHS_OWN:
                 others[dot + name] = value
-    return listed, others
+    return OwnState(listed, others)

@@ -50,13 +50,20 @@ def replace_at(root: Any, path: tuple[Any, ...], value: Any) -> None:
         parent[step] = value
 
 
+class _Version(NamedTuple):
+    """What tells, without reading a tensor's values, that it has changed."""
+
+    writes: int
+    requires_grad: bool
+
+
 class Part(NamedTuple):
     """One object of the state that can change, and what it held when the snapshot was taken."""
 
     path: tuple[Any, ...]
     value: Any
     old: Any  # a shallow copy, or for an object that we cannot look into its pickle
-    version: Any = None  # of a tensor
+    version: Any = None  # a tensor's `_Version`
 
     def has_changed(self) -> bool:
         """Whether a change shows without reading a tensor's values."""
@@ -73,15 +80,16 @@ class Part(NamedTuple):
             return value != old if isinstance(value, set) else any(map(operator.is_not, value, old))
         if isinstance(value, Tensor):
             if old is None:
-                return self.version[1] != value.requires_grad
+                return self.version.requires_grad != value.requires_grad
             return self.version != _version_of(value)
         if isinstance(value, np.ndarray):
             return unequal([(value, old)])[0]
         return pickled(value) != old
 
 
-def _version_of(tensor: Tensor) -> tuple[int, bool]:
-    return 0 if tensor.is_inference() else tensor._version, tensor.requires_grad
+def _version_of(tensor: Tensor) -> _Version:
+    writes = 0 if tensor.is_inference() else tensor._version
+    return _Version(writes, tensor.requires_grad)
 
 
 class Snapshot:
@@ -157,7 +165,7 @@ class Snapshot:
 
     def _add_slot(self, owner: Any, name: str, deep: bool) -> None:
         self.shared[id(owner)] = owner
-        key = id(owner), name
+        key = (id(owner), name)
         if key not in self.slots:
             with suppress(ValueError):  # a closure's variable has no value yet
                 self.root[key] = getattr(owner, name)
@@ -196,9 +204,12 @@ class Snapshot:
     def _visit_container(self, value: Any, path: tuple[Any, ...], deep: bool) -> None:
         self._seen.add(id(value))
         is_dict = isinstance(value, dict)
-        if not isinstance(value, tuple):
-            old = dict(value) if is_dict else set(value) if isinstance(value, set) else list(value)
-            self.parts.append(Part(path, value, old))
+        if is_dict:
+            self.parts.append(Part(path, value, dict(value)))
+        elif isinstance(value, set):
+            self.parts.append(Part(path, value, set(value)))
+        elif not isinstance(value, tuple):
+            self.parts.append(Part(path, value, list(value)))
         for key, item in value.items() if is_dict else enumerate(value):
             kind = type(item)
             if kind in _HOLLOW and not item:

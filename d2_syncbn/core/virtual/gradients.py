@@ -6,6 +6,7 @@ backward goes on, the processes exchange shards, finish the tree for their shard
 results. With one subtree a process, that sends the same bytes as a ring all-reduce.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,18 +26,24 @@ _BUCKET_BYTES = 25 << 20
 _ALIGNMENT = 64
 
 
+def _round_up(size: int, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple
+
+
 def _subtrees(span: Span, hosted: range) -> list[Span]:
     """The largest subtrees of ``span`` that have only hosted ranks."""
-    if span[1] <= hosted.start or hosted.stop <= span[0]:
+    start, stop = span
+    if stop <= hosted.start or hosted.stop <= start:
         return []
-    if hosted.start <= span[0] and span[1] <= hosted.stop:
+    if hosted.start <= start and stop <= hosted.stop:
         return [span]
     return [subtree for half in halves(span) for subtree in _subtrees(half, hosted)]
 
 
 def _family(span: Span) -> Iterator[tuple[Span, tuple[Span, Span]]]:
     """Each node below ``span``, with its sibling and its parent."""
-    if span[1] - span[0] > 1:
+    start, stop = span
+    if stop - start > 1:
         left, right = halves(span)
         yield left, (right, span)
         yield right, (left, span)
@@ -95,7 +102,7 @@ class GradientSum:
                 buckets.append(bucket)
                 filling[kind] = bucket
             bucket.offsets[number] = bucket.size
-            bucket.size += -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT
+            bucket.size += _round_up(parameter.numel(), _ALIGNMENT)
             bucket.missing += len(self._subtrees)
         return buckets
 
@@ -140,7 +147,7 @@ class GradientSum:
 
     def _rows(self, bucket: _Bucket) -> Tensor:
         if bucket.rows is None:
-            width = -(-bucket.size // self._processes) * self._processes
+            width = _round_up(bucket.size, self._processes)
             bucket.rows = bucket.like.new_empty(len(self._subtrees), width)
         return bucket.rows
 

@@ -7,7 +7,6 @@ in its remaining collectives, so that its peers do not block before they next as
 it at the same point, they carry on from there. Otherwise all raise, before any weight has changed.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -47,6 +46,16 @@ class _Event(NamedTuple):
 _BUCKET = _Event("sending gradients", ())
 
 
+def _common_start(events: list[_Event], others: list[_Event]) -> list[_Event]:
+    """The first events that both lists have, up to one whose size is unknown in advance."""
+    common = []
+    for event, other in zip(events, others):
+        if event != other or event.shape is None:
+            break
+        common.append(event)
+    return common
+
+
 class Link:
     """Every process must build it, and call its methods at the same points."""
 
@@ -69,9 +78,7 @@ class Link:
     def end(self) -> None:
         """Call this after a run that succeeded."""
         if self._gradients is not None:
-            pairs = zip(self._events, self._last or self._events)
-            common = itertools.takewhile(lambda p: p[0] == p[1] and p[0].shape is not None, pairs)
-            self._usual = [event for event, _ in common]
+            self._usual = _common_start(self._events, self._last or self._events)
             self._last = self._events
         self._gradients = None
 
@@ -167,10 +174,12 @@ class Link:
         self._events = self._events[:position]
         alike = failure is None and len(set(events)) == 1
         # A checksum of 0 says that this process has failed, or that its own ranks disagree.
-        mine = [position, comm.checksum(events[0]) if alike else 0, self._late]
-        mine += [gradients.ready, gradients.has_unused] if gradients else [0, 0]
-        table = self._from_all_processes(torch.tensor(mine)).view(-1, 5).T.tolist()
-        positions, checksums, late, ready, unused = table
+        checksum = comm.checksum(events[0]) if alike else 0
+        own_ready = gradients.ready if gradients else 0
+        has_unused = gradients.has_unused if gradients else False
+        own = torch.tensor([position, checksum, self._late, own_ready, has_unused])
+        by_process = self._from_all_processes(own).view(-1, len(own))
+        positions, checksums, late, ready, unused = by_process.T.tolist()
         if len({*zip(positions, checksums)}) > 1 or not checksums[0]:
             if position > min(positions):  # another process left the expected sequence earlier
                 events = [expected[min(positions)]] * len(self._hosted)

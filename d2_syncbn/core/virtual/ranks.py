@@ -58,8 +58,8 @@ class VirtualRanks:
 
     def __init__(self, model: nn.Module, count: int) -> None:
         tensors = [*model.parameters(), *model.buffers()]
-        mine = (count, [tensor.shape for tensor in tensors]), torch.initial_seed()
-        layouts, seeds = zip(*all_gather_objects(mine))
+        layout = (count, [tensor.shape for tensor in tensors])
+        layouts, seeds = zip(*all_gather_objects((layout, torch.initial_seed())))
         other = first_disagreement(layouts)
         if other is not None:
             raise InputError(
@@ -68,10 +68,8 @@ class VirtualRanks:
             )
         with failing_together():
             check_model(model)
-        for tensor in tensors if get_world_size() > 1 else ():
-            dense = tensor.detach().contiguous()
-            dist.broadcast(dense, 0)
-            tensor.detach().copy_(dense)
+        if get_world_size() > 1:
+            _copy_from_process_0(tensors)
         with failing_together():
             self._scheduler = Scheduler(count, model)
         self.model = model
@@ -208,6 +206,13 @@ class VirtualRanks:
         except RuntimeError:
             watch.check_versions()
             raise
+
+
+def _copy_from_process_0(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        dense = tensor.detach().contiguous()
+        dist.broadcast(dense, 0)
+        tensor.detach().copy_(dense)
 
 
 def _refuse_step(*args: Any) -> None:

@@ -49,7 +49,8 @@ class Scheduler:
             raise InputError("Virtual ranks cannot be started from inside a virtual rank.")
         self.count = count
         self.layout = hosted_ranks(count, 1 if alone else get_world_size())
-        self.hosted = hosted = self.layout[0 if alone else get_rank()]
+        hosted = self.layout[0 if alone else get_rank()]
+        self.hosted = hosted
         if len(hosted) > 1:  # torch reads this at the first convolution
             limit = max(_CUDNN_PLANS // len(hosted), 1000)
             os.environ.setdefault("TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT", str(limit))

@@ -47,15 +47,24 @@ def _writes_of(part: Part) -> list[_Write]:
     value = part.value
     if isinstance(value, dict):
         old = dict(part.old)
-        pairs = {key: (old.get(key, _ABSENT), value.get(key, _ABSENT)) for key in old | value}
-        return [_Write((*part.path, k), a, b, False) for k, (a, b) in pairs.items() if a is not b]
+        writes = []
+        for key in old | value:
+            before = old.get(key, _ABSENT)
+            after = value.get(key, _ABSENT)
+            if before is not after:
+                writes.append(_Write((*part.path, key), before, after, in_place=False))
+        return writes
     if isinstance(part.old, bytes):
-        return [_Write(part.path, pickle.loads(part.old), value, isinstance(value, GENERATORS))]
-    if isinstance(value, Tensor):
+        before = pickle.loads(part.old)
+        in_place = isinstance(value, GENERATORS)
+    elif isinstance(value, Tensor):
         was_shared = part.old is None
-        in_place = part.version[1] == value.requires_grad
-        return [_Write(part.path, value if was_shared else part.old, value, in_place)]
-    return [_Write(part.path, set(part.old) if isinstance(value, set) else part.old, value, True)]
+        before = value if was_shared else part.old
+        in_place = part.version.requires_grad == value.requires_grad
+    else:
+        before = set(part.old) if isinstance(value, set) else part.old
+        in_place = True
+    return [_Write(part.path, before, value, in_place)]
 
 
 class RankStates:
@@ -137,10 +146,9 @@ class RankStates:
         for root in self._roots[1:]:
             for write in writes:
                 if write.path[0] in root:
+                    before = None if write.old is _ABSENT else write.old
                     paths.append(write.path)
-                    pairs.append(
-                        (None if write.old is _ABSENT else write.old, follow(root, write.path))
-                    )
+                    pairs.append((before, follow(root, write.path)))
         return list(dict.fromkeys(path for path, differs in zip(paths, unequal(pairs)) if differs))
 
     def _pass_on(self, writes: list[_Write], changes: list[Part]) -> None:

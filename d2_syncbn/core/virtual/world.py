@@ -152,7 +152,8 @@ class _StorageStack(threading.local, UserList[Any]):
         if self._data is None:
             self._data = [copy.copy(storage) for storage in self._outer[-1:]]
             for storage in self._data:
-                storage.put_scalar = storage.put_image = storage.put_histogram = self._drop
+                for name in ("put_scalar", "put_image", "put_histogram"):
+                    setattr(storage, name, self._drop)
                 storage._current_prefix = ""
         return self._data
 

@@ -10,6 +10,7 @@ from ...core.errors import InputError
 from ..geometry import Box, Note, clip_box, enclosing_box, order_corners, rotate_box, rotate_point
 from ..text import brief
 from .fields import flag, numbers
+from .run_lengths import compressed_mask
 
 Size = tuple[int, int]
 
@@ -41,17 +42,20 @@ def complete(
         result["segmentation"] = mask
     if keypoint_count:
         points = _keypoints(entry.get("keypoints"), keypoint_count, size, turn)
-        result |= {"keypoints": points, "num_keypoints": sum(v > 0 for v in points[2::3])}
+        result["keypoints"] = points
+        result["num_keypoints"] = sum(visibility > 0 for visibility in points[2::3])
     written = written_box(entry)
+    is_as_written = False
     if written is None:
         box = _bounds(result)
     else:
         x, y, width, height = written
         drawn = order_corners((x, y, x + width, y + height), note)
         box = enclosing_box(drawn, 0 if mask else _rotation(entry), note)
-        written = written if box == drawn and turn is None else None
-        box = box if turn is None else rotate_box(box, turn, size)
-    result["bbox"] = written or _with_size(box)
+        is_as_written = box == drawn and turn is None
+        if turn is not None:
+            box = rotate_box(box, turn, size)
+    result["bbox"] = written if is_as_written else _with_size(box)
     result["area"] = _area(entry, result, size)
     if keypoint_count and entry.get("num_keypoints") is not None:
         result["num_keypoints"] = numbers([entry["num_keypoints"]], "num_keypoints")[0]
@@ -68,7 +72,8 @@ def complete(
 
 
 def _with_size(box: Box) -> list[float]:
-    return [box[0], box[1], box[2] - box[0], box[3] - box[1]]
+    x0, y0, x1, y1 = box
+    return [x0, y0, x1 - x0, y1 - y0]
 
 
 def _rotation(entry: dict[str, Any]) -> float:
@@ -110,7 +115,7 @@ def _mask(written: Any, size: Size, turn: int | None, note: Note) -> Any:
     if not written:
         return None
     if isinstance(written, dict):
-        return _run_lengths(written, size, turn)
+        return compressed_mask(written, size, turn)
     is_nested = isinstance(written, list) and isinstance(written[0], list)
     polygons = [numbers(part, "segmentation") for part in (written if is_nested else [written])]
     valid = [part for part in polygons if len(part) >= 6 and len(part) % 2 == 0]
@@ -126,59 +131,6 @@ def _mask(written: Any, size: Size, turn: int | None, note: Note) -> Any:
 def _rotated_polygon(polygon: list[float], turn: int, size: Size) -> list[float]:
     points = zip(polygon[::2], polygon[1::2])
     return [value for x, y in points for value in rotate_point(x, y, turn, size)]
-
-
-def _runs(text: str) -> list[int]:
-    """The runs of a compressed mask. A run of -1 stands for text that is not one.
-
-    A number is groups of 5 bits, lowest first, each in a character from "0" on. The sixth bit says
-    that a group follows. From the fourth on, a number is the difference to the last run but one.
-    """
-    runs: list[int] = []
-    value = shift = 0
-    for group in (ord(character) - ord("0") for character in text):
-        if not 0 <= group < 64 or shift > 30:
-            return [-1]
-        value = value | (group & 31) << shift
-        shift = shift + 5
-        if group < 32:
-            runs.append(value - (group >> 4 << shift) + (runs[-2] if len(runs) > 2 else 0))
-            value = shift = 0
-    return [-1] if shift else runs
-
-
-def check_run_lengths(mask: dict[str, Any], height: int, width: int) -> str | list[int]:
-    """Check and return the mask's counts. Bad ones make pycocotools read out of bounds."""
-    counts = mask.get("counts")
-    counts = counts.decode("latin-1") if isinstance(counts, bytes) else counts
-    runs = _runs(counts) if isinstance(counts, str) else list(map(int, numbers(counts, "counts")))
-    fits = sum(runs) == height * width and min(runs, default=-1) >= 0
-    size = mask.get("size")
-    size = list(size) if isinstance(size, tuple) else size
-    if not fits or numbers(size, "size") != [height, width]:
-        raise InputError(
-            f'the run-length mask does not fit the image: its "size" must be [{height}, {width}], '
-            "and its \"counts\" must be complete, without b'...' around them, and add up to that. "
-            "Export the file again."
-        )
-    return counts if isinstance(counts, str) else runs
-
-
-def _run_lengths(written: dict[str, Any], size: Size, turn: int | None) -> dict[str, Any]:
-    height, width = size[::-1] if turn is None else size
-    counts = check_run_lengths(written, height, width)
-    mask = {"size": [height, width], "counts": counts}
-    if isinstance(counts, list):
-        mask = rle.frPyObjects(mask, height, width)
-    if turn is not None:
-        pixels = rle.decode(mask).T
-        if turn in (6, 7):
-            pixels = np.fliplr(pixels)
-        if turn in (7, 8):
-            pixels = np.flipud(pixels)
-        mask = rle.encode(np.asfortranarray(pixels))
-    text = mask["counts"]
-    return {**mask, "counts": text.decode() if isinstance(text, bytes) else text}
 
 
 def _keypoints(written: Any, count: int, size: Size, turn: int | None) -> list[float]:

@@ -1,15 +1,13 @@
 """Checking a COCO file, and completing it so that detectron2's loader and evaluator can use it."""
 
 import json
-import os
 import tempfile
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from ...core.errors import InputError, some
 from ...progress import Progress
@@ -17,8 +15,9 @@ from ..findings import Findings
 from ..geometry import check_in_pixels, pending_rotation
 from ..images import read_header
 from ..keypoints import flip_pairs
-from ..text import brief, check_decoded, decode, fold, read_bytes
+from ..text import brief, check_decoded, decode, read_bytes
 from .fields import identifier, numbers, read_categories
+from .finder import ImageFinder
 from .objects import complete, written_box
 
 MAX_JSON_BYTES = 2 << 30
@@ -27,7 +26,6 @@ MAX_JSON_BYTES = 2 << 30
 LVIS_KEYS = ("neg_category_ids", "not_exhaustive_category_ids")
 
 Entry = dict[str, Any]
-_SAMPLE = 50
 
 
 class COCOFile(NamedTuple):
@@ -71,7 +69,8 @@ def read_coco(path: Path, image_root: str) -> COCOFile:
 
 def _load(path: Path) -> list[list[Entry]]:
     try:
-        data = json.loads(decode(read_bytes(path, MAX_JSON_BYTES, "a COCO file")).rstrip("\0\x1a"))
+        text = decode(read_bytes(path, MAX_JSON_BYTES, "a COCO file"))
+        data = json.loads(text.rstrip("\0\x1a"))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
@@ -103,7 +102,8 @@ def _index(
     for number, image in enumerate(images, 1):
         try:
             if "coco_url" in image:  # LVIS names its images by that address alone
-                image.setdefault("file_name", "/".join(str(image["coco_url"]).split("/")[-2:]))
+                folder_and_name = str(image["coco_url"]).split("/")[-2:]
+                image.setdefault("file_name", "/".join(folder_and_name))
             if not isinstance(image.get("file_name"), str) or not image["file_name"].strip("\0 "):
                 by_id[identifier(image, "id")] = image  # so its annotations get no error too
                 raise InputError('it has no "file_name". Add it.')
@@ -134,7 +134,10 @@ class _Reader:
         self._training: list[Entry] = []
         self._truth: list[Entry] = []
         self._files: set[str] = set()
-        self._boxes = self._overflowing = self._valid_as_corners = 0
+        # These counts tell boxes written as two corners from those with a width and a height.
+        self._boxes = 0
+        self._overflowing = 0
+        self._valid_as_corners = 0
 
     def _keypoint_names(self, annotations: list[Entry]) -> list[str]:
         lists = {tuple(c["keypoints"]) for c in self._categories.values() if c["keypoints"]}
@@ -144,7 +147,9 @@ class _Reader:
             self._findings.note(note, some(sorted(map(len, lists))))
             return []
         count = (len(first) + 2) // 3 if isinstance(first, list) else 0
-        return list(lists.pop()) if lists and count else [str(n + 1) for n in range(count)]
+        if lists and count:
+            return list(lists.pop())
+        return [str(number + 1) for number in range(count)]
 
     def read(self, image_id: Any, image: Entry, path: Path, entries: list[Entry]) -> None:
         header = read_header(path)
@@ -152,9 +157,8 @@ class _Reader:
         if header.file_name in self._files:
             note("images listed again under another id, kept")
         self._files.add(header.file_name)
-        width, height = numbers(
-            [image.get(key) or 0 for key in ("width", "height")], "width, height"
-        )
+        written_size = [image.get("width") or 0, image.get("height") or 0]
+        width, height = numbers(written_size, "width, height")
         size = (round(width), round(height)) if width and height else None
         turn = pending_rotation(header, size, note)
         boxes = [box for box in map(written_box, entries) if box]
@@ -176,11 +180,17 @@ class _Reader:
                     note("crowd regions, which are neither learned nor scored")
                 elif training["iscrowd"]:
                     note('objects with "ignore", which are not learned, but which COCO scores')
-        shown = dict(zip(("width", "height"), header.shown))
-        self._images.append({"id": image_id, "file_name": header.file_name, **shown})
+        width, height = header.shown
+        completed = {
+            "id": image_id,
+            "file_name": header.file_name,
+            "width": width,
+            "height": height,
+        }
         for key in LVIS_KEYS:
             if key in image:
-                self._images[-1][key] = self._category_ids(image[key])
+                completed[key] = self._category_ids(image[key])
+        self._images.append(completed)
 
     def _category_ids(self, written: Any) -> list[int]:
         """The ids in the completed file of the categories that an LVIS image lists."""
@@ -203,9 +213,10 @@ class _Reader:
 
     def datasets(self) -> tuple[dict[str, Any], dict[str, Any]]:
         if any(isinstance(image["id"], str) for image in self._images):  # ids have to be sortable
-            for entries, key in ((self._images, "id"), (self._training + self._truth, "image_id")):
-                for entry in entries:
-                    entry[key] = str(entry[key])
+            for image in self._images:
+                image["id"] = str(image["id"])
+            for annotation in self._training + self._truth:
+                annotation["image_id"] = str(annotation["image_id"])
         rest = {"info": {}, "categories": list(self._categories.values()), "images": self._images}
         return {**rest, "annotations": self._training}, {**rest, "annotations": self._truth}
 
@@ -221,69 +232,3 @@ class _Reader:
         if names:
             result |= {"keypoint_names": names, "keypoint_flip_map": flip_pairs(names)}
         return result
-
-
-class ImageFinder:
-    """Chooses the one folder that holds a file's images, and finds each image in it.
-
-    Args:
-        image_root: the folder that the user gave, or "" to look in the usual places.
-        names: every ``file_name`` of the JSON file.
-    """
-
-    def __init__(self, json_file: Path, image_root: str, names: Sequence[str]) -> None:
-        self._listings: dict[str, dict[str, list[str]]] = {}
-        self._base_names = Counter(_parts(name)[-1] for name in set(names))
-        subset = json_file.stem.rpartition("_")[2]  # instances_val2017.json, instances_default.json
-        if image_root:
-            root = Path(image_root).expanduser()
-            if not root.is_dir():
-                raise InputError(
-                    f"The image folder {root} does not exist. Check DATASETS.COCO.IMAGE_ROOT."
-                )
-            roots = [root, root / subset]
-        else:
-            here = json_file.parent
-            above = json_file.absolute().parent.parent
-            roots = [here, here / "images" / subset, here / "images", here / subset]
-            roots += [above / "images" / subset, above / "images", above / subset, above]
-        sample = names[:: len(names) // _SAMPLE + 1]
-        self.root = max(roots, key=lambda root: sum(bool(self._look(root, n)) for n in sample))
-
-    def find(self, name: str) -> Path:
-        path = self._look(self.root, name)
-        if path:
-            return path
-        raise InputError(
-            f"the image is missing from {self.root}. Add it, or set DATASETS.COCO.IMAGE_ROOT to "
-            f"the folder that holds {brief(name)!r}."
-        )
-
-    def _look(self, root: Path, name: str) -> Path | None:
-        """Try the name as written, then without the folders of the machine that exported it."""
-        if os.path.isfile(root / name):
-            return root / name
-        for parts in (_parts(name), _parts(unquote(name))):
-            # The base name alone would confuse a/1.jpg with b/1.jpg.
-            shortest = 1 if self._base_names[parts[-1]] < 2 else 2
-            for start in range(max(len(parts) - shortest, 0) + 1):
-                path = self._ignoring_case(root.joinpath(*parts[start:]))
-                if path:
-                    return path
-        return None
-
-    def _ignoring_case(self, path: Path) -> Path | None:
-        folder = str(path.parent)
-        if folder not in self._listings:
-            self._listings[folder] = {}
-            found = os.listdir(folder) if os.path.isdir(folder) else []
-            for name in found:
-                self._listings[folder].setdefault(fold(name), []).append(name)
-        names = self._listings[folder].get(fold(path.name), [])
-        if path.name in names:
-            return path
-        return path.with_name(names[0]) if len(names) == 1 else None
-
-
-def _parts(name: str) -> list[str]:
-    return name.strip().replace("\\", "/").split("/")

@@ -1,15 +1,15 @@
 """Finding the images, annotation files and splits of a VOC-format folder."""
 
 import os
-import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
 from ...core.errors import InputError, some
 from ..images import IMAGE_SUFFIXES, find_files
-from ..text import brief, check_decoded, decode, fold, read_bytes
+from ..text import brief, fold
+from .split_file import read_lines, resolve_lines
 
 _USUAL_SPLITS = ("train", "trainval", "valid", "val", "test")
 
@@ -30,7 +30,10 @@ def _split_files(root: Path) -> dict[str, Path]:
             f"built-in name set DETECTRON2_DATASETS to the folder that holds {root.name}."
         )
     sets = _subfolder(root, "ImageSets")
-    files = sorted((_subfolder(sets, "Main") or sets).iterdir()) if sets else []
+    if sets is None:
+        return {}
+    folder = _subfolder(sets, "Main") or sets
+    files = sorted(folder.iterdir())
     return {f.stem: f for f in files if f.suffix.lower() == ".txt" and not f.name.startswith(".")}
 
 
@@ -45,6 +48,15 @@ def _image_folder(base: Path) -> Path:
     return _subfolder(base, "JPEGImages", "images") or base
 
 
+def _annotation_folders(base: Path, split: str | None) -> Iterator[Path]:
+    """The usual places of XML files, or their subfolders for ``split`` where they have one."""
+    for name in ("Annotations", "labels"):
+        folder = _subfolder(base, name)
+        if folder is not None:
+            of_split = _subfolder(folder, split) if split else None
+            yield of_split or folder
+
+
 def list_splits(dirname: str | os.PathLike[str]) -> list[str]:
     """The folder's splits, without per-class lists such as car_train."""
     root = Path(dirname).expanduser()
@@ -52,7 +64,9 @@ def list_splits(dirname: str | os.PathLike[str]) -> list[str]:
     splits: dict[str, None] = {}
     for name in files:
         last = name.rpartition("_")[2]
-        if name == last or not {last, name.partition("_")[2]} & files.keys():
+        without_class = name.partition("_")[2]
+        is_per_class = name != last and (last in files or without_class in files)
+        if not is_per_class:
             splits[last if last in _USUAL_SPLITS else name] = None
     return list(splits) or _split_folders(root) or ["all"]
 
@@ -120,10 +134,8 @@ class VOCFolder:
         self.is_entire_folder = not self.lists and own_folder is None
         base = outer or self.root
         self.images = _Files(inner or _image_folder(base), IMAGE_SUFFIXES)
-        places = [_subfolder(base, name) for name in ("Annotations", "labels")]
-        if inner:
-            places = [place and (_subfolder(place, split) or place) for place in places]
-        for place in filter(None, (*places, self.images.folder, inner or base)):
+        places = _annotation_folders(base, split if inner else None)
+        for place in (*places, self.images.folder, inner or base):
             self.annotations = _Files(place, (".xml",))
             if self.annotations.by_id:  # labels/ may hold another format
                 break
@@ -156,66 +168,3 @@ class VOCFolder:
         """The XML files of every split, so that all splits find the same classes."""
         files = _Files(self.root, (".xml",)) if self._has_own_folder else self.annotations
         return [path for paths in files.by_id.values() for path in paths]
-
-
-MAX_SPLIT_BYTES = 64 << 20
-MAX_LINE_LENGTH = 1024
-
-# The look-behind starts a match only where a separator starts, which keeps the search linear.
-_LAST_COLUMN = re.compile(r"(?<![\s,;])[\s,;]+([-+]?\d+)$")
-
-
-def read_lines(path: Path) -> Counter[str]:
-    """The file's lines in order, without blank ones, and how often each occurs."""
-    try:
-        return _count_lines(decode(read_bytes(path, MAX_SPLIT_BYTES, "a split file")))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-
-
-def _count_lines(text: str) -> Counter[str]:
-    lines: Counter[str] = Counter()
-    for line, count in Counter(text.splitlines()).items():
-        line = line.replace("\ufeff", "").strip("\0\x1a").strip().rstrip(",;")
-        if len(line) > MAX_LINE_LENGTH:
-            raise InputError(
-                f"the line {brief(line, 40)!r} is over the limit of {MAX_LINE_LENGTH} "
-                "characters. Write one image id on each line."
-            )
-        check_decoded(line, "the line")
-        if line:
-            lines[line] += count
-    return lines
-
-
-def resolve_lines(lines: Counter[str], match: Callable[[str], str | None]) -> Counter[str]:
-    """The image ids that the lines name.
-
-    Ids may hold spaces and dots, so ``match``, which looks an id up on disk, decides what is a
-    column, a folder or an extension. A last column of 1, 0 or -1 may be on any line. Any other
-    number is a column only if every line has one, as in ImageNet's lists.
-    """
-    is_numbered = all(map(_LAST_COLUMN.search, lines))
-    ids: Counter[str] = Counter()
-    for line, count in lines.items():
-        texts = [line]
-        column = _LAST_COLUMN.search(line)
-        if column and (is_numbered or column[1].lstrip("+-") in ("0", "1")):
-            texts.append(line[: column.start()])
-        readings = [reading for text in texts for reading in _readings(text)]
-        found = next(filter(None, map(match, _without_folders(readings))), None)
-        ids[found or readings[-1]] += count
-    return ids
-
-
-def _readings(text: str) -> list[str]:
-    text = text.strip('"').replace("\\", "/")
-    stem, suffix = os.path.splitext(text)
-    return [text, stem] if suffix.lower() in (*IMAGE_SUFFIXES, ".xml") else [text]
-
-
-def _without_folders(readings: list[str]) -> Iterator[str]:
-    """The readings, then each with more and more of its leading folders removed."""
-    while readings:
-        yield from readings
-        readings = [text.partition("/")[2] for text in readings if "/" in text]

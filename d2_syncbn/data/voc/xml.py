@@ -89,8 +89,9 @@ def _text(parent: Element, tag: str) -> str:
 def _number(parent: Element, tag: str, where: str) -> float:
     text = _text(parent, tag)
     try:
-        # A decimal comma, unless it could be a thousands separator.
-        value = float(text if re.fullmatch(r"-?\d{1,3},\d{3}", text) else text.replace(",", "."))
+        # A comma is read as a decimal point, unless it could be a thousands separator.
+        is_ambiguous = re.fullmatch(r"-?\d{1,3},\d{3}", text)
+        value = float(text if is_ambiguous else text.replace(",", "."))
     except ValueError:
         value = math.nan
     if not math.isfinite(value):
@@ -103,7 +104,8 @@ def _number(parent: Element, tag: str, where: str) -> float:
 def _size(root: Element) -> tuple[int, int] | None:
     for size in _children(root, "size"):
         if all(_text(size, tag).lower() not in _UNSET for tag in ("width", "height")):
-            width, height = (round(_number(size, tag, "<size>")) for tag in ("width", "height"))
+            width = round(_number(size, "width", "<size>"))
+            height = round(_number(size, "height", "<size>"))
             return (width, height) if width and height else None
     return None
 
@@ -120,13 +122,17 @@ def _object(element: Element, number: int) -> VOCObject:
     if difficult not in (*_FLAGS, *_UNSET):
         raise InputError(f"<difficult> of {where} is {brief(difficult)!r}. Write 0 or 1.")
     box = tuple(_number(boxes[0], tag, where) for tag in ("xmin", "ymin", "xmax", "ymax"))
-    attributes = [a for group in _children(element, "attributes") for a in group]
-    turns = [
-        _number(a, "value", where)
-        for a in attributes
-        if _text(a, "name") == "rotation" and _is_number(a)
-    ]
-    return VOCObject(class_name(name), box, _FLAGS.get(difficult, False), sum(turns[:1]))
+    rotation = _rotation(element, where)
+    return VOCObject(class_name(name), box, _FLAGS.get(difficult, False), rotation)
+
+
+def _rotation(element: Element, where: str) -> float:
+    """The angle that CVAT writes among the attributes of a rotated rectangle."""
+    for group in _children(element, "attributes"):
+        for attribute in group:
+            if _text(attribute, "name") == "rotation" and _is_number(attribute):
+                return _number(attribute, "value", where)
+    return 0.0
 
 
 def _is_number(attribute: Element) -> bool:

@@ -12,7 +12,7 @@ from ...compat import registered_hooks
 from ...core.batch_norm.kinds import unwrap
 from ...core.errors import InputError
 from ..parallel import shard_like
-from .schedule import hooks_of, is_due, long_pass_is_due, move_before, precise_bn_hooks
+from .schedule import checkpoint_is_due, hooks_of, long_pass_is_due, move_before, precise_bn_hooks
 
 
 class AverageWeights(HookBase):
@@ -47,7 +47,8 @@ class AverageWeights(HookBase):
         if known:
             decay = min(self._decay, (1 + self._updates) / (10 + self._updates))
             update = get_ema_multi_avg_fn(decay)
-            update([self._others[n] for n in known], [weights[n].detach() for n in known], None)
+            averages = [self._others[name] for name in known]
+            update(averages, [weights[name].detach() for name in known], None)
         for name, weight in weights.items():
             if weight.requires_grad and name not in self._others:
                 self._others[name] = weight.detach().clone()
@@ -55,8 +56,8 @@ class AverageWeights(HookBase):
 
     def before_train(self) -> None:
         trainer = self.trainer
-        kinds = (hooks.PeriodicCheckpointer, hooks.EvalHook)
-        users = precise_bn_hooks(trainer) + hooks_of(trainer, *kinds, hooks.BestCheckpointer)
+        kinds = (hooks.PeriodicCheckpointer, hooks.EvalHook, hooks.BestCheckpointer)
+        users = precise_bn_hooks(trainer) + hooks_of(trainer, *kinds)
         move_before(self, users)
         if not hooks_of(trainer, _PutBack):
             listed = registered_hooks(trainer)
@@ -76,9 +77,7 @@ class AverageWeights(HookBase):
         if self._has_stepped:
             self._update()
             self._has_stepped = False
-        periods = [hook.period for hook in hooks_of(trainer, hooks.PeriodicCheckpointer)]
-        is_saved = any(is_due(trainer.iter, period, trainer.max_iter) for period in periods)
-        self.apply(is_saved or long_pass_is_due(trainer))
+        self.apply(checkpoint_is_due(trainer) or long_pass_is_due(trainer))
 
     def after_train(self) -> None:
         self._handle.remove()
@@ -111,10 +110,11 @@ class AverageWeights(HookBase):
         self._is_applied = "trained" in state_dict
         # Released states have no count. A stock trainer loads them too, without `upgrade`.
         self._updates = state_dict.get("updates", self.trainer.iter + 1)
-        self._others = {
-            name: shard_like(value.to(parameters[name].device), parameters[name])
-            for name, value in state_dict["trained" if self._is_applied else "average"].items()
-        }
+        saved = state_dict["trained" if self._is_applied else "average"]
+        self._others = {}
+        for name, value in saved.items():
+            parameter = parameters[name]
+            self._others[name] = shard_like(value.to(parameter.device), parameter)
 
 
 class _PutBack(HookBase):

@@ -87,7 +87,9 @@ class KeepBest(HookBase):
         # A young model finds nothing, and scores NaN or 0. It has not begun to use up patience.
         best = self._state.get("value")
         has_begun = best is not None and (best != 0 or self._mode == "min")
-        self._state["misses"] = self._state.get("misses", 0) + has_begun
+        self._state.setdefault("misses", 0)
+        if has_begun:
+            self._state["misses"] += 1  # `_compare` resets it if this score is the best
         self._compare(trainer.iter)
         if 0 < settings.patience <= self._state["misses"]:
             logger.info(

@@ -23,15 +23,17 @@ class SaveCheckpoints(hooks.PeriodicCheckpointer):
             trainer._saver.save(f"{self.file_prefix}_final")
 
     def _expired(self) -> list[str]:
-        """Found in the folder, so that files from before a resume are deleted too."""
+        """The checkpoints to delete. They are looked up, so those from before a resume count."""
         checkpointer = self.checkpointer
         if not (self.max_to_keep and checkpointer.save_dir and checkpointer.save_to_disk):
             return []
-        pattern = re.compile(rf"({re.escape(self.file_prefix)}_(\d+))\.pth")
-        matches = map(pattern.fullmatch, self.path_manager.ls(checkpointer.save_dir))
-        found = sorted(((int(match[2]), match[1]) for match in matches if match), reverse=True)
-        older = [name for number, name in found if number < self.trainer.iter]
-        return older[self.max_to_keep - 1 :]
+        older = []
+        for file in self.path_manager.ls(checkpointer.save_dir):
+            match = re.fullmatch(rf"{re.escape(self.file_prefix)}_(\d+)\.pth", file)
+            if match and int(match[1]) < self.trainer.iter:
+                older.append((int(match[1]), file.removesuffix(".pth")))
+        newest_first = [name for _, name in sorted(older, reverse=True)]
+        return newest_first[self.max_to_keep - 1 :]  # the one that is being written is kept too
 
 
 class WriteMetrics(hooks.PeriodicWriter):

@@ -1,4 +1,4 @@
-"""The PreciseBN hook, and the audit that follows each pass."""
+"""The PreciseBN hook."""
 
 import copy
 import itertools
@@ -19,7 +19,6 @@ from ...core.batch_norm.kinds import unwrap
 from ...core.comm.collectives import all_gather_objects, failing_together, get_rank
 from ...core.comm.context import USE_PROCESSES
 from ...core.errors import InputError
-from ...core.precise_bn.audit import audit_bn
 from ...core.precise_bn.estimator import PreciseBNReport, length_of, update_bn_stats
 from ...core.sampling.seeds import precise_bn_seed, preserved_rng
 from ...core.virtual.ranks import VirtualRanks
@@ -30,6 +29,7 @@ from ...modeling.build import has_layers_to_update
 from ...progress import Progress
 from ...recipe.yaml_config import YAMLRecipe
 from ..virtual_step import ThreadStep, VirtualStep
+from .audit import log_audit
 from .schedule import is_due
 
 logger = get_logger(__name__)
@@ -79,33 +79,6 @@ def recalibrate(
     return report
 
 
-def log_audit(model: nn.Module, storage: EventStorage | None) -> None:
-    """Every rank must call this."""
-    audit = audit_bn(model)
-    if not audit.identical or audit.differing_parameters:
-        logger.warning(audit)
-    elif audit.world_size > 1:
-        logger.info(audit)
-    names = ("differing_layers", "differing_parameters", "mean_spread", "var_spread")
-    values = len(audit.spread), len(audit.differing_parameters), *audit.max_spread
-    if storage is not None:
-        scalars = {f"bn_audit/{name}": value for name, value in zip(names, values)}
-        storage.put_scalars(**scalars, smoothing_hint=False)
-
-
-class AuditBN(HookBase):
-    """Logs the audit after each pass of a PreciseBN hook that does not log it itself."""
-
-    _is_precise_bn = True
-
-    def __init__(self, period: int) -> None:
-        self._period = period
-
-    def after_step(self) -> None:
-        if is_due(self.trainer.iter, self._period, self.trainer.max_iter):
-            log_audit(self.trainer.model, self.trainer.storage)
-
-
 class _TrainersLoader:
     """Stands for the loader of the trainer that a hook will be registered with.
 
@@ -119,10 +92,12 @@ class _TrainersLoader:
 
     def build(self) -> Iterable[Any]:
         """Every rank must call this."""
-        build = getattr(getattr(self.hook, "trainer", None), "build_train_loader", None)
-        inherited = getattr(build, "__func__", None) is DefaultTrainer.build_train_loader.__func__
+        trainer = getattr(self.hook, "trainer", None)
+        build = getattr(trainer, "build_train_loader", None)
+        is_stock = getattr(build, "__func__", None) is DefaultTrainer.build_train_loader.__func__
+        if build is None or is_stock:
+            build = build_train_loader
         cfg = self._cfg
-        build = build_train_loader if build is None or inherited else build
         with preserved_rng():
             return build_for_ranks(thread_ranks(cfg), cfg.SEED, partial(build, cfg))
 
@@ -205,7 +180,8 @@ class DistributedPreciseBN(HookBase):
                     "DistributedPreciseBN is registered beside detectron2's PreciseBN hook, so "
                     f"one would overwrite the other's statistics. {_HOW_TO_PLACE}"
                 )
-            for hook in registered[: registered.index(self) if self in registered else 0]:
+            earlier = registered[: registered.index(self)] if self in registered else []
+            for hook in earlier:
                 if isinstance(hook, hooks.PeriodicCheckpointer | hooks.EvalHook):
                     raise InputError(
                         f"DistributedPreciseBN is registered after {type(hook).__name__}, which "
@@ -228,10 +204,9 @@ class DistributedPreciseBN(HookBase):
     def _virtual_ranks(self) -> int:
         """How many virtual ranks the loader serves as threads."""
         count = getattr(self._data_loader, "virtual_ranks", 0)
-        is_hosted = isinstance(self._step(), ThreadStep) or isinstance(
-            self._data_loader, RankLoaders
-        )
-        return count if is_hosted or not are_processes(count) else 0
+        if isinstance(self._step(), ThreadStep) or isinstance(self._data_loader, RankLoaders):
+            return count
+        return 0 if are_processes(count) else count
 
     def after_step(self) -> None:
         took_no_virtual_step = self._backwards == VirtualRanks.backwards_so_far and not self._step()
@@ -279,12 +254,16 @@ class DistributedPreciseBN(HookBase):
             return loader
         if length_of(loader) is not None:
             if self._places and hasattr(loader, "load_state_dict"):  # as it is after a resume
-                loader.load_state_dict(copy.deepcopy(self._places[get_rank() % len(self._places)]))
+                loader.load_state_dict(copy.deepcopy(self._own_place()))
             return loader
         if get_rank() not in self._running:
             with preserved_rng():  # a DataLoader draws its workers' seed here
                 self._running[get_rank()] = iter(loader)
         return self._running[get_rank()]
+
+    def _own_place(self) -> Any:
+        """The running rank's place in its loader. A resumed run may have more ranks than places."""
+        return self._places[get_rank() % len(self._places)]
 
     def _on_each_rank(self, work: Callable[[], Any]) -> Any:
         step = self._step()
@@ -308,10 +287,9 @@ class DistributedPreciseBN(HookBase):
             if "data_loader" in state_dict:
                 self._data_loader.load_state_dict(state_dict["data_loader"])
         elif state_dict.get("data_loaders") and hasattr(self._own, "load_state_dict"):
-            places = state_dict["data_loaders"]
-            self._places = places
+            self._places = state_dict["data_loaders"]
             self._running = {}
-            self._on_each_rank(lambda: self._own.load_state_dict(places[get_rank() % len(places)]))
+            self._on_each_rank(lambda: self._own.load_state_dict(self._own_place()))
 
 
 @HOOK_REGISTRY.register()

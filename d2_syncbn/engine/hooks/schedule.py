@@ -36,13 +36,21 @@ def long_pass_is_due(trainer: Any, ahead: int = 0) -> bool:
     now = trainer.iter + ahead
     end = trainer.max_iter
     default = trainer.settings.eval_period if hasattr(trainer, "settings") else 0
-    return any(is_due(now, period_of(h, default), end) for h in precise_bn_hooks(trainer)) or any(
-        evaluation_is_due(now, period_of(hook), end) for hook in hooks_of(trainer, hooks.EvalHook)
-    )
+    if any(is_due(now, period_of(hook, default), end) for hook in precise_bn_hooks(trainer)):
+        return True
+    evaluations = hooks_of(trainer, hooks.EvalHook)
+    return any(evaluation_is_due(now, period_of(hook), end) for hook in evaluations)
+
+
+def checkpoint_is_due(trainer: Any, ahead: int = 0) -> bool:
+    """Whether a checkpoint follows the trainer's step, or the one ``ahead`` of it."""
+    savers = hooks_of(trainer, hooks.PeriodicCheckpointer)
+    return any(is_due(trainer.iter + ahead, hook.period, trainer.max_iter) for hook in savers)
 
 
 def move_before(hook: HookBase, others: list[Any]) -> None:
     """From its own ``before_train``, move ``hook`` up to stand before all of ``others``."""
     listed = registered_hooks(hook.trainer)
     first = min(listed.index(other) for other in (hook, *others))
-    listed.insert(first, listed.pop(listed.index(hook)))
+    listed.remove(hook)
+    listed.insert(first, hook)

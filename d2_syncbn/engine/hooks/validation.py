@@ -46,8 +46,8 @@ class ValidationLoss(hooks.EvalHook):
         self._recipe = recipe_of(cfg).for_inference()
         super().__init__(self._recipe.settings.eval_period, self._evaluate)
         with failing_together():
-            self._sets, own = self._recipe.labelled_test_sets()
-            self._mapper = mapper or own
+            self._sets, default_mapper = self._recipe.labelled_test_sets()
+            self._mapper = mapper or default_mapper
             _check_labels(self._sets, self._recipe)
 
     def before_train(self) -> None:
@@ -60,17 +60,16 @@ class ValidationLoss(hooks.EvalHook):
         self, model: nn.Module, build: Callable[[Any], nn.Module] | None = None
     ) -> dict[str, Any]:
         """The means over all images, and with several sets over each. Every rank must call this."""
-        state = unshard(unwrap(model).state_dict())
-        state = broadcast_object(
-            {k: _on_cpu(v) for k, v in state.items()} if not get_rank() else {}
-        )
-        records = [(name, n, r) for name, each in self._sets.items() for n, r in enumerate(each)]
-        workers = self._recipe.get(self._recipe.key("workers")) or 0
-        loader = build_test_loader(records, mapper=partial(_map, self._mapper), num_workers=workers)
+        weights = _weights_of_rank_0(model)
+        loader = self._build_loader()
+
+        def own_losses(_: object) -> dict[Any, dict[str, float]]:
+            twin = self._recipe.complete_model(build)
+            return _losses(_filled(twin, weights), loader)
+
         threads = self._recipe.repeatable_threads()
         with failing_together(), threads, on_device_of(model), EventStorage(1):
-            twin = partial(self._recipe.complete_model, build)
-            [own] = Scheduler(1, alone=True).run(lambda _: _losses(_filled(twin(), state), loader))
+            [own] = Scheduler(1, alone=True).run(own_losses)
         losses = gather_samples(own)
         results: dict[str, Any] = {"val": _means(losses.values())}
         if len(self._sets) > 1:
@@ -81,21 +80,37 @@ class ValidationLoss(hooks.EvalHook):
         logger.info(f"Losses on {len(losses)} test images: {listed}")
         return results
 
+    def _build_loader(self) -> Iterable[Any]:
+        items = [
+            (name, number, record)
+            for name, records in self._sets.items()
+            for number, record in enumerate(records)
+        ]
+        workers = self._recipe.get(self._recipe.key("workers")) or 0
+        return build_test_loader(items, mapper=partial(_map, self._mapper), num_workers=workers)
+
 
 class ProgressPrinter(CommonMetricPrinter):
     """Leaves out the validation losses, for which it would print the median of past evaluations."""
 
     def write(self) -> None:
         histories = get_event_storage().histories()
-        hidden = {name: histories.pop(name) for name in list(histories) if "/val/" in f"/{name}"}
+        names = [name for name in histories if "/val/" in f"/{name}"]
+        hidden = {name: histories.pop(name) for name in names}
         try:
             super().write()
         finally:
             histories.update(hidden)
 
 
-def _on_cpu(value: Any) -> Any:
-    return value.cpu() if isinstance(value, Tensor) else value
+def _weights_of_rank_0(model: nn.Module) -> dict[str, Any]:
+    """Rank 0's state dict, on the CPU. Every rank must call this."""
+    state = unshard(unwrap(model).state_dict())
+    on_cpu = {}
+    if get_rank() == 0:
+        for name, value in state.items():
+            on_cpu[name] = value.cpu() if isinstance(value, Tensor) else value
+    return broadcast_object(on_cpu)
 
 
 def _check_labels(sets: dict[str, Any], recipe: Recipe) -> None:
@@ -135,8 +150,12 @@ class _NoDropout(TorchFunctionMode):
     """For modules that must be in training mode, and call a dropout function themselves."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = {key: 0.0 if key == "dropout_p" else v for key, v in (kwargs or {}).items()}
-        return args[0] if "dropout" in getattr(func, "__name__", "") else func(*args, **kwargs)
+        if "dropout" in getattr(func, "__name__", ""):
+            return args[0]
+        kwargs = dict(kwargs or {})
+        if "dropout_p" in kwargs:  # attention functions have this option
+            kwargs["dropout_p"] = 0.0
+        return func(*args, **kwargs)
 
 
 @torch.no_grad()

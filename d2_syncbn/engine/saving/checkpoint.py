@@ -48,6 +48,32 @@ class Written:
     replaces: Sequence[str] = ()  # checkpoints to delete once it is complete
 
 
+def _use_earlier_model(checkpoint: dict[str, Any], earlier: dict[str, Any]) -> None:
+    """Make ``earlier`` the checkpoint's model, and keep what differs in the trainer's state."""
+    later_changes = {
+        name: value
+        for name, value in checkpoint["model"].items()
+        if digest(value) != digest(earlier.get(name))
+    }
+    if later_changes:
+        checkpoint["trainer"]["d2_syncbn"]["later_changes"] = later_changes
+    checkpoint["model"] = earlier
+
+
+def _pack_trainer(state: dict[str, Any]) -> None:
+    for key in ("hooks", "d2_syncbn"):
+        if key in state:
+            state[key] = pack(state[key])
+
+
+def _copy_on_cpu(state: dict[str, Any]) -> dict[str, Any]:
+    copied = copy.copy(state)  # keeps its _metadata
+    for name, value in state.items():
+        if torch.is_tensor(value):
+            copied[name] = value.to("cpu", copy=True)
+    return copied
+
+
 class SafeCheckpointer(DetectionCheckpointer):
     """Writes ordinary detectron2 checkpoints, atomically. Under FSDP every rank must call `save`.
 
@@ -82,23 +108,18 @@ class SafeCheckpointer(DetectionCheckpointer):
             return None
         with self.while_writing():
             parts = {"model": self.model, **self.checkpointables}
-            data = unshard({key: part.state_dict() for key, part in parts.items()}) | dict(extras)
-            if not self.save_to_disk:
+            data = unshard({key: part.state_dict() for key, part in parts.items()})
+            if not self.save_to_disk:  # this rank was only needed to gather the shards
                 return None
-            now = data["model"]
-            state = data.get("trainer", {})
-            self._check_finite(name, now)
+            data.update(extras)
+            self._check_finite(name, data["model"])
             if model is not None:
-                data["model"] = model
-                later = {k: v for k, v in now.items() if digest(v) != digest(model.get(k))}
-                if later:
-                    state["d2_syncbn"]["later_changes"] = later
-            state.update({key: pack(state[key]) for key in state.keys() & {"hooks", "d2_syncbn"}})
+                _use_earlier_model(data, model)
+            _pack_trainer(data.get("trainer", {}))
             self._write(f"{name}.pth", lambda file: torch.save(data, file))
             if model is not None:
                 return Written(name, model, extras)
-            kept = copy.copy(now)  # with its _metadata
-            kept.update({k: v.to("cpu", copy=True) for k, v in now.items() if torch.is_tensor(v)})
+            kept = _copy_on_cpu(data["model"])
         logger.info(f"Saved {self.path_of(name)}, with the fingerprint {fingerprint(kept)}.")
         self.written[name] = Written(name, kept, extras)
         return self.written[name]
@@ -158,11 +179,12 @@ class SafeCheckpointer(DetectionCheckpointer):
         found = on_rank_0(choose)
         if found is None:
             return None
-        path = folder / found[0]
+        name, size = found
+        path = folder / name
         with failing_together():
-            if not path.is_file() or path.stat().st_size != found[1]:
+            if not path.is_file() or path.stat().st_size != size:
                 raise InputError(
-                    f"Rank 0 resumes from {found[0]}, and rank {get_rank()} does not have that "
+                    f"Rank 0 resumes from {name}, and rank {get_rank()} does not have that "
                     f"file at {path}. Copy it to every machine, or use a shared OUTPUT_DIR."
                 )
         return str(path)

@@ -76,10 +76,12 @@ def read_record(folder: Path, *, trust: bool = False) -> dict[str, Any]:
 
 def differences(old: dict[str, Any], new: dict[str, Any], part: str) -> list[str]:
     """A line for each value in one part of two records that differs."""
-    a = old.get(part, {})
-    b = new.get(part, {})
-    keys = [key for key in b if a.get(key, b[key]) != b[key]]
-    return [f"{k}: {a[k]} -> {b[k]}" for k in keys if not k.lower().endswith("output_dir")]
+    saved = old.get(part, {})
+    lines = []
+    for key, value in new.get(part, {}).items():
+        if key in saved and saved[key] != value and not key.lower().endswith("output_dir"):
+            lines.append(f"{key}: {saved[key]} -> {value}")
+    return lines
 
 
 def software(device: str) -> dict[str, Any]:
@@ -89,10 +91,13 @@ def software(device: str) -> dict[str, Any]:
         with suppress(PackageNotFoundError):
             found[package] = version(package)
     if device.startswith("cuda") and torch.cuda.is_available():
-        gpu = {"GPU": torch.cuda.get_device_name(), "cuDNN": torch.backends.cudnn.version()}
-        return {**found, **gpu, "CUDA": torch.version.cuda}
-    cpu = torch.backends.cpu.get_cpu_capability()
-    return {**found, "CPU": cpu, "threads": torch.get_num_threads()}
+        found["GPU"] = torch.cuda.get_device_name()
+        found["cuDNN"] = torch.backends.cudnn.version()
+        found["CUDA"] = torch.version.cuda
+    else:
+        found["CPU"] = torch.backends.cpu.get_cpu_capability()
+        found["threads"] = torch.get_num_threads()
+    return found
 
 
 class RunFolder:
@@ -158,12 +163,13 @@ class RunFolder:
         earlier = [path for path in files if path.name not in own]
         if not earlier:
             return None
-        patterns = {*_RESULTS, *also, *(_CONFIGS if self._has_own_config() else ())}
+        patterns = {*_RESULTS, *also}
+        if self._has_own_config():
+            patterns.update(_CONFIGS)
         target = new_subfolder(self._path, "earlier_run")
-        for path in (
-            *earlier,
-            *(path for pattern in patterns for path in self._path.glob(pattern)),
-        ):
+        for pattern in patterns:
+            earlier += self._path.glob(pattern)
+        for path in earlier:
             if path.name == METRICS:  # not renamed, since a writer of the new run may have it open
                 shutil.copy2(path, target)
                 os.truncate(path, 0)
@@ -180,8 +186,11 @@ class RunFolder:
         self._once(lambda: self._move_later(iteration))
 
     def _move_later(self, iteration: int) -> None:
-        saved = {path: progress_of(path) for path in self._path.glob("*.pth")}
-        later = sorted(path for path, p in saved.items() if p and p.iteration > iteration)
+        later = []
+        for path in sorted(self._path.glob("*.pth")):
+            progress = progress_of(path)
+            if progress and progress.iteration > iteration:
+                later.append(path)
         if not later:
             return
         target = new_subfolder(self._path, "abandoned")
@@ -227,9 +236,11 @@ class RunFolder:
     def drop_rows(self, name: str, is_repeated: Callable[[dict[str, Any]], bool]) -> None:
         """Take the lines that a resumed run will write again off the end of a file."""
 
-        def drop(path: Path = self._path / name) -> None:
-            lines = path.read_bytes().splitlines(True) if path.is_file() else []
-            size = total = sum(map(len, lines))
+        def drop() -> None:
+            path = self._path / name
+            lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
+            total = sum(map(len, lines))
+            size = total
             for line in reversed(lines):
                 with suppress(ValueError, LookupError, TypeError):  # a kill can cut a line short
                     if line.endswith(b"\n") and not is_repeated(json.loads(line)):

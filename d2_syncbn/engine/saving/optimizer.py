@@ -20,13 +20,14 @@ def _configured(group: Mapping[str, Any]) -> dict[str, Any]:
 
 def _schedule_options(scheduler: Any) -> dict[str, Any]:
     """A scheduler's settings, such as its milestones. Loading its state would overwrite them."""
-    plain = int | float | str | list | tuple
-    return {
-        key: value
-        for key, value in getattr(scheduler, "__dict__", {}).items()
-        if isinstance(value, plain) and key != "base_lrs" and not key.startswith("_")
-        if not (isinstance(value, list | tuple) and any(map(callable, value)))
-    }
+    options = {}
+    for key, value in getattr(scheduler, "__dict__", {}).items():
+        if key == "base_lrs" or key.startswith("_"):
+            continue
+        is_sequence = isinstance(value, list | tuple) and not any(map(callable, value))
+        if is_sequence or isinstance(value, int | float | str):
+            options[key] = value
+    return options
 
 
 class OptimizerState:
@@ -75,25 +76,29 @@ class OptimizerState:
         groups = self._optimizer.param_groups
         if rates_changed and hasattr(scheduler, "base_lrs"):
             scheduler.base_lrs = [group["initial_lr"] for group in groups]
-        old = (description or {}).get("schedule", {})
-        changed = {k: v for k, v in self._schedule.items() if old.get(k, v) != v}
+        self._update_schedule(scheduler, description or {}, steps)
+
+    def _update_schedule(self, scheduler: Any, description: Mapping[str, Any], steps: int) -> None:
+        """Give the scheduler the options that the config has changed, and apply its rates."""
+        old = description.get("schedule", {})
+        changed = {key: now for key, now in self._schedule.items() if old.get(key, now) != now}
         if changed:
             vars(scheduler).update(changed)
             if not module_of(type(scheduler)).startswith("torch."):  # torch's scale the last rate
-                for group, rate in zip(groups, scheduler.get_lr()):
-                    group["lr"] = rate
+                self._set_rates(scheduler.get_lr())
         if isinstance(scheduler, LRMultiplier):  # the schedule, or MAX_ITER, may have changed
             scheduler.last_epoch = steps
             rates = scheduler.get_lr()
-            if rates != (description or {}).get("scheduled_rates"):
-                for group, rate in zip(groups, rates):
-                    group["lr"] = rate
+            if rates != description.get("scheduled_rates"):
+                self._set_rates(rates)
+
+    def _set_rates(self, rates: Sequence[float]) -> None:
+        for group, rate in zip(self._optimizer.param_groups, rates):
+            group["lr"] = rate
 
     def _describe_old(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        sizes, saved_sizes = (
-            [len(group["params"]) for group in groups]
-            for groups in (self._optimizer.param_groups, saved["param_groups"])
-        )
+        sizes = [len(group["params"]) for group in self._optimizer.param_groups]
+        saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
         if sizes != saved_sizes:
             raise InputError(
                 f"Cannot resume: the saved optimizer has parameter groups of the sizes "
@@ -113,22 +118,30 @@ class OptimizerState:
             entry = saved["state"].get(source)
             if entry is not None:
                 state[number] = {key: shard_like(value, parameter) for key, value in entry.items()}
-        places = {n: i for i, group in enumerate(saved["param_groups"]) for n in group["params"]}
         groups = self._optimizer.state_dict()["param_groups"]
         rates_changed = len(groups) != len(saved["param_groups"])
+        group_of_saved = {
+            number: place
+            for place, group in enumerate(saved["param_groups"])
+            for number in group["params"]
+        }
         for group, options in zip(groups, self._options):
-            place = next(
-                (places[sources[n]] for n in group["params"] if sources[n] in places), None
-            )
-            if place is not None:
-                old = saved["param_groups"][place]
-                changed = _changed(options, description["options"], place)
-                group.update(old | changed | {"params": group["params"]})
-                if "initial_lr" in changed and old.get("initial_lr"):
-                    group["lr"] = old["lr"] * changed["initial_lr"] / old["initial_lr"]
-                rates_changed |= "initial_lr" in changed
+            numbers = [sources[number] for number in group["params"]]
+            places = [group_of_saved[number] for number in numbers if number in group_of_saved]
+            if not places:  # all of its parameters are new
+                continue
+            changed = _changed(options, description["options"], places[0])
+            _restore_group(group, saved["param_groups"][places[0]], changed)
+            rates_changed |= "initial_lr" in changed
         self._optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
         return rates_changed
+
+
+def _restore_group(group: dict[str, Any], saved: dict[str, Any], changed: dict[str, Any]) -> None:
+    """Take the saved options, apart from the ``changed`` ones. A new base LR scales the rate."""
+    group.update(saved | changed | {"params": group["params"]})
+    if "initial_lr" in changed and saved.get("initial_lr"):
+        group["lr"] = saved["lr"] * changed["initial_lr"] / saved["initial_lr"]
 
 
 def _changed(

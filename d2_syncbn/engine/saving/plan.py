@@ -13,7 +13,7 @@ Work = Literal["precise_bn", "checkpoint", "evaluation", "final checkpoint"]
 
 
 @dataclass(frozen=True)
-class Progress:
+class RunProgress:
     """How far a run had got when a checkpoint was written.
 
     Attributes:
@@ -36,7 +36,7 @@ class Progress:
     work_left: tuple[Work, ...] = ()
 
     @classmethod
-    def of(cls, state: Mapping[str, Any]) -> "Progress":
+    def of(cls, state: Mapping[str, Any]) -> "RunProgress":
         """The progress in a trainer's state that has been through `upgrade`."""
         ours = state["d2_syncbn"]
         known = {field.name: ours[field.name] for field in fields(cls) if field.name in ours}
@@ -66,7 +66,7 @@ class Plan:
     scores_at_end: bool = True
 
 
-def plan_resume(saved: Progress, now: Goal) -> Plan:
+def plan_resume(saved: RunProgress, now: Goal) -> Plan:
     """The work that is left. A run that has just been asked to stop gets its plan here too."""
     done = saved.iteration + 1
     work = list(saved.work_left)

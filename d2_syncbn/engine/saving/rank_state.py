@@ -27,12 +27,19 @@ _ON_HOST = "d2_syncbn.on_host"
 
 
 class _Hasher(pickle.Pickler):
-    """Hashes a value, and notes what in it a checkpoint should not hold."""
+    """Hashes a value into ``digest``, and notes what in it a checkpoint should not hold."""
 
-    def __init__(self) -> None:
-        self.hash = hashlib.blake2b(digest_size=16)
-        self.has_shared = self.has_activation = False
-        super().__init__(SimpleNamespace(write=self.hash.update))
+    def __init__(self, value: Any) -> None:
+        running_hash = hashlib.blake2b(digest_size=16)
+        super().__init__(SimpleNamespace(write=running_hash.update))
+        self.has_shared = False
+        self.has_activation = False
+        self.digest: object
+        try:
+            self.dump(value)
+            self.digest = running_hash.digest()
+        except Exception:  # an iterator that cannot be pickled always counts as changed
+            self.digest = object() if isinstance(value, Iterator) else None
 
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, type) or type(value) in (int, float, str, tuple, dict, list):
@@ -48,18 +55,11 @@ class _Hasher(pickle.Pickler):
         return pickled(value) if isinstance(value, torch.Generator) else None
 
 
-def _hashed(value: Any) -> tuple[object, _Hasher]:
-    hasher = _Hasher()
-    try:
-        hasher.dump(value)
-    except Exception:  # an iterator that cannot be pickled always counts as changed
-        return object() if isinstance(value, Iterator) else None, hasher
-    return hasher.hash.digest(), hasher
-
-
 def digest(value: Any) -> object:
     """A hash of ``value``. FSDP's shards are left out, so they count as equal on all ranks."""
-    return repr(value) if type(value) in (type(None), bool, int, float, str) else _hashed(value)[0]
+    if type(value) in (type(None), bool, int, float, str):
+        return repr(value)
+    return _Hasher(value).digest
 
 
 def digests(state: Mapping[str, Any]) -> dict[str, object]:
@@ -69,7 +69,8 @@ def digests(state: Mapping[str, Any]) -> dict[str, object]:
 def digest_of_tensors(state: Mapping[str, Any]) -> str:
     """A hash of the values that are tensors or arrays, as all that a model draws at random are."""
     drawn = [value for value in state.values() if isinstance(value, Tensor | np.ndarray)]
-    return hashlib.blake2b(repr(list(map(digest, drawn))).encode(), digest_size=8).hexdigest()
+    text = repr([digest(value) for value in drawn])
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 def changes(
@@ -81,9 +82,11 @@ def changes(
         warned: the paths that are known not to be savable. It is added to.
     """
     found = {}
-    for path in sorted(path for path in state if digest(state[path]) != before.get(path, ...)):
+    for path in sorted(state):
         value = state[path]
-        hasher = _hashed(value)[1]
+        if path in before and digest(value) == before[path]:
+            continue
+        hasher = _Hasher(value)
         if hasher.has_activation:  # the next forward computes it again
             continue
         if not hasher.has_shared and pickled(value) is not None:

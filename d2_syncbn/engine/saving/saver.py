@@ -26,8 +26,6 @@ from .upgrade import upgrade
 logger = get_logger(__name__)
 
 UNFINISHED = "model_unfinished"
-# What the ranks tell each other at the end of an iteration, one bit each.
-_FLAGS = ("signal", "patience", "request", "files", "buffers_moved", "long_pass", "checkpoint")
 
 
 class Upcoming(NamedTuple):
@@ -35,6 +33,11 @@ class Upcoming(NamedTuple):
 
     long_pass: bool = False  # PreciseBN or an evaluation
     checkpoint: bool = False
+
+
+class _Checkpoint(NamedTuple):
+    iteration: int = -1
+    name: str = ""
 
 
 def read_checkpoint(path: str, *, trust: bool) -> dict[str, Any]:
@@ -70,7 +73,7 @@ class Saver:
         self._state = state
         self._settings = settings
         self._final = f"{settings.checkpoint_prefix}_final"
-        self._saved: tuple[int, str] = (-1, "")  # the last complete checkpoint's iteration and name
+        self._saved = _Checkpoint()  # the last one that is complete
         self._early_stop = ""
         self._upcoming = Upcoming()
         self._scored_buffers: object = None
@@ -81,18 +84,18 @@ class Saver:
         folder, name = os.path.split(path)
         is_own = os.path.realpath(folder) == os.path.realpath(self._checkpointer.save_dir)
         if is_own and self._state.progress.is_complete:
-            self._saved = self._state.progress.iteration, name.removesuffix(".pth")
-        self._state.note(is_final=self._saved[1] == self._final)
+            self._saved = _Checkpoint(self._state.progress.iteration, name.removesuffix(".pth"))
+        self._state.note(is_final=self._saved.name == self._final)
 
     def anchor(self) -> None:
         """Make sure that a resumed run which is killed now would resume from the same place."""
-        if self._saved[0] != self._state.progress.iteration:
+        if self._saved.iteration != self._state.progress.iteration:
             self._state.note(phase="between")
             self.save(UNFINISHED)
             return
         with failing_together():
             if self._checkpointer.save_to_disk and self._checkpointer.save_dir:
-                self._checkpointer.tag_last_checkpoint(f"{self._saved[1]}.pth")
+                self._checkpointer.tag_last_checkpoint(f"{self._saved.name}.pth")
 
     def save(self, name: str, *, resume_from: bool = True, replaces: Sequence[str] = ()) -> None:
         """Write a checkpoint, and return when it is on disk. `Written` explains the options."""
@@ -126,15 +129,15 @@ class Saver:
 
     def _count_as_saved(self, file: Written) -> None:
         if file.resume_from and self._state.progress.is_complete:
-            self._saved = self._state.progress.iteration, file.name
+            self._saved = _Checkpoint(self._state.progress.iteration, file.name)
             for name in {*file.replaces, UNFINISHED} - {file.name}:
                 self._checkpointer.remove(name)
 
     def before_iteration(self, *, is_last: bool) -> None:
         """Save the run if a death in this iteration would otherwise cost it more than a period."""
         self._checkpointer.written.clear()  # what was saved outside an iteration is complete
-        has_nothing_before = self._upcoming.checkpoint and not self._saved[1]
-        would_be_overwritten = is_last and self._saved[1] == self._final
+        has_nothing_before = self._upcoming.checkpoint and not self._saved.name
+        would_be_overwritten = is_last and self._saved.name == self._final
         if would_be_overwritten:
             self.save(UNFINISHED)
         elif self._upcoming.long_pass or has_nothing_before:
@@ -142,7 +145,7 @@ class Saver:
         self._state.note(phase="step", buffers_moved=False, is_final=False)
 
     def save_unfinished(self) -> None:
-        if self._saved[0] != self._state.progress.iteration:
+        if self._saved.iteration != self._state.progress.iteration:
             self.save(UNFINISHED)
 
     def _buffers(self) -> object:
@@ -175,23 +178,24 @@ class Saver:
         self._upcoming = Upcoming("long_pass" in told, "checkpoint" in told)
         state.note(phase="between", buffers_moved="buffers_moved" in told)
         steps = state.progress.iteration + 1
-        reasons = told & {"patience", "request"}
+        reasons = [reason for reason in ("request", "patience") if reason in told]
         if reasons and steps < (state.progress.max_iter or 0):
-            state.note(stopped=max(reasons))
+            state.note(stopped=reasons[0])
         if "files" in told:
             self._complete(files)
         if "signal" in told and steps < max_iter:
-            if self._saved[0] != steps - 1:
+            if self._saved.iteration != steps - 1:
                 self.save(f"{self._settings.checkpoint_prefix}_{steps - 1:07d}")
             raise Preempted(
-                f"Stopped by a signal, and saved {self._saved[1]}.pth. Continue with --resume."
+                f"Stopped by a signal, and saved {self._saved.name}.pth. Continue with --resume."
             )
 
     def _tell_each_other(self, **flags: bool) -> set[str]:
-        """The flags that are set on any rank."""
-        bits = sum(flags[name] << bit for bit, name in enumerate(_FLAGS))
-        ranks = meet("the end of an iteration's hooks", flag=bits)
-        return {name for bit, name in enumerate(_FLAGS) if any(flag >> bit & 1 for flag in ranks)}
+        """The flags that are set on any rank. They travel as one bit each."""
+        masks = {name: 1 << number for number, name in enumerate(flags)}
+        own = sum(masks[name] for name, is_set in flags.items() if is_set)
+        of_ranks = meet("the end of an iteration's hooks", flag=own)
+        return {name for name, mask in masks.items() if any(bits & mask for bits in of_ranks)}
 
     def _complete(self, files: dict[str, Written]) -> None:
         checkpointer = self._checkpointer

@@ -11,7 +11,7 @@ import torch
 from ...compat import get_logger
 from ...core.errors import InputError, some
 from ...trust.pickles import peek
-from .plan import Progress
+from .plan import RunProgress
 from .upgrade import VERSION, upgrade
 
 logger = get_logger(__name__)
@@ -55,9 +55,9 @@ def saved_state(path: str | Path) -> dict[str, Any] | None:
     return None
 
 
-def progress_of(path: str | Path) -> Progress | None:
+def progress_of(path: str | Path) -> RunProgress | None:
     state = saved_state(path)
-    return None if state is None else Progress.of(state)
+    return None if state is None else RunProgress.of(state)
 
 
 def checkpoints_in(folder: Path, prefix: str) -> list[Path]:
@@ -82,7 +82,7 @@ def newest_intact_checkpoint(
     name = last_checkpoint_in(folder)
     named = [folder / name] if name else []
     faults = {}
-    found = []
+    merits = {}  # a complete file is preferred, then a later one, then the final one
     has_first_writes = False
     for path in dict.fromkeys([*named, *checkpoints_in(folder, prefix)]):
         fault = _fault_of(path)
@@ -95,7 +95,7 @@ def newest_intact_checkpoint(
             if path in named or path.stem.rpartition("_")[2].isdigit():
                 return path  # skipping it would lose work, so let the load fail with its reason
             continue
-        progress = Progress.of(state)
+        progress = RunProgress.of(state)
         if path in named and progress.is_complete:
             return path
         is_first_write = progress.phase == "hooks" and state["d2_syncbn"]["saved_by"] == VERSION
@@ -103,9 +103,9 @@ def newest_intact_checkpoint(
             has_first_writes = True
             continue
         is_final = path.stem == f"{prefix}_final"
-        found.append((progress.is_complete, progress.iteration, is_final, path))
-    if found:
-        return max(found)[-1]
+        merits[path] = (progress.is_complete, progress.iteration, is_final, path)
+    if merits:
+        return max(merits, key=merits.__getitem__)
     if faults or ((folder / POINTER).exists() and not has_first_writes):
         listed = some(f"{name}: {fault}" for name, fault in faults.items()) or POINTER
         raise InputError(

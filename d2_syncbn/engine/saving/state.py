@@ -17,37 +17,18 @@ from ...core.batch_norm.paths import kernels_in_use
 from ...core.comm import collectives as comm
 from ...core.errors import InputError, some
 from ...core.state.definition import own_state
-from ...data.checks import has_moved_class
+from ...data.classes import check_class_order
 from ...data.hosted import RankLoaders
 from ...data.stock import StockLoader, draw_and_drop, skip_in_sampler
 from ...data.train_loader import TrainLoader
 from ...recipe import Recipe
 from ..step import Step
 from .optimizer import OptimizerState
-from .plan import Progress
+from .plan import RunProgress
 from .rank_state import changes, digest, digest_of_tensors, digests, load_own_state
 from .upgrade import VERSION
 
 logger = get_logger(__name__)
-
-
-def check_class_order(
-    saved: Sequence[str] | None, now: Sequence[str] | None, refusal: str | None
-) -> None:
-    """A class may be renamed after training, but one that keeps its name must keep its id.
-
-    Args:
-        refusal: what the error starts with. Without it, another order is only warned of.
-    """
-    if not saved or not now or list(saved) == list(now):
-        return
-    change = f"the model was trained with the classes {some(saved, 10)}, and the data set has "
-    change += some(now, 10)
-    if has_moved_class(saved, now):
-        change += ", so its outputs would change their meaning. Restore their order"
-        if refusal is not None:
-            raise InputError(f"{refusal}: {change}.")
-    logger.warning(f"The classes have changed: {change}.")
 
 
 def hooks_by_key(hooks: Sequence[HookBase]) -> dict[str, HookBase]:
@@ -93,14 +74,14 @@ class RunState:
         self._runner = runner
         self._optimizer = OptimizerState(step.model, step.optimizer, scheduler())
         self._classes = {kind: recipe.class_names("train", kind) for kind in ("thing", "stuff")}
-        attributes = own_state(unwrap(step.model))[1]
+        attributes = own_state(unwrap(step.model)).others
         self._built = digests(attributes)
         self._built_tensors = digest_of_tensors(attributes)
         self._warned: set[str] = set()
         self._gathered: dict[str, Any] = {"ranks": [{}] * step.rank_count}
         self._saved_kernels: Mapping[str, Any] | None = None
         self._earlier_retries = -_memory_retries()
-        self.progress = Progress()
+        self.progress = RunProgress()
         self.seed = recipe.settings.seed
         self.loss_hash = ""
         self.data = dict(data)
@@ -114,38 +95,44 @@ class RunState:
 
     def gather(self) -> None:
         """Bring the other ranks' part of `state_dict` up to date. Every rank must call this."""
-        ranks, loaders = zip(*self._step.on_each_rank(self._gather_from_rank)[0])
-        hooks = self._hook_states()
-        first = comm.broadcast_object(digests(hooks))
-        own = {
-            key: state
-            for key, state in hooks.items()
-            if digest(state) != first.get(key, digest({}))
-        }
-        mine = comm.to_bytes(own if comm.get_rank() else {}), kernels_in_use(), _memory_retries()
-        others, kernels, retries = zip(*comm.all_gather_objects(mine))
+        of_ranks = self._step.on_each_rank(self._gather_from_rank)[0]  # all ranks return the same
+        ranks, loaders = zip(*of_ranks)
+        own = (comm.to_bytes(self._own_hook_states()), kernels_in_use(), _memory_retries())
+        pickled_hooks, kernels, retries = zip(*comm.all_gather_objects(own))
+        hooks = [comm.from_bytes(data) for data in pickled_hooks]
         self._gathered = {
             "ranks": list(ranks),
             "data_loaders": {
                 rank: state for rank, state in enumerate(loaders) if state is not None
             },
-            "rank_hooks": {
-                n: state for n, state in enumerate(map(comm.from_bytes, others)) if state
-            },
+            "rank_hooks": {rank: states for rank, states in enumerate(hooks) if states},
             "kernels": "both" if len(set(kernels)) > 1 else kernels[0],
             "memory_retries": max(retries) + self._earlier_retries,
+        }
+
+    def _own_hook_states(self) -> dict[str, Any]:
+        """The hooks' states that differ from rank 0's. Every rank must call this."""
+        states = self._hook_states()
+        of_rank_0 = comm.broadcast_object(digests(states))
+        if comm.get_rank() == 0:
+            return {}
+        empty = digest({})
+        return {
+            key: state
+            for key, state in states.items()
+            if digest(state) != of_rank_0.get(key, empty)
         }
 
     def _gather_from_rank(self, model: nn.Module) -> list[Any]:
         """Each rank's changed attributes, and its buffers and loader where not rank 0's."""
         listed, others = own_state(model)
         loader = self._loader_state()
-        first = comm.broadcast_object(
-            None if comm.get_rank() else (digests(listed), digest(loader))
-        )
-        assert first is not None
-        state = self._changed(model, others) | changes(listed, first[0], self._warned)
-        return comm.all_gather_objects((state, loader if digest(loader) != first[1] else None))
+        sent: Any = (digests(listed), digest(loader)) if comm.get_rank() == 0 else None
+        listed_of_rank_0, loader_of_rank_0 = comm.broadcast_object(sent)
+        state = self._changed(model, others) | changes(listed, listed_of_rank_0, self._warned)
+        if digest(loader) == loader_of_rank_0:
+            loader = None
+        return comm.all_gather_objects((state, loader))
 
     def _changed(self, model: nn.Module, others: Mapping[str, Any]) -> dict[str, Any]:
         if not model.training:  # it is being evaluated, and must not resume in that mode
@@ -184,7 +171,8 @@ class RunState:
             **self._gathered,
         }
         if comm.get_rank() == 0:
-            ours["ranks"] = [self._changed(model, own_state(model)[1]), *ours["ranks"][1:]]
+            own = self._changed(model, own_state(model).others)
+            ours["ranks"] = [own, *ours["ranks"][1:]]
         loader = self._loader_state()
         if loader is not None:
             ours["data_loader"] = loader
@@ -202,7 +190,7 @@ class RunState:
         """
         ours = state["d2_syncbn"]
         step = state["_trainer"]
-        self.progress = Progress.of(state)
+        self.progress = RunProgress.of(state)
         self.seed = ours.get("seed", self.seed)
         self.loss_hash = ours.get("loss_hash", "")
         self._built_tensors = ours.get("built_tensors", self._built_tensors)
@@ -216,6 +204,9 @@ class RunState:
         self._optimizer.load(step.get("optimizer"), ours.get("optimizer"), self._scheduler(), steps)
         self._step.on_each_rank(lambda model: self._load_rank(model, ours, steps))
         self.gather()
+        self._warn_if_inexact(ours, step)
+
+    def _warn_if_inexact(self, ours: Mapping[str, Any], step: Mapping[str, Any]) -> None:
         lacks = {
             "the optimizer state (momentum starts again from zero)": "optimizer" not in step,
             "the random state": "seed" not in ours,
@@ -316,10 +307,13 @@ class RunState:
                 f"The saved run's SyncBN layers used the kernels {saved['kernels']!r}, and now use "
                 f"{kernels_in_use()!r}, which round differently. MODEL.SYNC_BN.KERNELS pins them."
             )
-        is_due = self._recipe.settings.deterministic and (
-            saved or self.progress.iteration % 20 == 0
-        )
-        if is_due and "memory" not in self._warned and _memory_retries() + self._earlier_retries:
+        if saved is not None or self.progress.iteration % 20 == 0:  # reading the counter takes time
+            self._check_memory()
+
+    def _check_memory(self) -> None:
+        if not self._recipe.settings.deterministic or "memory" in self._warned:
+            return
+        if _memory_retries() + self._earlier_retries:
             self._warned.add("memory")
             logger.warning(
                 "The GPU's memory has been short in this run. cuDNN then takes other algorithms, "

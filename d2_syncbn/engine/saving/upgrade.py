@@ -21,17 +21,19 @@ def upgrade(state: Mapping[str, Any]) -> dict[str, Any]:
     Our part of it then has "version", "phase" and "saved_by", which is 0 for detectron2's trainer.
     """
     ours = dict(state.get("d2_syncbn", {}))
-    version = ours.get("version", 0) if ours else 0
+    version = ours.get("version", 0)
     if ours and version not in (1, 2, 3):
         check_version(ours, VERSION, "the trainer")
     hooks = dict(state.get("hooks", {}))
     iteration = state["iteration"]
     if version <= 1:
-        # A file from after_train counts one step too many.
-        iteration -= hooks.get("LRScheduler", {}).get("last_epoch") == iteration
+        steps_taken = hooks.get("LRScheduler", {}).get("last_epoch")
+        if steps_taken == iteration:  # a file from after_train counts one step too many
+            iteration -= 1
         ours["phase"] = "between"
     if version == 1:
-        ours["ranks"] = [{"loss_normalizer": n} if n else {} for n in ours["loss_normalizers"]]
+        normalizers = ours["loss_normalizers"]
+        ours["ranks"] = [{"loss_normalizer": value} if value else {} for value in normalizers]
         ours["work_left"] = _PENDING.get(ours["pending"], ())
     if version == 2:
         ours["phase"] = "hooks" if ours["mid_step"] else "between"

@@ -114,19 +114,25 @@ def load_weights(
     return rest
 
 
-def _report(loader: _Loader, path: str) -> None:
-    """A backbone's file is expected to lack the heads, and to have a classifier of its own."""
-    parts = {name.partition(".")[0] for name in loader.model.state_dict()}
+def _is_backbone_file(loader: _Loader) -> bool:
+    """Whether the file was of a backbone alone, and has filled all of it."""
+    tensors = loader.model.state_dict(keep_vars=True)
+    parts = {name.partition(".")[0] for name in tensors}
     is_of_whole_model = any(str(name).partition(".")[0] in parts for name in loader.file_keys)
     trunk = {id(tensor) for tensor in _trunk(loader.model).state_dict(keep_vars=True).values()}
-    tensors = loader.model.state_dict(keep_vars=True)
     fills_trunk = not any(id(tensors[name]) in trunk for name in loader.unfilled)
-    is_backbone = fills_trunk and not is_of_whole_model and not loader.misshapen
-    for what, keys in {
+    return fills_trunk and not is_of_whole_model and not loader.misshapen
+
+
+def _report(loader: _Loader, path: str) -> None:
+    """Log what did not match. A backbone's file is expected to lack the heads."""
+    is_backbone = _is_backbone_file(loader)
+    mismatches = {
         "of the model are not in the file and keep their initial values": loader.unfilled,
         "of the file have another shape than the model's": loader.misshapen,
         "of the file have no place in the model": loader.unused,
-    }.items():
+    }
+    for what, keys in mismatches.items():
         if keys and not is_backbone:
             logger.warning(f"{path}: {len(keys)} tensors {what}: {some(keys, 3)}.")
         if keys:

@@ -17,7 +17,7 @@ from ranks import error_of
 
 from d2_syncbn import build_train_loader, register_voc
 from d2_syncbn.data.catalog import adopt
-from d2_syncbn.data.coco.objects import check_run_lengths
+from d2_syncbn.data.coco.run_lengths import check_run_lengths
 
 BOX = [20, 40, 80, 10]
 

@@ -1,0 +1,88 @@
+"""How a run takes over its OUTPUT_DIR: it continues the run that is there, or sets it aside."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ...compat import get_logger
+from ...recipe import Recipe
+from .folder import RunFolder, differences, software
+from .search import POINTER
+from .state import RunState
+
+logger = get_logger(__name__)
+
+
+class Takeover:
+    """Compares a run with the one in its folder, and records it there. Every rank must call it.
+
+    Args:
+        given: the config as the user gave it, which is what the folder records.
+        recipe: the config as the run uses it.
+        run_files: patterns of more files that belong to a run. If there are any, config.yaml is
+            the run's own too, whoever wrote it.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        state: RunState,
+        *,
+        given: Recipe,
+        recipe: Recipe,
+        run_files: Sequence[str],
+    ) -> None:
+        self._folder = folder
+        self._state = state
+        self._given = given
+        self._recipe = recipe
+        self._run_files = run_files
+        self._is_of_folder = True  # False after a resume from another folder's checkpoint
+
+    def note_resume(self, path: str, *, trust: bool) -> None:
+        """Warn of what has changed since the folder's run, if the checkpoint is of that run."""
+        self._is_of_folder = self._folder.holds(path)
+        if self._is_of_folder:
+            self._report_changes(self._folder.saved_record(trust=trust))
+
+    def carry_out(self, start_iter: int, written: Iterable[str]) -> None:
+        """Set an earlier run aside, unless this one continues it, and record this one.
+
+        Args:
+            written: the names of the checkpoints that this run has already saved.
+        """
+        weights = self._recipe.settings.weights
+        if start_iter and self._is_of_folder:
+            self._folder.set_aside_later_files(start_iter - 1)
+        else:
+            weights = self._set_aside_earlier_run(written)
+        dumped = self._given.changed(weights=weights)
+        self._folder.record(dumped, self._record(), replace_config=bool(self._run_files))
+
+    def _report_changes(self, saved: dict[str, Any]) -> None:
+        now = self._record()
+        for part in ("config", "software"):
+            lines = differences(saved, now, part)
+            if lines:
+                logger.warning("\n  ".join([f"The {part} differs from the saved run's:", *lines]))
+        key = "DATASETS.VOC.CLASS_NAMES"
+        names = saved.get("config", {}).get(key)
+        if names not in (None, now["config"].get(key)):
+            self._state.check_classes_of_config(names)
+
+    def _record(self) -> dict[str, Any]:
+        with self._recipe.applied():
+            used = software(self._recipe.settings.device)
+        return {"config": self._given.as_text(), "software": used, "data": self._state.data}
+
+    def _set_aside_earlier_run(self, written: Iterable[str]) -> str:
+        """Return where MODEL.WEIGHTS is afterwards, since it may have been that run's file."""
+        own = [f"{name}.pth" for name in written]
+        if own:
+            own.append(POINTER)
+        earlier = self._folder.set_aside_earlier_run(self._run_files, own)
+        weights = self._recipe.settings.weights
+        if earlier is None or os.path.exists(weights):
+            return weights
+        moved = earlier / os.path.basename(weights)
+        return str(moved) if moved.is_file() else weights
