@@ -2,27 +2,31 @@
 
 import argparse
 import pickle
+from pathlib import Path
 
 import torch
 
 from ..core.errors import InputError
 from ..core.files import write_atomically
 from ..modeling.weights import convert_weights
-from .common import check_other_file
+from .common import check_other_file, check_replaceable, note_written
 
 
 def run(args: argparse.Namespace) -> None:
     if not args.output.endswith((".pth", ".pkl")):
         raise InputError(f"The output is {args.output}. Give a name that ends in .pth or .pkl.")
     check_other_file(args.source, args.output)
+    output = Path(args.output)
+    check_replaceable(output.parent, [output.name])
     weights = convert_weights(args.source, args.prefix, trust=args.trust)
     # With this flag detectron2 matches names by suffix, so one file serves both C4 and FPN models.
     checkpoint = {"model": weights.tensors, "__author__": "d2_syncbn", "matching_heuristics": True}
     if args.output.endswith(".pkl"):
         checkpoint["model"] = {name: tensor.numpy() for name, tensor in weights.tensors.items()}
-        write_atomically(args.output, lambda file: pickle.dump(checkpoint, file))
+        write_atomically(output, lambda file: pickle.dump(checkpoint, file))
     else:
-        write_atomically(args.output, lambda file: torch.save(checkpoint, file))
+        write_atomically(output, lambda file: torch.save(checkpoint, file))
+    note_written(output)
     print(f"Wrote {len(weights.tensors)} tensors, found under the prefix {weights.prefix!r}.")
     if weights.assumed:
         print(

@@ -36,8 +36,8 @@ def run(args: argparse.Namespace) -> None:
     if not args.output.endswith(".pth"):
         raise InputError(f"--output is {args.output}. Give a name that ends in .pth.")
     check_other_file(args.checkpoint, args.output)
-    plot = Path(args.output).with_suffix(".png")
-    check_replaceable(plot.parent, [plot.name])
+    output = Path(args.output)
+    check_replaceable(output.parent, [output.name, output.with_suffix(".png").name])
     Job(args).launch(_main)
 
 
@@ -60,16 +60,18 @@ def _configure(job: Job) -> Recipe:
 def _data(recipe: Recipe, args: argparse.Namespace) -> tuple[Iterable[Any], int]:
     """A plain shuffle of the training set, and how many images it has."""
     dicts, mapper, grouped, batches = recipe.calibration_data()
-    classes = recipe.needs().get("classes", ("", None))[1]
+    _, classes = recipe.needs().get("classes", ("", None))
     _drop_foreign_labels(dicts, classes, masks=getattr(mapper, "use_instance_mask", False))
-    size, workers = (recipe.get(recipe.key(name)) or 0 for name in ("batch_size", "workers"))
+    size = recipe.get(recipe.key("batch_size")) or 0
+    workers = recipe.get(recipe.key("workers")) or 0
     groups = aspect_ratio_groups(dicts) if grouped else None
     sampler = PaddedTrainingSampler(
         len(dicts), total_batch_size=size, seed=recipe.settings.seed, group_ids=groups
     )
     loader = TrainLoader(dicts, mapper, sampler, workers, recipe.settings.threads())
     budget = args.num_images or batches * size
-    budget = len(dicts) if args.exact or budget < 0 else budget
+    if args.exact or budget < 0:  # a NUM_ITER of -1 asks for an exact pass too
+        budget = len(dicts)
     return loader.first_images(budget), budget
 
 
@@ -116,10 +118,8 @@ def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
     with failing_together():
         if get_rank() == 0:
             write_atomically(output, partial(torch.save, {**rest, "model": model.state_dict()}))
-            means, variances = zip(*moved.values())
-            lines = {"mean, in units of sigma": means, "variance, relative": variances}
-            plot_layers(plot, list(moved), {"Change of statistics": lines})
-            note_written(plot)
+            note_written(output)
+            _plot_changes(plot, moved)
     if args.evaluate:
         results["after"] = recipe.test(model)
     if get_rank() == 0:
@@ -138,11 +138,20 @@ def _drop_foreign_labels(dicts: list[dict[str, Any]], classes: int | None, *, ma
                 obj["category_id"] %= classes
 
 
+def _plot_changes(path: Path, moved: Mapping[str, tuple[float, float]]) -> None:
+    means, variances = zip(*moved.values())
+    lines = {"mean, in units of sigma": means, "variance, relative": variances}
+    plot_layers(path, list(moved), {"Change of statistics": lines})
+    note_written(path)
+
+
 def _print_summary(moved: Mapping[str, tuple[float, float]], results: Mapping[str, Any]) -> None:
     rows = [[name, *moved[name]] for name in sorted(moved, key=lambda name: -max(moved[name]))]
     headers = ["layers that moved most", "mean (sigma)", "variance (relative)"]
     print(tabulate(rows[:_LAYERS_SHOWN], headers, "pipe", floatfmt=".3g"))
     if results:
-        before, after = (flatten_results_dict(results[when]) for when in ("before", "after"))
-        rows = [[k, before[k], after[k]] for k in before if "-" not in k.rpartition("/")[2]]
+        before = flatten_results_dict(results["before"])
+        after = flatten_results_dict(results["after"])
+        totals = [key for key in before if "-" not in key.rpartition("/")[2]]  # not of one class
+        rows = [[key, before[key], after[key]] for key in totals]
         print(tabulate(rows, ["metric", "before", "after"], "pipe", floatfmt=".2f"))

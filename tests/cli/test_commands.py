@@ -81,6 +81,17 @@ def test_recalibrate_refuses_its_own_input_and_a_wrong_config(shapes, checkpoint
     assert "no usable value" in command.last_line and not (tmp_path / "new.pth").exists()
 
 
+def test_recalibrate_replaces_only_its_own_output(shapes, checkpoint, tmp_path):
+    best = shutil.copy(checkpoint, tmp_path / "model_best.pth")
+    assert "did not write" in recalibrate(shapes, checkpoint, best).finish(1).last_line
+    assert best.read_bytes() == checkpoint.read_bytes()
+    output = tmp_path / "new.pth"
+    recalibrate(shapes, checkpoint, output, "--num-images", 4).finish()
+    first = bn_statistics(output)
+    recalibrate(shapes, checkpoint, output, "--num-images", 8).finish()
+    assert worst_error(bn_statistics(output), first) > 0
+
+
 def test_check_data(shapes, tmp_path):
     path = shutil.copytree(shapes, tmp_path / "data") / "JPEGImages/test_0001.jpg"
     path.write_bytes(path.read_bytes()[:1500])

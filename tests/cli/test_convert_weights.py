@@ -97,6 +97,15 @@ def test_a_files_architecture_is_looked_up_or_said_to_be_assumed(resnet50, tmp_p
     assert "assumed" not in printed and "PIXEL_MEAN [127.5," in printed
 
 
+@pytest.mark.parametrize("name", ["model_final.pth", "model_final.pkl"])
+def test_a_file_that_no_command_wrote_is_not_replaced(resnet50, tmp_path, capsys, name):
+    torch.save(resnet50.state_dict(), tmp_path / "in.pth")
+    (tmp_path / name).write_bytes(b"a trained model")
+    assert main(["convert-weights", str(tmp_path / "in.pth"), str(tmp_path / name)]) == 1
+    assert "did not write" in capsys.readouterr().err
+    assert (tmp_path / name).read_bytes() == b"a trained model"
+
+
 class Code:
     pass
 
