@@ -82,8 +82,14 @@ def add_syncbn_config(cfg: CfgNode) -> None:
     for key, default in _DEFAULTS.items():
         *path, leaf = key.split(".")
         node = cfg
-        for name in path:
+        for depth, name in enumerate(path, 1):
             node = node.setdefault(name, CfgNode())
+            if not isinstance(node, dict):
+                section = ".".join(path[:depth])
+                raise InputError(
+                    f"{section} is {node!r}, but d2_syncbn keeps keys such as {key} under that "
+                    "name. If the key is your project's own, rename it."
+                )
         node.setdefault(leaf, default)
 
 

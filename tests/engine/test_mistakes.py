@@ -8,13 +8,14 @@ import torch
 import torchvision
 from commands import train_command
 from detectors import QuietTrainer, tiny_config
+from detectron2.config import get_cfg
 from detectron2.data import get_detection_dataset_dicts
 from detectron2.evaluation import PascalVOCDetectionEvaluator
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, GeneralizedRCNN
 from ranks import error_of, run_ranks
 from torch import nn
 
-from d2_syncbn import SyncBatchNorm
+from d2_syncbn import SyncBatchNorm, add_syncbn_config
 
 RESNET = ("MODEL.BACKBONE.NAME", "build_resnet_backbone")
 
@@ -53,6 +54,15 @@ RESNET = ("MODEL.BACKBONE.NAME", "build_resnet_backbone")
 def test_a_bad_value_is_named(shapes, tmp_path, words, cause):
     error = error_of(QuietTrainer, tiny_config(shapes, tmp_path, *words))
     assert error.startswith("InputError") and cause in error and len(error.splitlines()) <= 2
+
+
+@pytest.mark.parametrize("value", [False, True, "local"])
+def test_a_projects_own_key_in_the_place_of_our_section_is_named(value):
+    cfg = get_cfg()
+    cfg.MODEL.SYNC_BN = value
+    assert QuietTrainer.build_optimizer(cfg, nn.Linear(1, 1)).defaults["lr"] == cfg.SOLVER.BASE_LR
+    for error in (error_of(add_syncbn_config, cfg), error_of(QuietTrainer, cfg)):
+        assert error.startswith(f"InputError: MODEL.SYNC_BN is {value!r}")
 
 
 def test_a_folder_that_cannot_be_written_and_a_set_without_boxes(shapes, tmp_path):
