@@ -3,6 +3,7 @@
 import atexit
 import time
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -22,6 +23,16 @@ _HOST_CHUNK_BYTES = 32 << 20
 _TAG = 2**31 - 2
 # An old torch holds the GIL while it destroys a gloo group, whose threads may be waiting for it.
 _never_destroyed: list[Any] = []
+
+
+@cache
+def _pause_at_exit() -> None:
+    """Give gloo's threads the GIL before Python shuts down.
+
+    They need it to free the tensors of their last collective, and a thread that still waits for it
+    at the shutdown aborts the process.
+    """
+    atexit.register(time.sleep, 0.1)
 
 
 def has_nccl(group: Any) -> bool:
@@ -153,13 +164,13 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
     def __init__(self, carrier: Any) -> None:
         ProcessGroup.__init__(self, carrier.rank(), carrier.size())  # type: ignore[call-arg]
         self.transport = Processes(carrier)
+        _pause_at_exit()
         if torch.__version__ < "2.7":
-            if not _never_destroyed:  # a thread that still wants the GIL at the exit would abort
-                atexit.register(time.sleep, 0.1)
             _never_destroyed.append(carrier)
         for device in carrier._device_types:  # torch keeps a group's name in its backends
             backend = carrier._get_backend(device)
-            kind = ProcessGroup.BackendType.NCCL if backend.name() == "nccl" else self.GLOO  # type: ignore[attr-defined]
+            kinds = ProcessGroup.BackendType
+            kind = kinds.NCCL if backend.name() == "nccl" else kinds.GLOO
             self._register_backend(device, kind, backend)
 
     def _done(self, outputs: Sequence[Tensor] = (), values: Any = ()) -> Any:

@@ -111,3 +111,9 @@ print("done")"""
     both = '$0 -c "$1" 0 & $0 -c "$1" 1; wait'
     process = start("sh", "-c", both, sys.executable, code, CUDA_VISIBLE_DEVICES="")
     assert finish(process).count("done") == 2
+
+
+def test_a_command_that_ends_right_after_a_collective_is_not_aborted():
+    process = start(sys.executable, SCRIPT.with_name("late_thread.py"), CUDA_VISIBLE_DEVICES="")
+    output = process.communicate(timeout=240)[0]
+    assert process.returncode == 0, output
