@@ -32,6 +32,7 @@ def bn_statistics(path):
     return {key: (state[key], state[key.replace("_mean", "_var")]) for key in means}
 
 
+@pytest.mark.slow
 def test_recalibrate_on_any_rank_count(shapes, checkpoint, tmp_path):
     """Batches of 4, 4 and 2 images do not divide between 3 ranks."""
     original = checkpoint.read_bytes()
@@ -100,6 +101,7 @@ def test_check_data(shapes, tmp_path):
     assert "test_0001.jpg" in Command(*command, "--decode").finish(1).last_line
 
 
+@pytest.mark.slow
 def test_demo_on_a_given_folder(shapes, tmp_path):
     flags = ("--voc-root", shapes, "--iterations", 1, "--output-dir", tmp_path)
     output = Command("demo", *flags, env={"SLURM_NTASKS": "4"}).finish().output

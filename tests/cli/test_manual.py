@@ -26,7 +26,7 @@ import torch.distributed as dist
 dist.init_process_group("nccl")
 total = torch.ones(1, device=f"cuda:{dist.get_rank()}")
 dist.all_reduce(total)
-print("ranks:", int(total))
+print(f"ranks: {int(total)}")  # one write, which the other rank's cannot split
 """
 SHORT = ["SOLVER.MAX_ITER", 2, "SOLVER.STEPS", (), "TEST.PRECISE_BN.NUM_ITER", 1]
 SHORT += ["INPUT.MIN_SIZE_TRAIN", (64,), "INPUT.MIN_SIZE_TEST", 64, "DATALOADER.NUM_WORKERS", 0]

@@ -41,6 +41,7 @@ def test_eval_only_gives_the_runs_own_detections(shapes, tmp_path, overrides):
 
 
 @pytest.mark.parametrize("suffix, differs", [("_stock", True), ("", False)])
+@pytest.mark.slow
 def test_the_reports_command_on_the_built_in_names(shapes, tmp_path, suffix, differs):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -186,6 +187,7 @@ def lazy(shapes, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["DDP", pytest.param("FSDP", marks=needs_fsdp)])
+@pytest.mark.slow
 def test_a_lazy_config_trains_resumes_and_evaluates(lazy, tmp_path, mode):
 
     def run(*flags):
@@ -262,6 +264,7 @@ def test_a_checkpoint_on_a_signal_has_the_file_prefix(lazy, tmp_path):
     assert [path.name for path in tmp_path.glob("*.pth")] == ["mine_0000000.pth"]
 
 
+@pytest.mark.slow
 def test_a_lazy_config_on_virtual_ranks_and_its_recalibration(lazy, tmp_path):
     options = ["train.virtual_ranks=4", "train.sync_group.group_size=2", "train.max_iter=1"]
     options += ["dataloader.evaluator=null"]

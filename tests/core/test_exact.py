@@ -110,6 +110,7 @@ def _on_threads(rank, cases, device):
     return ranks.each(lambda _: [perform(case, device, None) for case in cases])
 
 
+@pytest.mark.slow
 def test_threads_in_any_placement_give_the_bits_of_processes(device):
     cases = drawn_cases(0, 60, GROUPS[:1])
     expected = run_ranks(RANKS, _on_processes, cases, device, device=device)

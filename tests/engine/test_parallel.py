@@ -68,6 +68,7 @@ def _summing(rank, data, output):
 
 
 @needs_fsdp
+@pytest.mark.slow
 def test_control_fsdp_with_wrong_gradients_fails_the_comparison(shapes, ddp, tmp_path):
     curve, (expected, checkpoint, _) = run_ranks(2, _summing, shapes, tmp_path)[0], ddp[1]
     assert curve[0] == expected[0] and curve != pytest.approx(expected, rel=1e-4)
@@ -88,6 +89,7 @@ CLIP = ("SOLVER.CLIP_GRADIENTS.ENABLED", True, "SOLVER.CLIP_GRADIENTS.CLIP_VALUE
     ],
     ids=["groups", "bf16-clip-value", "mask-fpn-clip-norm"],
 )
+@pytest.mark.slow
 def test_fsdp_agrees_with_ddp_within_1e_4(shapes, tmp_path, world, options):
     options += ("DATASETS.TEST", (), "SOLVER.MAX_ITER", 5, "SOLVER.BASE_LR", 0.002)
     ddp, fsdp = (

@@ -37,6 +37,7 @@ def test_a_resumed_run_ends_bit_identical(shapes, tmp_path, model):
     assert identical(saved(tmp_path / "a"), saved(tmp_path / "b"))
 
 
+@pytest.mark.slow
 def test_under_our_launcher_a_resume_is_exact_on_four_ranks(shapes, tmp_path):
     options = (*NO_TEST, "SOLVER.MAX_ITER", 3, "SOLVER.CHECKPOINT_PERIOD", 2)
     train_command(shapes, tmp_path / "a", *options, ranks=4).finish()

@@ -58,6 +58,7 @@ def test_an_unknown_model_gets_processes_and_resumes_as_threads(shapes, tmp_path
         assert identical(saved(tmp_path / name), saved(tmp_path / "auto"))
 
 
+@pytest.mark.slow
 def test_two_machines_start_again_together(shapes, tmp_path):
     flags = ("--num-machines", 2, "--dist-url", f"tcp://127.0.0.1:{free_port()}", *IMPORT)
     options = (*CHOOSY, "DATASETS.TEST", (), "SOLVER.MAX_ITER", 1)
@@ -133,6 +134,7 @@ def _launch(argv):
 
 
 @pytest.mark.parametrize("main", ["_own_step", "_own_loop"])
+@pytest.mark.slow
 def test_a_step_or_a_loop_of_ones_own_simply_works(shapes, tmp_path, main):
     for gpus in (2, 3):
         output = Command(main, shapes, tmp_path / str(gpus), gpus, entry=_launch).finish().output
@@ -175,6 +177,7 @@ def test_a_layer_that_starts_to_train_later_is_averaged(shapes, tmp_path):
 
 
 @needs_fsdp
+@pytest.mark.slow
 def test_fsdp_on_ranks_that_share_a_device(shapes, tmp_path, device):
     options = (*THREE, "MODEL.DEVICE", device, "DATASETS.TEST", (), "SOLVER.PARALLEL")
     gpus = 2 if device == "cpu" else 1

@@ -96,6 +96,7 @@ GPU = ("SOLVER.DETERMINISTIC", True, "SOLVER.BASE_LR", 0.002, "MODEL.DEVICE")
 @pytest.mark.parametrize(
     "options", [MASK, RETINANET, RETINANET + AMP], ids=["mask-fpn", "retinanet", "amp"]
 )
+@pytest.mark.slow
 def test_other_models_and_an_elastic_resume(shapes, tmp_path, device, options):
     options = (*FOUR, *options, *GPU, device)
     expected = run(1, shapes, tmp_path / "1", *options)

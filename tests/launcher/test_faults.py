@@ -85,6 +85,7 @@ def test_a_stop_signal_saves_and_asks_for_a_requeue(shapes, tmp_path, undisturbe
 
 
 @pytest.mark.parametrize("number, status", [(signal.SIGKILL, -9), (signal.SIGTERM, 75)])
+@pytest.mark.slow
 def test_a_kill_in_the_final_precise_bn_loses_nothing(
     shapes, tmp_path, undisturbed, number, status
 ):
@@ -107,6 +108,7 @@ def test_a_kill_in_the_final_precise_bn_loses_nothing(
         ("SIGKILL in step 4", "Rank 1 failed first: it was killed by SIGKILL"),
     ],
 )
+@pytest.mark.slow
 def test_an_error_on_one_rank_ends_all_with_its_cause(shapes, tmp_path, undisturbed, fault, cause):
     command = start(shapes, tmp_path, fault)
     command.wait_for("at the fault")
@@ -124,6 +126,7 @@ def test_the_workers_of_detectron2s_loader_survive_a_stop_signal_too(shapes, tmp
     assert "saved model_0000001.pth" in command.finish(75).last_line
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_ends_the_job_after_the_timeout(shapes, tmp_path):
     command = start(shapes, tmp_path, "SIGSTOP in step 1", flags=("--timeout", 10)).finish(1)
     assert "No answer came from rank 1" in command.last_line

@@ -27,6 +27,7 @@ def _report(folder):
     cycle.append(cycle)
 
 
+@pytest.mark.slow
 def test_launch_starts_cpu_ranks_which_free_their_group_before_python_shuts_down(tmp_path):
     launch(_report, 2, args=(tmp_path,), device="cpu")
     for n in range(2):
@@ -54,6 +55,7 @@ def check_machines(folder, expected):
     assert metrics(folder / "0")["bn_audit/differing_layers"] == 0
 
 
+@pytest.mark.slow
 def test_two_machines(shapes, tmp_path, in_pairs):
     def machines(*flags):
         flags += ("--num-machines", 2, "--dist-url", f"tcp://127.0.0.1:{free_port()}")

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from commands import free_port
 from detectors import ROOT, metrics
 
@@ -62,6 +63,7 @@ INPUT.MIN_SIZE_TRAIN (64,96) INPUT.MIN_SIZE_TEST 64 SOLVER.MAX_ITER 1 DATALOADER
 TEST.PRECISE_BN.ENABLED True TEST.PRECISE_BN.NUM_ITER 2"""
 
 
+@pytest.mark.slow
 def test_the_manuals_two_lines_train_such_a_script_on_cpu_ranks(shapes, tmp_path):
     swap = "\n".join(
         re.findall(r"^\+(from .*)", (ROOT / "docs/your-trainer.md").read_text(), re.MULTILINE)

@@ -99,6 +99,7 @@ def _compiled(rank, sizes, fullgraph, device):
 
 @pytest.mark.parametrize("fullgraph", [False, True])
 @pytest.mark.parametrize("sizes", [[8], [0, 8], [3, 5]])
+@pytest.mark.slow
 def test_compile(sizes, fullgraph, device):
     results = run_ranks(len(sizes), _compiled, sizes, fullgraph, device, device=device, timeout=90)
     x = torch.cat(batches(sizes))
@@ -120,6 +121,7 @@ def _one_graph_in_groups(rank, weighting):
 
 
 @pytest.mark.parametrize("weighting", ["elements", "ranks"])
+@pytest.mark.slow
 def test_one_graph_keeps_the_groups_and_the_weighting(weighting):
     for compiled, eager in run_ranks(4, _one_graph_in_groups, weighting, timeout=120):
         assert_close(compiled, eager)

@@ -71,6 +71,7 @@ def _timm_step(rank, name):
 
 
 @pytest.mark.parametrize("name", ["efficientnet_b0", "regnety_002"])
+@pytest.mark.slow
 def test_timm_models_convert_and_revert(name):
     timm = pytest.importorskip("timm")
     (y0, grad0, stats), (y1, grad1, _) = run_ranks(2, _timm_step, name)

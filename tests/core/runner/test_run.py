@@ -45,6 +45,7 @@ def trained(way, folder, gpus, seed=0):
     return results[0][0]
 
 
+@pytest.mark.slow
 def test_without_a_gpu_a_command_runs_on_the_cpu_and_repeats(tmp_path):
     assert trained("torchrun", tmp_path, "") == trained("torchrun", tmp_path, "")
 
@@ -68,6 +69,7 @@ def test_out_of_memory_says_what_a_rank_holds():
     assert "up to 3 ranks share this GPU" in output and "GiB in tensors" in output
 
 
+@pytest.mark.slow
 def test_what_it_cannot_do_names_the_cause(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('the other sitecustomize')")
     code = """

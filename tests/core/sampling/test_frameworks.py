@@ -53,6 +53,7 @@ def _fit(rank, port, folder):
 
 
 @pytest.mark.skipif(not find_spec("lightning"), reason="needs lightning")
+@pytest.mark.slow
 def test_the_lightning_example_equals_one_process_on_every_item(tmp_path):
     agent = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
     for (first, state), (second, _) in zip(*run_ranks(2, _fit, agent.port, tmp_path)):

@@ -66,6 +66,7 @@ def _run(rank, data, output, fail_at, *overrides):
         pytest.param(2, ("SOLVER.PARALLEL", "FSDP"), marks=needs_fsdp),
     ],
 )
+@pytest.mark.slow
 def test_the_checkpoint_has_the_average_and_training_is_unchanged(shapes, tmp_path, world, options):
     def run(name, fail_at, *overrides):
         arguments = shapes, tmp_path / name, fail_at, *options, *NO_PASS, *overrides

@@ -19,6 +19,7 @@ def _run(rank, data, output, scores, *overrides):
 
 
 @pytest.mark.parametrize("mode", ["DDP", pytest.param("FSDP", marks=needs_fsdp)])
+@pytest.mark.slow
 def test_the_best_and_the_last_two_checkpoints_are_kept_across_a_resume(shapes, tmp_path, mode):
     scores, options = [float("nan"), 7, 3, 6, 5], (2, "SOLVER.PARALLEL", mode)
     assert "IndexError" in run_ranks(2, _run, shapes, tmp_path, scores[:3], *options)[0]

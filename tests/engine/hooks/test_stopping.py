@@ -41,6 +41,7 @@ def _run(rank, data, output, hook, *overrides):
 @pytest.mark.parametrize(
     "world, hook, period", [(1, StopAfterTwo, 0), (2, StopAfterTwo, 0), (3, StopAtThree, 2)]
 )
+@pytest.mark.slow
 def test_a_stopped_run_ends_as_a_shorter_one_would(shapes, tmp_path, world, hook, period):
     def run(name, hook, iterations):
         options = ("SOLVER.MAX_ITER", iterations, "SOLVER.WARMUP_ITERS", 0)

@@ -63,6 +63,7 @@ def _run(rank, data, output, *overrides):
         pytest.param(2, ("SOLVER.PARALLEL", "FSDP"), marks=needs_fsdp),
     ],
 )
+@pytest.mark.slow
 def test_it_is_the_mean_over_images_and_changes_nothing(shapes, tmp_path, world, options):
     logged = run_ranks(world, _run, shapes, tmp_path / "on", *options, *ON)
     run_ranks(world, _run, shapes, tmp_path / "off", *options)
