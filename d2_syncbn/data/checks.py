@@ -20,7 +20,7 @@ from ..core.comm.groups import own_group
 from ..core.errors import Check, InputError, problems_of, some
 from .catalog import Datasets, format_of, install, spec_of
 from .classes import has_moved_class
-from .coco.run_lengths import check_run_lengths
+from .coco.run_lengths import check_run_lengths, written_size
 from .image_set import ImageSet
 from .images import read_header
 from .needs import Needs, check_class_count, check_needs
@@ -242,8 +242,8 @@ def _check_masks(name: str, records: Records) -> None:
             mask = obj.get("segmentation")
             if not isinstance(mask, dict):
                 continue
-            height, width = size if all(size) else mask.get("size", (0, 0))
             try:
+                height, width = size if all(size) else map(int, written_size(mask))
                 check_run_lengths(mask, height, width)
             except InputError as error:
                 raise InputError(f"{record.get('file_name')} of {name!r}: {error}") from None

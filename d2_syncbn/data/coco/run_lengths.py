@@ -6,6 +6,7 @@ import numpy as np
 from pycocotools import mask as rle
 
 from ...core.errors import InputError
+from ..text import brief
 from .fields import numbers
 
 _MORE_FOLLOWS = 0b100000
@@ -40,15 +41,22 @@ def _runs(text: str) -> list[int]:
     return [-1] if shift else runs
 
 
+def written_size(mask: dict[str, Any]) -> list[float]:
+    """The height and width that the mask gives for itself."""
+    size = mask.get("size")
+    values = numbers(list(size) if isinstance(size, tuple) else size, "size")
+    if len(values) != 2:
+        raise InputError(f'"size" is {brief(size)}. Write the mask\'s [height, width].')
+    return values
+
+
 def check_run_lengths(mask: dict[str, Any], height: int, width: int) -> str | list[int]:
     """Check and return the mask's counts. Bad ones make pycocotools read out of bounds."""
     counts = mask.get("counts")
     counts = counts.decode("latin-1") if isinstance(counts, bytes) else counts
     runs = _runs(counts) if isinstance(counts, str) else list(map(int, numbers(counts, "counts")))
     fits = sum(runs) == height * width and min(runs, default=-1) >= 0
-    size = mask.get("size")
-    size = list(size) if isinstance(size, tuple) else size
-    if not fits or numbers(size, "size") != [height, width]:
+    if not fits or written_size(mask) != [height, width]:
         raise InputError(
             f'the run-length mask does not fit the image: its "size" must be [{height}, {width}], '
             "and its \"counts\" must be complete, without b'...' around them, and add up to that. "

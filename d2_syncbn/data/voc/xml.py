@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from ...core.errors import InputError
+from ...core.errors import InputError, some
 from ..geometry import check_in_pixels
 from ..text import UNDECODED, brief, class_name, decode, read_bytes
 
@@ -86,8 +86,17 @@ def _text(parent: Element, tag: str) -> str:
     return next(((child.text or "").strip() for child in parent if _tag(child) == tag), "")
 
 
+def _only_text(parent: Element, tag: str, where: str) -> str:
+    """The text of a tag that decides a label. If the tag is repeated, all its texts must agree."""
+    texts = {(child.text or "").strip() for child in _children(parent, tag)}
+    if len(texts) > 1:
+        shown = some(repr(brief(text)) for text in sorted(texts))
+        raise InputError(f"{where} has several <{tag}> tags: {shown}. Keep one.")
+    return texts.pop() if texts else ""
+
+
 def _number(parent: Element, tag: str, where: str) -> float:
-    text = _text(parent, tag)
+    text = _only_text(parent, tag, where)
     try:
         # A comma is read as a decimal point, unless it could be a thousands separator.
         is_ambiguous = re.fullmatch(r"-?\d{1,3},\d{3}", text)
@@ -112,13 +121,13 @@ def _size(root: Element) -> tuple[int, int] | None:
 
 def _object(element: Element, number: int) -> VOCObject:
     where = f"object {number}"
-    name = _text(element, "name")
+    name = _only_text(element, "name", where)
     boxes = _children(element, "bndbox")
     if not name:
         raise InputError(f"{where} has no <name>. Give it its class.")
     if len(boxes) != 1:
         raise InputError(f"{where} has {len(boxes)} <bndbox> tags. Give it exactly one.")
-    difficult = _text(element, "difficult").lower()
+    difficult = _only_text(element, "difficult", where).lower()
     if difficult not in (*_FLAGS, *_UNSET):
         raise InputError(f"<difficult> of {where} is {brief(difficult)!r}. Write 0 or 1.")
     box = tuple(_number(boxes[0], tag, where) for tag in ("xmin", "ymin", "xmax", "ymax"))
@@ -128,11 +137,17 @@ def _object(element: Element, number: int) -> VOCObject:
 
 def _rotation(element: Element, where: str) -> float:
     """The angle that CVAT writes among the attributes of a rotated rectangle."""
+    angles = set()
     for group in _children(element, "attributes"):
         for attribute in group:
             if _text(attribute, "name") == "rotation" and _is_number(attribute):
-                return _number(attribute, "value", where)
-    return 0.0
+                angles.add(_number(attribute, "value", where))
+    if len(angles) > 1:
+        raise InputError(
+            f"{where} has several attributes named rotation: {some(sorted(angles))}. Keep one, the "
+            "angle of the rectangle, and rename the others."
+        )
+    return angles.pop() if angles else 0.0
 
 
 def _is_number(attribute: Element) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from commands import Command
-from detectors import FPN_OPTIONS, MASK_OPTIONS, QuietTrainer, tiny_config
+from detectors import FPN_OPTIONS, MASK_OPTIONS, QuietTrainer, data_problems, tiny_config
 from detectron2.data import DatasetCatalog
 from hypothesis import given
 from hypothesis import strategies as st
@@ -69,6 +69,18 @@ def test_property_every_real_mask_passes_and_no_part_of_one(pixels):
 def test_a_damaged_mask_is_refused_with_its_image(tmp_path, cut):
     path = write(tmp_path, {"segmentation": filled() | {"counts": filled()["counts"][:cut]}})
     assert "0.png: the run-length mask does not fit" in error_of(adopt, path)
+
+
+@pytest.mark.parametrize("size", [[100, 120, 3], [100], 100, None, ["high", "wide"]])
+def test_a_bad_mask_size_is_named_in_a_record_that_has_no_size(tmp_path, size):
+    mask = filled()
+    label = {"category_id": 0, "bbox": BOX, "bbox_mode": 1, "segmentation": mask}
+    record = {"file_name": "0.png", "annotations": [label]}
+    DatasetCatalog.register(str(tmp_path), lambda: [record])
+    cfg = tiny_config("", "", "DATASETS.TRAIN", (str(tmp_path),), "DATASETS.TEST", ())
+    assert not data_problems(cfg)
+    mask["size"] = size
+    assert f'0.png of {str(tmp_path)!r}: "size" is' in data_problems(cfg)
 
 
 @pytest.mark.parametrize("kind", ["polygon", "bitmask"])

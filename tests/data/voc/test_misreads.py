@@ -10,7 +10,7 @@ from detectors import ROOT, register
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.detection_utils import read_image
 from PIL import Image
-from test_voc import CLEAN, XML, add, declared, read, root  # noqa: F401
+from test_voc import BOX, CLEAN, XML, add, declared, read, root  # noqa: F401
 
 from d2_syncbn import progress
 from d2_syncbn.core.errors import InputError
@@ -185,3 +185,26 @@ def test_a_slow_read_logs_its_progress(shapes, tmp_path, log, monkeypatch):
     monkeypatch.setattr(progress, "_SECONDS", 0)
     DatasetCatalog.get(register(shapes, "test"))
     assert "Reading split 'test': 4 of 5." in log.messages
+
+
+ROTATION = "<attribute><name>rotation</name><value>{}</value></attribute>"
+
+
+@pytest.mark.parametrize(
+    "before, tags, same, other",
+    [
+        ("</bndbox>", "<xmin>{}</xmin>", "11", "15"),
+        ("</object>", "<name>{}</name>", "café", "dog"),
+        ("</object>", "<difficult>0</difficult><difficult>{}</difficult>", "0", "1"),
+        ("</object>", f"<attributes>{ROTATION.format(0)}{ROTATION}</attributes>", "0.0", "90"),
+    ],
+)
+def test_a_value_that_is_given_twice_must_agree(root, before, tags, same, other):
+    once = f"<annotation><object><name>café</name>{BOX}</object></annotation>"
+    add(root, "a", once)
+    expected = read(root)
+    add(root, "a", once.replace(before, tags.format(same) + before))
+    assert read(root) == expected
+    add(root, "a", once.replace(before, tags.format(other) + before))
+    with pytest.raises(InputError, match=f"a.xml: .*{other}.*Keep one"):
+        read(root)
