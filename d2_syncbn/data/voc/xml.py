@@ -40,12 +40,14 @@ class VOCAnnotation:
 def read_annotation(path: Path) -> VOCAnnotation:
     """Raises `InputError` with the cause; the caller adds the file's name."""
     root = _parse(path)
-    if _tag(root) != "annotation":
-        raise InputError(f"the root tag is <{_tag(root)}>. A VOC file's is <annotation>.")
-    objects = [_object(e, n) for n, e in enumerate(_children(root, "object"), 1)]
+    for element in root.iter():  # neither a tag's namespace nor its case has a meaning here
+        element.tag = element.tag.rpartition("}")[2].lower()
+    if root.tag != "annotation":
+        raise InputError(f"the root tag is <{root.tag}>. A VOC file's is <annotation>.")
+    objects = [_object(e, n) for n, e in enumerate(root.findall("object"), 1)]
     for child in root:  # an <objects> wrapper would otherwise read as an image without boxes
-        if _tag(child) != "object" and _children(child, "object"):
-            raise InputError(f"<object> tags are inside <{_tag(child)}>. Move them up a level.")
+        if child.tag != "object" and child.findall("object"):
+            raise InputError(f"<object> tags are inside <{child.tag}>. Move them up a level.")
     check_in_pixels([obj.box for obj in objects])
     return VOCAnnotation(_text(root, "filename"), _size(root), objects)
 
@@ -74,21 +76,13 @@ def _parse(path: Path) -> Element:
         raise InputError(f"the XML is broken ({error}). Fix it or export it again.") from None
 
 
-def _tag(element: Element) -> str:
-    return element.tag.rpartition("}")[2].lower()
-
-
-def _children(parent: Element, tag: str) -> list[Element]:
-    return [child for child in parent if _tag(child) == tag]
-
-
 def _text(parent: Element, tag: str) -> str:
-    return next(((child.text or "").strip() for child in parent if _tag(child) == tag), "")
+    return parent.findtext(tag, "").strip()
 
 
 def _only_text(parent: Element, tag: str, where: str) -> str:
     """The text of a tag that decides a label. If the tag is repeated, all its texts must agree."""
-    texts = {(child.text or "").strip() for child in _children(parent, tag)}
+    texts = {(child.text or "").strip() for child in parent.findall(tag)}
     if len(texts) > 1:
         shown = some(repr(brief(text)) for text in sorted(texts))
         raise InputError(f"{where} has several <{tag}> tags: {shown}. Keep one.")
@@ -111,7 +105,7 @@ def _number(parent: Element, tag: str, where: str) -> float:
 
 
 def _size(root: Element) -> tuple[int, int] | None:
-    for size in _children(root, "size"):
+    for size in root.findall("size"):
         if all(_text(size, tag).lower() not in _UNSET for tag in ("width", "height")):
             width = round(_number(size, "width", "<size>"))
             height = round(_number(size, "height", "<size>"))
@@ -122,7 +116,7 @@ def _size(root: Element) -> tuple[int, int] | None:
 def _object(element: Element, number: int) -> VOCObject:
     where = f"object {number}"
     name = _only_text(element, "name", where)
-    boxes = _children(element, "bndbox")
+    boxes = element.findall("bndbox")
     if not name:
         raise InputError(f"{where} has no <name>. Give it its class.")
     if len(boxes) != 1:
@@ -138,7 +132,7 @@ def _object(element: Element, number: int) -> VOCObject:
 def _rotation(element: Element, where: str) -> float:
     """The angle that CVAT writes among the attributes of a rotated rectangle."""
     angles = set()
-    for group in _children(element, "attributes"):
+    for group in element.findall("attributes"):
         for attribute in group:
             if _text(attribute, "name") == "rotation" and _is_number(attribute):
                 angles.add(_number(attribute, "value", where))
