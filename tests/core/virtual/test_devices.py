@@ -38,6 +38,7 @@ def test_the_local_rank_is_the_number_of_the_gpu():
 
 
 def _under_a_backend_for_each_device(rank, path):
+    dist.barrier()  # the other rank may still be connecting to the group that is closed here
     dist.destroy_process_group()
     dist.init_process_group("cpu:gloo", f"file://{path}", world_size=2, rank=rank)
     ranks = VirtualRanks(nn.Linear(1, 1), 4)
