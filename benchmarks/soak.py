@@ -25,8 +25,8 @@ from .common import load_config, show
 
 KILLS = 20
 ITERATIONS = 40
-# The number of virtual ranks, and the numbers of processes that share one device.
-WAYS = {"4 virtual ranks in 1 to 4 processes": (4, range(1, 5)), "2 real ranks": (0, [2])}
+# The number of virtual ranks, and the numbers of devices. On GPUs, those that the machine has.
+WAYS = {"4 virtual ranks on 1 to 4 devices": (4, range(1, 5)), "2 real ranks": (0, [2])}
 
 
 class Shrink(HookBase):
@@ -119,5 +119,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    output, device, virtual_ranks, processes = sys.argv[1:]
-    start_here(_train, (output, device, int(virtual_ranks)), int(processes), device, gpus=1)
+    output, device = sys.argv[1:3]
+    count, devices = map(int, sys.argv[3:])
+    if device == "cuda":
+        devices = min(devices, torch.cuda.device_count())
+    start_here(_train, (output, device, count), devices, device, virtual_ranks=count or 2)

@@ -33,23 +33,17 @@ def _counters() -> dict[str, int]:
 
 
 class _InForward:
-    """Counts the host syncs while some rank of this process is in the model's forward."""
+    """Counts the host syncs in the model's forward."""
 
     syncs = 0
-    _depth = 0
-    _start = 0
 
     @staticmethod
     def enter(*args: Any) -> None:
-        if _InForward._depth == 0:
-            _InForward._start = _counters()["host_syncs"]
-        _InForward._depth += 1
+        _InForward.syncs -= _counters()["host_syncs"]
 
     @staticmethod
     def leave(*args: Any) -> None:
-        _InForward._depth -= 1
-        if _InForward._depth == 0:
-            _InForward.syncs += _counters()["host_syncs"] - _InForward._start
+        _InForward.syncs += _counters()["host_syncs"]
 
 
 class _Count(HookBase):
@@ -73,13 +67,11 @@ class _Stock(DefaultTrainer):
     build_writers = _Ours.build_writers
 
 
-def step_counts(cfg: CfgNode, way: str, virtual_ranks: int = 0) -> Counts:
-    """Of the third iteration, with its hooks. ``way`` is "stock", or how virtual ranks are run."""
+def step_counts(cfg: CfgNode, is_stock: bool = False) -> Counts:
+    """Of the third iteration, with its hooks."""
     cfg = changed(cfg, "SOLVER.MAX_ITER", 5, "TEST.PRECISE_BN.ENABLED", False, "DATASETS.TEST", ())
-    cfg.SOLVER.VIRTUAL_RANKS = virtual_ranks
-    cfg.SOLVER.VIRTUAL_RANKS_AS = way if virtual_ranks else "auto"
-    cfg.MODEL.SYNC_BN.ENABLED = way != "stock"
-    trainer = _Stock(cfg) if way == "stock" else _Ours(cfg)
+    cfg.MODEL.SYNC_BN.ENABLED = not is_stock
+    trainer = _Stock(cfg) if is_stock else _Ours(cfg)
     unwrap(trainer.model).register_forward_pre_hook(_InForward.enter)
     unwrap(trainer.model).register_forward_hook(_InForward.leave)
     count = _Count()
@@ -112,14 +104,14 @@ def main() -> None:
         cfg.DATASETS.VOC.ROOT = folder
         cfg.DATASETS.TRAIN = ("train",)
         rows = []
-        for name, processes, way, count in (
-            ("detectron2's trainer and layer", 2, "stock", 0),
-            ("ours", 2, "DDP", 0),
-            ("ours, 8 virtual ranks as threads", 2, "threads", 8),
-            ("ours, 8 virtual ranks as processes", 8, "processes", 8),
+        for name, is_stock, count in (
+            ("detectron2's trainer and layer", True, 0),
+            ("ours", False, 0),
+            ("ours, 8 virtual ranks", False, 8),
         ):
-            sized = changed(cfg, "SOLVER.IMS_PER_BATCH", 2 * (count or processes))
-            *counts, peak = on_ranks(2, "cuda", step_counts, sized, way, count, num_ranks=processes)
+            ranks = count or 2
+            sized = changed(cfg, "SOLVER.IMS_PER_BATCH", 2 * ranks, "SOLVER.VIRTUAL_RANKS", count)
+            *counts, peak = on_ranks(2, "cuda", step_counts, sized, is_stock, num_ranks=ranks)
             rows.append([name, *counts, f"{peak:.0f}"])
         headers = ["step", "host syncs", "outside the forward", "operator calls", "peak MiB"]
         show("A step of the demo's model on 2 simulated GPUs, in one process", headers, rows)

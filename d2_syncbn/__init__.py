@@ -4,6 +4,7 @@ The names below are the public interface. Each loads on first use, so importing 
 instant and the torch-only names work without detectron2.
 """
 
+import os
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from .core.precise_bn.audit import audit_bn as audit_bn
     from .core.precise_bn.estimator import update_bn_stats as update_bn_stats
     from .core.sampling.sampler import PaddedSampler as PaddedSampler
-    from .core.virtual.ranks import VirtualRanks as VirtualRanks
     from .data.catalog import register_voc as register_voc
     from .data.samplers import SAMPLER_REGISTRY as SAMPLER_REGISTRY
     from .data.samplers import PaddedTrainingSampler as PaddedTrainingSampler
@@ -42,7 +42,6 @@ _MODULES = {
     "convert_sync_batchnorm": "core.batch_norm.convert",
     "revert_sync_batchnorm": "core.batch_norm.convert",
     "debug_sync_batchnorm": "core.batch_norm.debug",
-    "VirtualRanks": "core.virtual.ranks",
     "gather_samples": "core.comm.gather",
     "new_sync_group": "core.comm.groups",
     "update_bn_stats": "core.precise_bn.estimator",
@@ -88,3 +87,8 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+if "D2_SYNCBN_RUN" in os.environ:
+    # Under `d2-syncbn run`, importing torch loads modules of ours, which must not be half loaded.
+    import_module("torch")

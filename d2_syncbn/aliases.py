@@ -8,9 +8,9 @@ from typing import Any
 
 _MOVED = {
     "core.audit": "core.precise_bn.audit",
-    "core.comm.virtual": "core.virtual",
-    "core.comm.virtual.context": "core.comm.context",
-    "core.comm.virtual.ranks": "core.virtual.ranks",
+    "core.comm.context": "core.stored",
+    "core.comm.virtual": "core.stored",
+    "core.comm.virtual.context": "core.stored",
     "core.convert": "core.batch_norm.convert",
     "core.debug": "core.batch_norm.debug",
     "core.gather": "core.comm.gather",
@@ -18,6 +18,9 @@ _MOVED = {
     "core.precise_bn": "core.precise_bn.estimator",
     "core.sampler": "core.sampling.sampler",
     "core.sync_batch_norm": "core.batch_norm.layer",
+    "core.virtual": "core.stored",
+    "core.virtual.state": "core.stored",
+    "data.hosted": "data.train_loader",
     "engine.launch": "launcher.launch",
     "engine.precise_bn": "engine.hooks.precise_bn",
     "modeling.invariant.parts": "modeling.invariant",

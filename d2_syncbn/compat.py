@@ -4,7 +4,8 @@ import ctypes
 import inspect
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -90,6 +91,17 @@ def gpu_uuid(index: int) -> str:
 def set_local_group(group: ProcessGroup | None) -> None:
     """Tell detectron2 which ranks share this machine. Version 0.6 has no function for that."""
     comm._LOCAL_PROCESS_GROUP = group
+
+
+@contextmanager
+def local_group_of(group: ProcessGroup) -> Iterator[None]:
+    """Make ``group`` detectron2's local group for a while."""
+    before = comm._LOCAL_PROCESS_GROUP
+    set_local_group(group)
+    try:
+        yield
+    finally:
+        set_local_group(before)
 
 
 def forget_groups() -> None:

@@ -5,7 +5,6 @@ from typing import Any
 from detectron2.config import CfgNode
 from detectron2.utils.registry import Registry
 
-from .core.comm.collectives import get_world_size
 from .core.errors import InputError
 
 _DEFAULTS: dict[str, Any] = {
@@ -52,10 +51,8 @@ _DEFAULTS: dict[str, Any] = {
     # Training refuses True. The key is here so that the dumped configs which have it still open.
     "SOLVER.RANK_INVARIANT": False,
     # The number of ranks that the run is defined on. It then gives the same result on any number of
-    # processes up to that. 0 is off.
+    # GPUs up to that. 0 is off.
     "SOLVER.VIRTUAL_RANKS": 0,
-    # Whether they are "threads" or "processes". "auto" takes threads only for code that we know.
-    "SOLVER.VIRTUAL_RANKS_AS": "auto",
     # Recompute residual blocks, transformer blocks and convolutional heads in backward, which saves
     # memory and changes no result.
     "SOLVER.RECOMPUTE": False,
@@ -91,6 +88,8 @@ def add_syncbn_config(cfg: CfgNode) -> None:
                     "name. If the key is your project's own, rename it."
                 )
         node.setdefault(leaf, default)
+    # yacs then passes over the key in dumped configs. Its own method refuses a second call.
+    vars(cfg)[CfgNode.DEPRECATED_KEYS].add("SOLVER.VIRTUAL_RANKS_AS")
 
 
 def editable_copy(cfg: CfgNode) -> CfgNode:
@@ -99,17 +98,6 @@ def editable_copy(cfg: CfgNode) -> CfgNode:
     cfg.defrost()
     add_syncbn_config(cfg)
     return cfg
-
-
-def thread_ranks(cfg: CfgNode) -> int:
-    """The number of virtual ranks if threads run them, and otherwise 0."""
-    solver = editable_copy(cfg).SOLVER
-    return as_threads(solver.VIRTUAL_RANKS, solver.VIRTUAL_RANKS_AS)
-
-
-def as_threads(count: int, kind: str) -> int:
-    """``count``, unless each virtual rank has a process and the user has not asked for threads."""
-    return count if kind == "threads" or count != get_world_size() else 0
 
 
 def look_up(registry: Registry, name: str, key: str, also: tuple[str, ...] = ()) -> Any:

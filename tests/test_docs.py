@@ -31,7 +31,7 @@ def test_every_page_with_examples_is_run_here():
         for p in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
         if EXAMPLE.search(p.read_text())
     }
-    assert pages == {"README.md", "your-trainer.md", "pytorch.md", "fewer-gpus.md"}
+    assert pages == {"README.md", "your-trainer.md", "pytorch.md"}
 
 
 def test_every_config_key_is_documented():
@@ -61,15 +61,6 @@ def _pytorch_page(rank):
 
 def test_the_pytorch_examples():
     assert run_ranks(2, _pytorch_page) == [[4, 4]] * 2
-
-
-def _virtual_page(rank):
-    return run_page("docs/fewer-gpus.md")["model"].state_dict()
-
-
-def test_the_virtual_ranks_example():
-    [alone], three = run_ranks(1, _virtual_page), run_ranks(3, _virtual_page)
-    assert identical(three, [alone] * 3) and alone["1.num_batches_tracked"] == 16
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

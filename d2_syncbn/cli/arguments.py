@@ -131,9 +131,12 @@ def build_parser() -> argparse.ArgumentParser:
     compare.add_argument("runs", nargs=2, metavar="RUN", help="the OUTPUT_DIR of a training run")
     _add_trust(compare)
 
-    verify = command("verify", "Compare a few steps of virtual ranks as threads and as processes.")
+    verify = command(
+        "verify", "Take a few steps twice, and tell whether a config repeats its bits."
+    )
     verify.add_argument("--steps", type=_positive, default=3, help="default: %(default)s")
-    verify.add_argument("--num-gpus", type=_positive, default=1, help="default: %(default)s")
+    text = "of the first run; with virtual ranks the second gets half (default: all that fit)"
+    verify.add_argument("--num-gpus", type=_positive, help=text)
     _add_config(verify)
 
     convert = command("convert-weights", "Convert a MoCo, torchvision or timm ResNet.")

@@ -43,8 +43,8 @@ class Job:
     def __reduce__(self) -> tuple[Any, ...]:
         return Job, (self.args,)  # a spawned rank is a new interpreter, which loads it again
 
-    def launch(self, main: Callable[["Job"], object]) -> None:
-        """Run ``main(job)`` on the ranks that the launch flags ask for."""
+    def launch(self, main: Callable[["Job"], object], virtual_ranks: int = 0) -> None:
+        """Run ``main(job)`` on the GPUs that the launch flags ask for."""
         args = self.args
         task = Task(main, (self,), self.recipe.settings.device, timedelta(seconds=args.timeout))
         start(
@@ -55,6 +55,7 @@ class Job:
             url=args.dist_url,
             start_method=_start_method(task),
             ranks=args.num_ranks,
+            virtual_ranks=virtual_ranks,
         )
 
 
@@ -66,13 +67,20 @@ def _start_method(task: Task) -> str:
 def start_here(
     main: Callable[..., object],
     arguments: tuple[Any, ...],
-    ranks: int,
+    gpus: int,
     device: str = "cpu",
-    gpus: int = 0,
+    *,
+    virtual_ranks: int = 0,
+    fresh: bool = False,
 ) -> None:
-    """Run ``main`` on this machine alone, also inside a job of SLURM's or torchrun's."""
+    """Run ``main`` in new processes on this machine alone, also inside a job of SLURM's.
+
+    Args:
+        fresh: each is a new interpreter, also on the CPU.
+    """
     task = Task(main, arguments, device, DEFAULT_TIMEOUT)
-    start(task, gpus=gpus or ranks, start_method=_start_method(task), ranks=ranks, alone=True)
+    method = "spawn" if fresh else _start_method(task)
+    start(task, gpus=gpus, start_method=method, virtual_ranks=virtual_ranks, alone=True)
 
 
 def load_trained(

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,13 @@ from ..core.batch_norm.moments import distance
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.errors import InputError
 from ..core.files import write_atomically
-from ..data.hosted import own_shares
 from ..data.samplers import PaddedTrainingSampler, aspect_ratio_groups
 from ..data.spec import without_part
 from ..data.train_loader import TrainLoader
 from ..engine.hooks.precise_bn import recalibrate
 from ..engine.saving.weights import check_weights
-from ..engine.threads_or_processes import ask_for_processes, each_process
-from ..engine.trainer import prepare_rank
+from ..engine.trainer import join_virtual_ranks, prepare_rank
+from ..engine.virtual_step import repeatably
 from ..recipe import Recipe
 from .common import Job, check_other_file, check_replaceable, load_trained, note_written
 from .logs import RunLog
@@ -38,11 +38,13 @@ def run(args: argparse.Namespace) -> None:
     check_other_file(args.checkpoint, args.output)
     output = Path(args.output)
     check_replaceable(output.parent, [output.name, output.with_suffix(".png").name])
-    Job(args).launch(_main)
+    job = Job(args)
+    job.launch(_main, job.recipe.virtual_ranks())
 
 
 def _configure(job: Job) -> Recipe:
     args = job.args
+    join_virtual_ranks(job.recipe)
     recipe = job.recipe.for_inference()
     recipe = recipe.changed(output_dir=str(Path(args.output).with_suffix("")))
     if args.dataset:
@@ -68,7 +70,7 @@ def _data(recipe: Recipe, args: argparse.Namespace) -> tuple[Iterable[Any], int]
     sampler = PaddedTrainingSampler(
         len(dicts), total_batch_size=size, seed=recipe.settings.seed, group_ids=groups
     )
-    loader = TrainLoader(dicts, mapper, sampler, workers, recipe.settings.threads())
+    loader = TrainLoader(dicts, mapper, sampler, workers)
     budget = args.num_images or batches * size
     if args.exact or budget < 0:  # a NUM_ITER of -1 asks for an exact pass too
         budget = len(dicts)
@@ -84,7 +86,6 @@ def _main(job: Job) -> None:
 
 def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
     batches, budget = _data(recipe, args)
-    count = recipe.settings.threads()
     model, rest = load_trained(
         recipe,
         args.checkpoint,
@@ -93,7 +94,6 @@ def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
         for_test_sets=args.evaluate,
         needs_statistics=False,
     )
-    ask_for_processes(recipe, model)
     if not live_bn_layers(model):
         raise InputError(
             "The model has no BN layer to recalibrate. Set its NORM keys to 'SyncBN' and "
@@ -105,11 +105,8 @@ def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
     if args.evaluate:
         recipe = recipe.changed(output_dir=evaluation_folder(recipe.settings.output_dir))
         results["before"] = recipe.test(model)
-    if count:
-        report = recalibrate(model, own_shares(batches), None, count)
-    else:
-        each = each_process(model, ("precise_bn",)) if recipe.settings.virtual_ranks else None
-        report = recalibrate(model, lambda: batches, None, 0, each)
+    with repeatably("precise_bn") if recipe.settings.virtual_ranks else nullcontext():
+        report = recalibrate(model, batches, None)
 
     output = Path(args.output)
     new = running_stats(model)

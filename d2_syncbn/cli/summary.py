@@ -38,9 +38,8 @@ def log_overview(trainer: SyncBNTrainer) -> None:
     classes = trainer.recipe.class_names("train")
     if classes:
         logger.info(f"Classes: {some(classes, 8)}.")
-    virtual = f", hosting {settings.threads()} virtual ranks" if settings.threads() else ""
     logger.info(
-        f"Ranks: {get_world_size()} on {settings.device}{virtual}. Seed: {trainer.seed}. "
+        f"Ranks: {get_world_size()} on {settings.device}. Seed: {trainer.seed}. "
         f"Iterations: {trainer.max_iter}. The full log is in {settings.output_dir}."
     )
 

@@ -31,7 +31,11 @@ _OWN_FILES = ("config.yaml", "config.yaml.pkl", "log.txt", "log.txt.rank*", PLOT
 
 
 def run(args: argparse.Namespace) -> None:
-    Job(args).launch(_evaluate if args.eval_only else _train)
+    job = Job(args)
+    if args.eval_only:  # the scores do not depend on the number of ranks
+        job.launch(_evaluate)
+    else:
+        job.launch(_train, job.recipe.virtual_ranks())
 
 
 class _Trainer(SyncBNTrainer):

@@ -15,19 +15,17 @@ class Diverged(InputError, FloatingPointError):
 
 
 class NeedsProcesses(InputError):
-    """Threads cannot run the job's virtual ranks. Our launcher answers by starting processes."""
+    """The job lacks a process for each virtual rank. Our launcher answers by starting them."""
 
-    def __init__(self, count: int, reason: str) -> None:
-        super().__init__(count, reason)
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
         self.count = count
-        self.reason = reason
 
     def __str__(self) -> str:
         return (
-            f"Each of the {self.count} virtual ranks needs a process on the exact backend, since "
-            f"{self.reason}. Only d2_syncbn's launcher can start them by itself. Start "
-            f"{self.count} ranks with torchrun, srun or `d2-syncbn run`; they can share GPUs. Or "
-            "set SOLVER.VIRTUAL_RANKS_AS to threads, if the code keeps to their contract."
+            f"The config has {self.count} virtual ranks, and d2_syncbn's launcher must start their "
+            "processes. Move the script's work into a function, and start it with "
+            "`d2_syncbn.launch(main, num_gpus, args=(cfg,))`, also under torchrun or srun."
         )
 
 

@@ -1,1 +1,5 @@
 """The VOC reader, samplers by name, and the training and test loaders."""
+
+from ..aliases import add_moved_modules
+
+add_moved_modules(__name__)

@@ -19,12 +19,10 @@ from torch.utils.data import Dataset, IterableDataset
 from ..compat import get_logger, stock_sampler_names
 from ..config import editable_copy, look_up
 from ..core.comm.collectives import get_rank, get_world_size
-from ..core.comm.context import current, hosted_ranks
-from ..core.errors import InputError, NeedsProcesses, check_version
+from ..core.errors import InputError, check_version
+from ..core.exact.install import require_virtual_ranks
 from ..core.sampling.seeds import derive_seed, preserved_rng, seed_rng, seeded_rng, shared_seed
-from ..core.virtual.scheduler import build_on_ranks
 from .catalog import Datasets
-from .hosted import HostedBatch, RankLoaders, are_processes, expect_virtual_step
 from .mappers import build_train_mapper
 from .samplers import SAMPLER_REGISTRY, PaddedTrainingSampler, aspect_ratio_groups, check_batch_size
 from .stock import StockLoader
@@ -33,10 +31,14 @@ from .workers import ShieldedLoader, map_record
 logger = get_logger(__name__)
 
 Mapper = Callable[[Any], Any]
-Keys = list[list[tuple[int, int]]]  # for each hosted rank, each sample's dataset index and seed
+Keys = list[tuple[int, int]]  # each sample's dataset index and seed
 
 _STATE_VERSION = 1
 _MAX_REPLACEMENTS = 100
+
+
+class HostedBatch(list[Any]):
+    """The class of a batch that format versions 2 to 4 may have pickled, as in a hook's state."""
 
 
 def _unchanged(batch: Any) -> Any:
@@ -49,16 +51,10 @@ class _Batches(Dataset[list[Any]]):
     def __init__(self, records: Any, mapper: Mapper | None) -> None:
         self.records = records
         self.mapper = mapper
-        self.virtual = False
 
     def __getitem__(self, keys: Keys) -> list[Any]:
         with preserved_rng():
-            samples = [self._sample(index, seed) for share in keys for index, seed in share]
-        if not self.virtual:
-            return samples
-        batch = HostedBatch(samples)
-        batch.sizes = [len(share) for share in keys]
-        return batch
+            return [self._sample(index, seed) for index, seed in keys]
 
     def _sample(self, index: int, seed: int) -> Any:
         seed_rng(seed)
@@ -72,6 +68,15 @@ class _Batches(Dataset[list[Any]]):
         )
 
 
+def _keys_of(
+    sampler: PaddedTrainingSampler, rank: int, ranks: int, number: int, limit: int | None = None
+) -> Keys:
+    """A rank's share of global batch ``number``, or of its first ``limit`` images."""
+    indices = sampler.global_batch(number)[:limit]
+    places = np.array_split(np.arange(len(indices)), ranks)[rank].tolist()
+    return [(int(indices[n]), derive_seed(sampler.seed, "sample", number, n)) for n in places]
+
+
 class TrainLoader:
     """An endless iterator over this rank's batches. It starts its workers at the first `next`."""
 
@@ -81,7 +86,6 @@ class TrainLoader:
         mapper: Mapper | None,
         sampler: PaddedTrainingSampler,
         num_workers: int,
-        virtual_ranks: int = 0,
     ) -> None:
         if isinstance(records, list):
             records = DatasetFromList(records, copy=False)
@@ -89,29 +93,18 @@ class TrainLoader:
         self.num_workers = num_workers
         self.num_images = len(records)
         self._batches = _Batches(records, mapper)
-        self.host(virtual_ranks)
-        self._is_watched = not virtual_ranks or current.rank is not None
+        # As a method it would make a reference cycle, in which each worker takes 5 s to end.
+        self._keys = partial(_keys_of, sampler, get_rank(), get_world_size())
         self._next_batch = 0
         self._running: Iterator[list[Any]] | None = None
-
-    def host(self, virtual_ranks: int) -> None:
-        """Load for the caller's rank, or outside one for all the ranks that its process hosts."""
-        self.virtual_ranks = virtual_ranks
-        self._batches.virtual = virtual_ranks > 0
-        self._ranks = virtual_ranks or get_world_size()
-        self._hosted = hosted_ranks(self._ranks, get_world_size())[get_rank()]
-        self._is_watched = True
 
     def __iter__(self) -> "TrainLoader":
         return self
 
     def __next__(self) -> list[Any]:
-        if not self._is_watched:
-            expect_virtual_step(self, self.virtual_ranks)
-            self._is_watched = True
         if self._running is None:
             numbers = itertools.count(self._next_batch)
-            self._running = iter(self._load(self._keys(number) for number in numbers))
+            self._running = iter(self._load(map(self._keys, numbers)))
         try:
             batch = next(self._running)
         except BaseException:
@@ -129,28 +122,18 @@ class TrainLoader:
             num_workers=self.num_workers,
         )
 
-    def _keys(self, number: int, limit: int | None = None) -> Keys:
-        indices = self.sampler.global_batch(number)[:limit]
-        seed = self.sampler.seed
-        shares = np.array_split(np.arange(len(indices)), self._ranks)
-
-        def key(place: int) -> tuple[int, int]:
-            return int(indices[place]), derive_seed(seed, "sample", number, place)
-
-        return [[key(place) for place in shares[rank].tolist()] for rank in self._hosted]
-
     def first_images(self, count: int) -> Iterable[list[Any]]:
         """This rank's batches of the stream's first ``count`` images, which may be none."""
         size = self.sampler.total_batch_size
         keys = (self._keys(start // size, count - start) for start in range(0, count, size))
-        return self._load([batch for batch in keys if any(batch)])
+        return self._load([batch for batch in keys if batch])
 
     def every_image_once(self) -> Iterable[list[Any]]:
         """Batches that hold every image of the data set once, ignoring the sampler's weights."""
         sampler = self.sampler.unweighted(self.num_images)
         records = self._batches.records
         mapper = self._batches.mapper
-        plain = TrainLoader(records, mapper, sampler, self.num_workers, self.virtual_ranks)
+        plain = TrainLoader(records, mapper, sampler, self.num_workers)
         return plain.first_images(self.num_images)
 
     def seek(self, batch: int) -> None:
@@ -218,8 +201,9 @@ def _from_config(
     cfg: CfgNode, *, mapper: Mapper | None = None, dataset: Any = None, sampler: Any = None
 ) -> dict[str, Any]:
     cfg = editable_copy(cfg)
+    require_virtual_ranks(cfg.SOLVER.VIRTUAL_RANKS)
     cfg.SEED = shared_seed(cfg.SEED)
-    check_batch_size(cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.VIRTUAL_RANKS or get_world_size())
+    check_batch_size(cfg.SOLVER.IMS_PER_BATCH, get_world_size())
     entry = sampler_entry(cfg)
     dataset = training_dicts(cfg) if dataset is None else dataset
     mapper = mapper or build_train_mapper(cfg)
@@ -238,7 +222,6 @@ def _from_config(
         "aspect_ratio_grouping": cfg.DATALOADER.ASPECT_RATIO_GROUPING,
         "num_workers": cfg.DATALOADER.NUM_WORKERS,
         "seed": cfg.SEED,
-        "virtual_ranks": cfg.SOLVER.VIRTUAL_RANKS,
     }
 
 
@@ -252,7 +235,6 @@ def build_train_loader(
     aspect_ratio_grouping: bool = True,
     num_workers: int = 0,
     seed: int | None = None,
-    virtual_ranks: int = 0,
 ) -> TrainLoader | StockLoader:
     """Build the endless training loader. Every rank must call this.
 
@@ -264,15 +246,14 @@ def build_train_loader(
     Args:
         dataset: a list of dicts, or a torch data set. An ``IterableDataset`` must give each rank
             and worker its own share, as detectron2 asks. It is resumed by drawing and dropping the
-            batches that were used, and each virtual rank gets a process for it.
+            batches that were used.
         sampler: a sized sampler of indices, or a `PaddedTrainingSampler`; the default shuffles.
             An endless sampler such as detectron2's gets detectron2's loader. That resumes at
             its place too, but with other augmentations.
+        num_workers: for each GPU. With our sampler, the ranks that share a GPU share them.
         seed: the same on all ranks. If None or negative, all ranks draw one together.
-        virtual_ranks: if not 0, a batch has the samples of all the virtual ranks that this process
-            hosts, and its ``shares()`` gives the batches for `VirtualRanks.backward`.
     """
-    check_batch_size(total_batch_size, virtual_ranks or get_world_size())
+    check_batch_size(total_batch_size, get_world_size())
     is_stream = isinstance(dataset, IterableDataset)
     if is_stream and sampler is not None:
         raise InputError("An IterableDataset has no indices to sample. Leave out the sampler.")
@@ -284,9 +265,6 @@ def build_train_loader(
             group_ids=aspect_ratio_groups(dataset) if aspect_ratio_grouping else None,
         )
     if not isinstance(sampler, PaddedTrainingSampler):
-        if virtual_ranks not in (0, get_world_size()):
-            sharer = type(dataset if is_stream else sampler).__name__
-            raise NeedsProcesses(virtual_ranks, f"{sharer} shares the data between processes")
         loader = build_detection_train_loader(
             dataset,
             mapper=partial(map_record, mapper),
@@ -302,27 +280,10 @@ def build_train_loader(
             f"{total_batch_size}. Give both the same total_batch_size."
         )
     logger.debug(f"Streaming {len(dataset)} images.")
-    return TrainLoader(dataset, mapper, sampler, num_workers, virtual_ranks)
+    return TrainLoader(dataset, mapper, sampler, num_workers)
 
 
-def build_for_ranks(virtual_ranks: int, seed: int, build: Callable[[], Any]) -> Any:
-    """The loader that ``build`` makes, or with virtual ranks one that serves all hosted ranks.
-
-    Each virtual rank builds its own, as a real rank would. Only one of ours can serve them all.
-    """
-
-    def build_own() -> Any:
-        with seeded_rng(seed + get_rank()):  # detectron2's samplers draw their seed
-            return build()
-
-    if not virtual_ranks:
-        loader = build_own()
-        if isinstance(loader, TrainLoader) and are_processes(loader.virtual_ranks):
-            loader.host(0)
-        return loader
-    loaders = build_on_ranks(virtual_ranks, build_own, lambda made: isinstance(made, TrainLoader))
-    if isinstance(loaders[0], TrainLoader):
-        loaders[0].host(virtual_ranks)
-        return loaders[0]
-    hosted = hosted_ranks(virtual_ranks, get_world_size())[get_rank()]
-    return RankLoaders(dict(zip(hosted, loaders)), virtual_ranks, seed)
+def build_seeded(build: Callable[[], Any], seed: int) -> Any:
+    """The loader that ``build`` makes. detectron2's samplers draw their seed as they are built."""
+    with seeded_rng(seed + get_rank()):
+        return build()

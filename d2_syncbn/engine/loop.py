@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +10,8 @@ from detectron2.engine import HookBase, TrainerBase, hooks
 from detectron2.utils.events import EventStorage
 
 from ..compat import get_logger, period_of, registered_hooks, write_now
-from ..core.batch_norm.debug import HookCheck, watching_layers
-from ..core.batch_norm.kinds import unwrap
-from ..core.comm.context import USE_PROCESSES, current
+from ..core.batch_norm.debug import HookCheck
+from ..core.comm.collectives import Running
 from ..core.errors import InputError
 from ..recipe import Recipe
 from ..recipe.settings import Settings
@@ -26,17 +25,8 @@ from .saving.plan import Goal, Plan, plan_resume
 from .saving.saver import Saver, Upcoming
 from .saving.state import RunState
 from .step import Step
-from .threads_or_processes import ask_for_processes
 
 logger = get_logger(__name__)
-
-
-def _refuse_layer(layer: object) -> None:
-    raise InputError(
-        f"The hook {current.hook} runs synced BN layers in training mode. Hooks see processes, not "
-        "virtual ranks, so the statistics would depend on their number. Put the layers in eval "
-        f"mode there, or use TEST.VAL_LOSS. {USE_PROCESSES}"
-    )
 
 
 class Loop(TrainerBase):
@@ -108,7 +98,8 @@ class Loop(TrainerBase):
         saver.before_iteration(is_last=number + 1 == self.max_iter)
         self._step.reseed(self.seed, "step", number)
         self.before_step()
-        self._step.supervise(self.run_step)
+        with self._step.stepping():
+            self.run_step()
         self._record_loss(number)
         state.note(iteration=number, phase="hooks")
         state.check_kernels()
@@ -216,23 +207,21 @@ class Loop(TrainerBase):
 
     def _call(self, chosen: Iterable[HookBase], method: str) -> None:
         """Call a method of each hook. Writers go last, or they would miss what later hooks log."""
-        check = _refuse_layer if self.settings.threads() else self._check
-        with watching_layers(check):
+        with self._check.watching() if self._check else nullcontext():
             for hook in sorted(chosen, key=lambda hook: isinstance(hook, hooks.PeriodicWriter)):
-                current.hook = type(hook).__name__
+                Running.hook = type(hook).__name__
                 try:
                     getattr(hook, method)()
                 except BaseException as error:
-                    vars(error).setdefault("d2_syncbn_hook", current.hook)  # for the launcher
+                    vars(error).setdefault("d2_syncbn_hook", Running.hook)  # for the launcher
                     raise
                 finally:
-                    current.hook = ""
+                    Running.hook = ""
 
     def before_train(self) -> None:
         if self._check is None:
             self._check_own_loop()
         self._call(registered_hooks(self), "before_train")
-        self._check_threads()  # the hooks may have added to the model
 
     def _check_own_loop(self) -> None:
         name = type(self).__name__
@@ -241,16 +230,6 @@ class Loop(TrainerBase):
                 f"{name} has a training loop of its own, which would not complete our checkpoints. "
                 "Move that loop's work into hooks, or give it detectron2's PeriodicCheckpointer."
             )
-        ask_for_processes(self.recipe, own_step=True)
-        if self.settings.threads():
-            raise InputError(
-                f"{name} has a training loop of its own, which would not run the threads of "
-                f"virtual ranks. Move that loop's work into hooks. {USE_PROCESSES}"
-            )
-
-    def _check_threads(self) -> None:
-        is_replaced = self._trainer is not self._step or "run_step" in vars(self)
-        ask_for_processes(self.recipe, unwrap(self._step.model), own_step=is_replaced)
 
     def before_step(self) -> None:
         self.storage.iter = self.iter

@@ -44,12 +44,12 @@ def check_own_gpus(indices: list[tuple[int, int]], by_machine: list[list[int]]) 
 
 
 def parallelize(
-    model: nn.Module, mode: str, *, like_threads: bool = False, **ddp_options: Any
+    model: nn.Module, mode: str, *, virtual: bool = False, **ddp_options: Any
 ) -> nn.Module:
     """Wrap the model for "DDP" or "FSDP". Every rank must call this, before the optimizer.
 
     Args:
-        like_threads: give DDP the gradients of `VirtualRanks`, bit for bit.
+        virtual: average as virtual ranks do, which lets each leave any parameter unused.
     """
     device = device_of(model)
     if get_world_size() == 1:
@@ -60,7 +60,7 @@ def parallelize(
         "broadcast_buffers": False,
         "device_ids": None if device.type == "cpu" else [device],
     }
-    if not like_threads:
+    if not virtual:
         return create_ddp_model(model, **{**defaults, **ddp_options})
     _spend_unused_parameters_warning(device)
     ours = {"find_unused_parameters": True, "fp16_compression": False}

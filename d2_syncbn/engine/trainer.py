@@ -17,51 +17,55 @@ from torch import nn
 from ..compat import get_logger, period_of, registered_hooks
 from ..core.batch_norm.debug import debug_sync_batchnorm
 from ..core.batch_norm.kinds import unwrap
-from ..core.comm.collectives import broadcast_object, failing_together, get_rank
-from ..core.comm.context import USE_PROCESSES
+from ..core.comm.collectives import broadcast_object, failing_together, get_rank, get_world_size
 from ..core.errors import Check, InputError
+from ..core.exact.install import require_virtual_ranks, use_exact_backend
 from ..core.sampling.seeds import seed_rng, shared_seed
 from ..data.classes import check_class_order
 from ..data.test_loader import build_test_loader
-from ..data.train_loader import build_for_ranks
+from ..data.train_loader import build_seeded
 from ..evaluation.run import keeping_modes
 from ..modeling.recompute import recompute_blocks
 from ..recipe import Recipe, recipe_of
 from ..recipe.settings import Settings
 from ..recipe.yaml_config import evaluator_for
-from ..runner.replacements import use_exact_backend
 from .hooks.audit import AuditBN
 from .hooks.average import AverageWeights
 from .hooks.best import KeepBest
 from .hooks.checkpoints import SaveCheckpoints, WriteMetrics
 from .hooks.precise_bn import DistributedPreciseBN
-from .hooks.schedule import hooks_of, precise_bn_hooks
+from .hooks.schedule import hooks_of
 from .hooks.validation import ProgressPrinter, ValidationLoss
 from .loop import Loop
 from .parallel import device_of, parallelize, use_device
 from .saving.checkpoint import SafeCheckpointer
 from .saving.folder import RunFolder
 from .saving.packing import unpack
-from .saving.rank_state import load_own_state, with_buffers_of_rank_0
+from .saving.rank_state import as_on_rank_0
 from .saving.saver import Saver, read_checkpoint
 from .saving.state import RunState
 from .saving.takeover import Takeover
 from .saving.upgrade import our_entry, upgrade
 from .saving.weights import load_saved_model, load_weights
 from .step import Step
-from .threads_or_processes import ask_for_processes
-from .virtual_step import ProcessStep, ThreadStep, build_for_threads
+from .virtual_step import VirtualStep
 
 logger = get_logger(__name__)
 
 
+def join_virtual_ranks(recipe: Recipe) -> None:
+    """Make the job's processes the config's virtual ranks, or ask the launcher for those."""
+    count = recipe.virtual_ranks()
+    if count == get_world_size():
+        use_exact_backend()
+    require_virtual_ranks(count)
+
+
 def prepare_rank(recipe: Recipe) -> Recipe:
-    """Settle the run's seed, its backend and its GPU, and seed this rank for building the model."""
+    """Settle the run's seed and its GPU, and seed this rank for building the model."""
     seed = shared_seed(recipe.settings.seed)
     if seed != recipe.settings.seed:
         logger.info(f"The config has no seed, so this run uses {seed}. Set that to repeat it.")
-    if recipe.settings.virtual_ranks and not recipe.settings.threads():
-        use_exact_backend()
     use_device(torch.device(recipe.settings.device))
     seed_rng(seed + (0 if recipe.settings.virtual_ranks else get_rank()), device=True)
     return recipe.changed(seed=seed)
@@ -70,8 +74,8 @@ def prepare_rank(recipe: Recipe) -> Recipe:
 class SyncBNTrainer(Loop, DefaultTrainer):
     """detectron2's ``DefaultTrainer``, made of d2_syncbn's pieces. Build it on every rank.
 
-    It takes a YAML config or a LazyConfig, runs on GPUs or CPU ranks under DDP, FSDP or virtual
-    ranks, resumes exactly, and saves before it stops on SIGTERM. Its ``build_*`` methods can be
+    It takes a YAML config or a LazyConfig, runs on GPUs or CPU ranks under DDP or FSDP,
+    resumes exactly, and saves before it stops on SIGTERM. Its ``build_*`` methods can be
     overridden as usual.
     """
 
@@ -82,10 +86,10 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         if not logger.parent or not logger.parent.hasHandlers():
             setup_logger(distributed_rank=get_rank())
         given = recipe_of(cfg).with_values({})
+        join_virtual_ranks(given)
         recipe = given.for_training()
         overridden = self._overridden()
         data = recipe.check(training=True, more=self.more_checks(recipe), overridden=overridden)
-        ask_for_processes(recipe, own_step="run_step" in overridden)
         recipe = prepare_rank(recipe)
         self.recipe = recipe
         self.cfg = recipe.cfg
@@ -148,34 +152,24 @@ class SyncBNTrainer(Loop, DefaultTrainer):
     def _build_step(self, overridden: set[str]) -> Step:
         recipe = self.recipe
         settings = self.settings
-        threads = settings.threads()
         own_build = self.build_model if "build_model" in overridden else None
-        build = partial(recipe.complete_model, own_build)
-        if threads:
-            model, states = build_for_threads(threads, self.seed, build)
-        else:
-            model = build()
+        model = recipe.complete_model(own_build)
         _prepare_model(recipe, model)
         wrap = partial(_wrap, settings)
-        wrapped = model if threads else wrap(model)
+        wrapped = wrap(model)
         with recipe.building("optimizer"):
             optimizer = self.build_optimizer(self.cfg, model)
         loader = self._build_loader(recipe)
         amp_dtype = settings.amp_dtype if settings.amp else None
         if not settings.virtual_ranks:
             return Step(wrapped, loader, optimizer, amp_dtype)
-        if not threads:
-            seed_rng(self.seed + get_rank(), device=True)  # a loop of one's own does not reseed
-            return ProcessStep(wrapped, loader, optimizer, amp_dtype, seed=self.seed, wrap=wrap)
-        step = ThreadStep(model, loader, optimizer, amp_dtype, count=threads)
-        remaining = iter(states)
-        step.on_each_rank(lambda model: load_own_state(model, next(remaining, {})))
-        return step
+        seed_rng(self.seed + get_rank(), device=True)  # a loop of one's own does not reseed
+        return VirtualStep(wrapped, loader, optimizer, amp_dtype, seed=self.seed, wrap=wrap)
 
     def _build_loader(self, recipe: Recipe) -> Any:
         build = partial(self.build_train_loader, recipe.cfg)
         with recipe.building("loader"):
-            return build_for_ranks(recipe.settings.threads(), recipe.settings.seed, build)
+            return build_seeded(build, recipe.settings.seed)
 
     def build_hooks(self) -> list[HookBase]:
         settings = self.settings
@@ -222,12 +216,10 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         return [ProgressPrinter(self.max_iter) if self.settings.val_loss else printer, *files]
 
     def _scored(self, test: Callable[[], Any]) -> Any:
-        """Run ``test``. Where BN buffers can differ between ranks, all use rank 0's, as saved."""
-        with keeping_modes(self.model):
-            if self._precise_bn is not None and not self.settings.virtual_ranks:
-                return test()
-            with with_buffers_of_rank_0(unwrap(self.model)):
-                return test()
+        """Run ``test`` on the model that is saved, apart from what PreciseBN leaves in it."""
+        buffers = self._precise_bn is None or bool(self.settings.virtual_ranks)
+        with keeping_modes(self.model), as_on_rank_0(unwrap(self.model), buffers=buffers):
+            return test()
 
     def _evaluate(self) -> Any:
         """Hooks on all ranks can read rank 0's results, and `train` returns this rank's own."""
@@ -280,20 +272,10 @@ class SyncBNTrainer(Loop, DefaultTrainer):
                 f"The trainer's checkpointer was replaced by a {type(self.checkpointer).__name__}, "
                 "which cannot save the run's state. Use that one only to load MODEL.WEIGHTS."
             )
-        self._check_threads()
         self._folder.lock()
-        self._check_precise_bn_hooks()
+        for hook in hooks_of(self, DistributedPreciseBN):
+            hook._check_set_up()
         self._takeover.carry_out(self.start_iter, self.checkpointer.written)
-
-    def _check_precise_bn_hooks(self) -> None:
-        for hook in precise_bn_hooks(self):
-            if isinstance(hook, DistributedPreciseBN):
-                hook._check_set_up()
-            elif self.settings.threads():
-                raise InputError(
-                    f"The hook {type(hook).__name__} sees processes, not virtual ranks. Use "
-                    f"DistributedPreciseBN. {USE_PROCESSES}"
-                )
 
     def train(self) -> Any:
         """Train, and return the last evaluation's results, which only rank 0 has."""
@@ -325,7 +307,7 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         if seed != self.seed:  # its sampler may have drawn from the other seed
             with self.recipe.applied():
                 self._step.data_loader = self._build_loader(self.recipe.changed(seed=seed))
-            if isinstance(self._step, ProcessStep):
+            if isinstance(self._step, VirtualStep):
                 self._step.loader_seed = seed
         self._state.load_state_dict(state)
         self.seed = seed
@@ -362,18 +344,17 @@ class SyncBNTrainer(Loop, DefaultTrainer):
 
 def _prepare_model(recipe: Recipe, model: nn.Module) -> None:
     settings = recipe.settings
-    ask_for_processes(recipe, model)
     logger.debug(f"Model:\n{model}")
     if settings.recompute:
         recompute_blocks(model)
-    if settings.sync_bn_debug and not settings.threads():  # threads always make that check
+    if settings.sync_bn_debug:
         debug_sync_batchnorm(model)
     use_device(device_of(model))
 
 
 def _wrap(settings: Settings, model: nn.Module) -> nn.Module:
-    like_threads = bool(settings.virtual_ranks)
-    return parallelize(model, settings.parallel, like_threads=like_threads, **(settings.ddp or {}))
+    virtual = bool(settings.virtual_ranks)
+    return parallelize(model, settings.parallel, virtual=virtual, **(settings.ddp or {}))
 
 
 def _with_scored_weights(trainer: Any) -> AbstractContextManager[Any]:

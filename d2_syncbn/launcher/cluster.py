@@ -4,7 +4,8 @@ import math
 import os
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from urllib.parse import urlparse
 
 from ..core.errors import InputError
 
@@ -17,6 +18,7 @@ class Place:
     machine: str  # equal for the ranks of one machine
     url: str
     master: str = ""  # the HOST:PORT that a rank's own code may use, if our launcher started it
+    is_served: bool = False  # whether a process that is no rank already serves the job's store
 
 
 def external_place(dist_url: str | None) -> Place | None:
@@ -36,20 +38,38 @@ def external_place(dist_url: str | None) -> Place | None:
     return None
 
 
-def rank_variables(place: Place, gpu: int, local_size: int) -> dict[str, str]:
+def share_of(count: int, number: int, sharers: int) -> range:
+    """The consecutive ranks, of ``count``, that one of several machines or tasks starts."""
+    each, extra = divmod(count, sharers)
+    start = number * each + min(number, extra)
+    return range(start, start + each + (number < extra))
+
+
+def places_in_task(task: Place, count: int, *, is_served: bool) -> list[Place]:
+    """The ranks, of ``count``, that a task of torchrun or srun starts. All get the task's GPU."""
+    master = urlparse(task.url).netloc
+    if task.url == "env://":
+        master = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+    common = replace(task, world_size=count, master=master, is_served=is_served)
+    return [replace(common, rank=rank) for rank in share_of(count, task.rank, task.world_size)]
+
+
+def rank_variables(place: Place, gpu: int) -> dict[str, str]:
     """What torchrun would set. Scripts take the local rank for the number of their GPU."""
     host, _, port = place.master.rpartition(":")
     variables = {
         "RANK": place.rank,
         "WORLD_SIZE": place.world_size,
         "LOCAL_RANK": gpu,
-        "LOCAL_WORLD_SIZE": local_size,
         "GROUP_RANK": place.machine,
         "ROLE_RANK": place.rank,
         "ROLE_WORLD_SIZE": place.world_size,
         "MASTER_ADDR": host,
         "MASTER_PORT": port,
     }
+    if place.is_served:  # torch then makes rank 0 a client too, as it does under torchrun
+        variables["TORCHELASTIC_USE_AGENT_STORE"] = True
+        variables["TORCHELASTIC_RESTART_COUNT"] = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
     return {name: str(value) for name, value in variables.items()}
 
 

@@ -1,14 +1,17 @@
 """How a rank ends: its failure, or a stop signal that waits until the run can resume."""
 
+import json
+import os
 import re
 import signal
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
+from pathlib import Path
 from typing import Any
 
 from ..core.errors import InputError, NeedsProcesses, PeerError
@@ -59,7 +62,7 @@ class Failure:
         if isinstance(error, Preempted):
             return cls(rank, error.message, status=REQUEUE_STATUS)
         if isinstance(error, NeedsProcesses):
-            return cls(rank, f"Error: {error}", cause=error.reason, processes=error.count)
+            return cls(rank, f"Error: {error}", processes=error.count)
         evidence = Evidence.ECHO if isinstance(error, PeerError) else Evidence.ERROR
         if isinstance(error, InputError):
             cause = message_of(error)
@@ -98,6 +101,14 @@ def message_of(error: BaseException) -> str:
         # The last line that starts with the class's name, which may have its module in front.
         return re.split(rf"^[\w.]*{name}: ", message, flags=re.MULTILINE)[-1]
     return message
+
+
+def tell_torchrun(summary: str) -> None:
+    """Give torchrun, if it started this process, the cause for its closing summary."""
+    path = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if path:
+        with suppress(OSError):
+            Path(path).write_text(json.dumps({"message": summary, "timestamp": int(time.time())}))
 
 
 def other_errors(first: Failure, failures: Iterable[Failure]) -> str:

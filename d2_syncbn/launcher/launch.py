@@ -7,12 +7,12 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 from urllib.parse import urlparse
 
 import torch
 
-from ..core.comm.context import hosted_ranks
 from ..core.errors import InputError, NeedsProcesses, describe
 from .cluster import (
     Place,
@@ -20,6 +20,8 @@ from .cluster import (
     check_starting,
     external_place,
     is_one_slurm_task_per_machine,
+    places_in_task,
+    share_of,
 )
 from .rank import Task, bind_forks_to_parent, run_external
 from .supervisor import Supervisor
@@ -44,8 +46,8 @@ def launch(
     Started by torchrun or srun, the process joins that job as one rank. Otherwise it starts this
     machine's ranks, none of which outlives it. If one fails, all are ended, and the error that is
     raised ends with the first cause. SIGTERM, SIGUSR1 and a first Ctrl-C reach them as SIGTERM.
-    If the ranks find that each of SOLVER.VIRTUAL_RANKS needs a process, ``main_func`` starts again
-    in that many.
+    If ``main_func`` builds a trainer with more SOLVER.VIRTUAL_RANKS than the job has processes, it
+    starts again in that many. Each task of torchrun or srun then starts its share, on its GPU.
 
     Args:
         num_gpus_per_machine: the number of GPUs on each machine, or on the CPU of ranks.
@@ -76,12 +78,14 @@ def start(
     url: str | None = None,
     start_method: str = "spawn",
     ranks: int | None = None,
+    virtual_ranks: int = 0,
     alone: bool = False,
 ) -> None:
     """Run ``task`` as `launch` describes.
 
     Args:
-        alone: start a job on this machine, whatever the variables of torchrun or SLURM say.
+        virtual_ranks: their number, if it is known before the main function runs.
+        alone: start new processes on this machine, whatever torchrun's or SLURM's variables say.
     """
     device = torch.device(task.device)
     task = replace(task, device=device.type, gpus=0 if ranks is None else gpus)
@@ -102,50 +106,59 @@ def start(
     problems = launch_problems(device, needed, ranks, machines, machine)
     if problems:
         raise InputError("\n".join(problems))
-    if place is not None:
-        run_external(task, place)
-        return
-    if machines > 1 and url in (None, "auto"):
+    if place is None and machines > 1 and url in (None, "auto"):
         raise InputError("Several machines need --dist-url tcp://HOST:PORT, with machine 0's HOST.")
-    try:
-        if ranks * machines == 1:
+    processes = place.world_size if place else ranks * machines
+    supervise = partial(_supervise, machines=machines, machine=machine, url=url)
+    starts_again = virtual_ranks <= processes
+    if starts_again:
+        if place is not None:
+            virtual_ranks = run_external(task, place)
+        elif processes == 1 and not alone:
             bind_forks_to_parent()
-            task.main_func(*task.args)
+            virtual_ranks = _asked_for(partial(task.main_func, *task.args))
         else:
-            _supervise(task, ranks * machines, machines, machine, url, start_method)
-        return
+            virtual_ranks = _asked_for(partial(supervise, task, processes, start_method))
+        if not virtual_ranks:
+            return
+        _prepare_restart(task, virtual_ranks)
+        # A process that has run torch's operators cannot fork. On several machines, the time that
+        # new interpreters take to start also lets the first job's store close.
+        start_method = "spawn"
+    if place is None:
+        supervise(replace(task, gpus=gpus, is_exact=True), virtual_ranks, start_method)
+    else:
+        places = places_in_task(place, virtual_ranks, is_served=starts_again)
+        Supervisor(replace(task, is_exact=True), places, start_method).run()
+
+
+def _asked_for(job: Callable[[], object]) -> int:
+    """Run ``job``. If it ends by asking for virtual ranks, return their number, and otherwise 0."""
+    try:
+        job()
     except NeedsProcesses as request:
-        count = request.count
-        reason = request.reason
-    if machine == 0:
-        print(
-            f"Starting a process for each of the {count} virtual ranks, since {reason}.", flush=True
-        )
-    _check_can_restart(task, count, reason)
-    gc.collect()  # a rank that ran in this process has left its model behind
-    torch.cuda.empty_cache()
-    # A process that has run torch's operators cannot fork. On several machines, the time that new
-    # interpreters take to start also lets the first job's store close.
-    may_fork = ranks > 1 and machines == 1
-    task = replace(task, gpus=gpus, is_exact=True)
-    _supervise(task, count, machines, machine, url, start_method if may_fork else "spawn")
+        return request.count
+    return 0
 
 
-def _check_can_restart(task: Task, count: int, reason: str) -> None:
+def _prepare_restart(task: Task, count: int) -> None:
     try:
         pickle.dumps(task)
     except Exception as error:
         raise InputError(
-            f"New processes cannot be given the main function ({describe(error)}). Define it at "
-            f"the top of its module. {NeedsProcesses(count, reason)}"
+            f"The processes of the {count} virtual ranks cannot be given the main function and its "
+            f"arguments ({describe(error)}). Define it at the top of a module."
         ) from None
+    print(f"Starting again, in a process for each of the {count} virtual ranks.", flush=True)
+    gc.collect()  # a rank that ran in this process may have left a model behind
+    torch.cuda.empty_cache()
 
 
 def _supervise(
-    task: Task, count: int, machines: int, machine: int, url: str | None, start_method: str
+    task: Task, count: int, start_method: str, *, machines: int, machine: int, url: str | None
 ) -> None:
     """Run this machine's share of ``count`` ranks."""
-    own = hosted_ranks(count, machines)[machine]
+    own = share_of(count, machine, machines)
     with tempfile.TemporaryDirectory(prefix="d2_syncbn-") as folder:
         url = f"file://{folder}/store" if url in (None, "auto") else str(url)
         master = urlparse(url).netloc or _free_address()

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import json
 import multiprocessing
 import os
 import signal
@@ -11,12 +10,11 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -25,13 +23,16 @@ import torch.distributed as dist
 from ..compat import forget_groups, gpu_uuid, set_local_group
 from ..core.comm.collectives import current_job, quiet_gloo
 from ..core.comm.groups import new_sync_group, ranks_by_machine
-from ..runner.replacements import use_exact_backend
+from ..core.errors import NeedsProcesses
+from ..core.exact.install import use_exact_backend
 from .board import POLL_SECONDS, FailureBoard
 from .cluster import Place, rank_variables
-from .failure import STOP_SIGNALS, Evidence, Failure, handling, other_errors
+from .failure import STOP_SIGNALS, Evidence, Failure, handling, other_errors, tell_torchrun
 from .store import agree_on_prefix, connect, exchange
 
 _PR_SET_PDEATHSIG = 1
+# Task 0 may serve the job's store, and goes on doing so for the ranks that the tasks start.
+_kept_stores: list[dist.Store] = []
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def run_supervised(task: Task, place: Place, local_size: int, pipe: Connection) 
     one_machine = local_size == place.world_size
     if one_machine and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.update(rank_variables(place, _gpu_number(task, place), local_size))
+    os.environ.update(rank_variables(place, _gpu_number(task, place)))
     sending = threading.Lock()
 
     def send(failure: Failure) -> None:
@@ -115,16 +116,25 @@ def run_supervised(task: Task, place: Place, local_size: int, pipe: Connection) 
     _run(task, place, report, None if one_machine else send)
 
 
-def run_external(task: Task, place: Place) -> None:
-    """Run as one rank of a job that torchrun or SLURM started."""
+def run_external(task: Task, place: Place) -> int:
+    """Run as one rank of a job that torchrun or SLURM started.
+
+    Returns:
+        0, or the number of virtual ranks that the main function has asked for.
+    """
+    asked = 0
+
+    def main() -> None:
+        nonlocal asked
+        try:
+            task.main_func(*task.args)
+        except NeedsProcesses as request:
+            asked = request.count
+            _kept_stores.append(connect(place, task.timeout))
 
     def leave(first: Failure, text: str | None = None) -> NoReturn:
         print(text or first.text, file=sys.stderr, flush=True)
-        path = os.environ.get("TORCHELASTIC_ERROR_FILE")
-        if path:  # for torchrun's closing summary
-            with suppress(OSError):
-                record = {"message": first.summary, "timestamp": int(first.when)}
-                Path(path).write_text(json.dumps(record))
+        tell_torchrun(first.summary)
         time.sleep(3 * POLL_SECONDS)  # this rank may hold the store, which the others must read
         os._exit(first.status)  # an orderly exit could wait for ever on the other ranks
 
@@ -145,7 +155,9 @@ def run_external(task: Task, place: Place) -> None:
         leave(first, other_errors(first, [own]) + (first.summary if is_own else first.text))
 
     print(f"Joining as rank {place.rank} of {place.world_size} at {place.url}.", file=sys.stderr)
-    _run(task, place, report, leave_for_peer if place.world_size > 1 else None)
+    watched = leave_for_peer if place.world_size > 1 else None
+    _run(replace(task, main_func=main, args=()), place, report, watched)
+    return asked
 
 
 def _run(
@@ -195,7 +207,9 @@ def _take_device(task: Task, place: Place) -> str:
 
 
 def _join(task: Task, place: Place, store: dist.Store) -> None:
-    claims = exchange(store, place, [place.machine, _take_device(task, place)])
+    own = [place.machine, _take_device(task, place)]
+    claims = exchange(store, place, own)
+    os.environ["LOCAL_WORLD_SIZE"] = str(sum(machine == place.machine for machine, _ in claims))
     devices = len({device for _, device in claims})
     is_nccl = task.device == "cuda" and devices == place.world_size  # NCCL cannot share a GPU
     if task.device == "cuda" and not is_nccl and place.rank == 0:
@@ -212,6 +226,7 @@ def _join(task: Task, place: Place, store: dist.Store) -> None:
         use_exact_backend()
     current_job().timeout = task.timeout
     current_job().machines = ranks_by_machine(place.machine)
+    current_job().gpu_mates = [rank for rank, claim in enumerate(claims) if claim == own]
     set_local_group(new_sync_group(ranks=local_groups(claims)))
 
 

@@ -1,4 +1,4 @@
-"""Starting one machine's ranks, and ending all of them when one ends badly."""
+"""Starting the ranks of one machine or task, and ending all of them when one ends badly."""
 
 import multiprocessing
 import signal
@@ -19,6 +19,7 @@ from .failure import (
     RankError,
     handling,
     other_errors,
+    tell_torchrun,
 )
 from .rank import Task, run_supervised
 
@@ -112,7 +113,8 @@ class Supervisor:
     def _raise_first(self) -> None:
         first = min(self._failures, key=lambda failure: (failure.evidence, failure.when))
         if first.processes:
-            raise NeedsProcesses(first.processes, first.cause)
+            raise NeedsProcesses(first.processes)
+        tell_torchrun(first.summary)
         text = other_errors(first, self._failures) + first.text
         if first.status == REQUEUE_STATUS:
             raise Preempted(text)

@@ -8,12 +8,11 @@ from detectron2.utils.registry import Registry
 from torch.distributed import ProcessGroup
 
 from ..compat import get_logger, machines
-from ..config import editable_copy, look_up, thread_ranks
+from ..config import editable_copy, look_up
 from ..core.comm.collectives import all_gather_objects, get_world_size
-from ..core.comm.context import current
 from ..core.comm.groups import check_group_size, new_sync_group
 from ..core.errors import InputError
-from ..core.virtual.scheduler import build_on_ranks
+from ..core.exact.install import require_virtual_ranks
 
 logger = get_logger(__name__)
 
@@ -33,7 +32,7 @@ def World(cfg: CfgNode | None = None) -> ProcessGroup | None:
 @SYNC_GROUP_REGISTRY.register()
 def Node(cfg: CfgNode | None = None) -> ProcessGroup | None:
     """The ranks of one machine."""
-    if current.rank is not None or (cfg is not None and editable_copy(cfg).SOLVER.VIRTUAL_RANKS):
+    if cfg is not None and editable_copy(cfg).SOLVER.VIRTUAL_RANKS:
         raise InputError(
             "'Node' groups depend on the machines, and a run on virtual ranks must not. Use "
             "'Contiguous' groups, with the size of the recipe's machines."
@@ -64,10 +63,8 @@ def build_sync_group(cfg: CfgNode) -> ProcessGroup | None:
             "to 'Contiguous' to use it."
         )
     entry = look_up(SYNC_GROUP_REGISTRY, options.GROUP, "MODEL.SYNC_BN.GROUP")
-    if current.rank is not None:
-        return None if entry is World else entry(cfg)
-    if thread_ranks(cfg) and entry is not World:
-        return build_on_ranks(cfg.SOLVER.VIRTUAL_RANKS, lambda: entry(cfg), lambda _: False)[0]
+    if entry is not World:
+        require_virtual_ranks(cfg.SOLVER.VIRTUAL_RANKS)
     group = entry(cfg)
     if get_world_size() > 1:
         _warn_if_uneven(group)

@@ -26,9 +26,10 @@ from ..core.files import write_atomically
 from ..data.catalog import Datasets
 from ..data.checks import DataCheck
 from ..data.needs import Needs
+from ..data.samplers import check_batch_size
 from ..data.spec import PARTS
 from ..modeling.deterministic import deterministic_kernels, make_deterministic
-from .settings import Settings, check_writable, is_local
+from .settings import Settings, check_minimum, check_writable, is_local
 
 Mapper = Callable[[dict[str, Any]], Any]
 
@@ -125,6 +126,15 @@ class Recipe(ABC):
                     if not has_own_data or name.endswith(PARTS[use]):
                         datasets.register(name, use)
         return data.digests
+
+    def virtual_ranks(self) -> int:
+        """Their number, or 0. A wrong one is refused here, before that many processes start."""
+        count = self.settings.virtual_ranks
+        check_minimum(count, 0, self.key("virtual_ranks"))
+        size = self.get(self.key("batch_size"))
+        if count and size is not None and not self.get(self.key("scaling")):
+            check_batch_size(size, count, self.key("batch_size"))
+        return count
 
     def needs(self) -> Needs:
         """What the model asks of its data."""

@@ -27,7 +27,7 @@ from ..data.catalog import Datasets, adopt, is_coco_path
 from ..data.needs import Needs
 from ..data.samplers import PaddedTrainingSampler, check_batch_size
 from ..data.spec import without_part
-from ..data.train_loader import build_for_ranks, build_train_loader
+from ..data.train_loader import build_seeded, build_train_loader
 from ..evaluation.build import build_evaluator
 from ..evaluation.run import run_evaluation
 from ..modeling.build import has_layers_to_update, use_our_sync_bn
@@ -153,7 +153,11 @@ class LazyRecipe(Recipe):
             indices = LazyCall(create_keypoint_hflip_indices)
             values[_FLIP_INDICES] = indices(dataset_names=list(datasets.names("train")))
         values |= self._detection_limit()
-        return self.with_values(values)
+        complete = self.with_values(values)
+        for node in map(complete.get, _LOADERS):
+            if _target(node) is build_train_loader:
+                node.pop("virtual_ranks", None)  # the dumps of format version 2 have it
+        return complete
 
     def _names_of_parts(self, datasets: Datasets) -> dict[str, Any]:
         """New values for the fields that name a set which HOLDOUT divides."""
@@ -208,10 +212,9 @@ class LazyRecipe(Recipe):
         for key in ("dataloader.train.num_workers", "dataloader.test.num_workers"):
             checks.append(partial(check_minimum, self.get(key) or 0, 0, key))
         key = self.key("batch_size")
-        ranks = self.settings.virtual_ranks or get_world_size()
         size = self.get(key)
         if training and size is not None:
-            checks.append(partial(check_batch_size, size, ranks, key))
+            checks.append(partial(check_batch_size, size, get_world_size(), key))
         return checks
 
     def build_model(self) -> nn.Module:
@@ -247,7 +250,7 @@ class LazyRecipe(Recipe):
             build = partial(instantiate, loader)
             if build_loader is not None and loader == seeded.get("dataloader.train"):
                 build = partial(build_loader, seeded.cfg)
-            node.data_loader = build_for_ranks(self.settings.threads(), seed, build)
+            node.data_loader = build_seeded(build, seed)
         node.model = model
         return instantiate(node)
 

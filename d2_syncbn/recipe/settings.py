@@ -12,10 +12,8 @@ from typing import Any
 import torch
 
 from .. import compat
-from ..config import as_threads, check_choice
+from ..config import check_choice
 from ..core.batch_norm.paths import KERNELS
-from ..core.comm.collectives import get_world_size
-from ..core.comm.context import hosted_ranks
 from ..core.errors import Check, InputError
 from .metrics import known_mode
 
@@ -23,7 +21,6 @@ _CHOICES = {
     "parallel": ("DDP", "FSDP"),
     "amp_dtype": ("auto", "float16", "bfloat16"),
     "best_mode": ("auto", "max", "min"),
-    "virtual_ranks_as": ("auto", "threads", "processes"),
     "kernels": KERNELS,
     "float32_precision": ("", "highest", "high", "medium"),
 }
@@ -62,7 +59,6 @@ class Settings:
     kernels: str = _option("MODEL.SYNC_BN.KERNELS", "sync_bn_kernels", "auto")
     rank_invariant: bool = _option("SOLVER.RANK_INVARIANT", "rank_invariant", False)
     virtual_ranks: int = _option("SOLVER.VIRTUAL_RANKS", "virtual_ranks", 0)
-    virtual_ranks_as: str = _option("SOLVER.VIRTUAL_RANKS_AS", "virtual_ranks_as", "auto")
     recompute: bool = _option("SOLVER.RECOMPUTE", "recompute", False)
     deterministic: bool = _option("SOLVER.DETERMINISTIC", "deterministic", False)
     cudnn_benchmark: bool = _option("CUDNN_BENCHMARK", "cudnn_benchmark", False)
@@ -105,23 +101,6 @@ class Settings:
                 f"{key('patience')} counts evaluations without a better metric. Set "
                 f"{key('best_metric')} and {key('eval_period')} too."
             )
-        if self.virtual_ranks:
-            hosted_ranks(self.virtual_ranks, get_world_size(), key("virtual_ranks"))
-        if self.virtual_ranks and self.virtual_ranks_as == "threads" and self.needs_wrapper():
-            raise InputError(
-                f"Threads take the place of DDP, so they do not work with {self.needs_wrapper()}. "
-                f"Turn that off, or set {key('virtual_ranks_as')} to processes."
-            )
-
-    def needs_wrapper(self) -> str:
-        """What the config asks for that only torch's own wrappers of a model have."""
-        if self.parallel == "FSDP":
-            return "FSDP"
-        return "broadcast_buffers" if (self.ddp or {}).get("broadcast_buffers") else ""
-
-    def threads(self) -> int:
-        """The number of virtual ranks if threads run them, and otherwise 0."""
-        return as_threads(self.virtual_ranks, self.virtual_ranks_as)
 
 
 def device_type(device: object) -> str:

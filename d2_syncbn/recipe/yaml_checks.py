@@ -83,7 +83,7 @@ def yaml_checks(
 def _training_checks(cfg: CfgNode) -> list[Check]:
     sync = cfg.MODEL.SYNC_BN
     source = cfg.DATALOADER.PADDED_SAMPLER.SOURCE
-    ranks = max(cfg.SOLVER.VIRTUAL_RANKS, 0) or get_world_size()
+    ranks = get_world_size()
     precise = cfg.TEST.PRECISE_BN
     checks: list[Check] = [
         partial(sampler_entry, cfg),

@@ -119,7 +119,7 @@ class YAMLRecipe(Recipe):
 
     def for_training(self) -> Recipe:
         cfg = self._divided().cfg
-        ranks = self.settings.virtual_ranks or get_world_size()
+        ranks = get_world_size()
         if cfg.SOLVER.REFERENCE_WORLD_SIZE not in (0, ranks):
             with self.building("schedule"):
                 cfg = DefaultTrainer.auto_scale_workers(cfg, ranks)

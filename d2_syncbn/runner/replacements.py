@@ -1,9 +1,4 @@
-"""All that we replace in torch and detectron2, apart from the stand-in world of virtual ranks.
-
-docs/run.md has the same list. Our launcher uses `use_exact_backend` alone, and ``d2-syncbn run``
-uses everything. This is loaded from inside the import of torch, which may itself be inside that of
-a module of ours, so those are imported only where they are used.
-"""
+"""All that ``d2-syncbn run`` replaces in torch and detectron2. docs/run.md has the same list."""
 
 import functools
 import inspect
@@ -16,16 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import distributed_c10d as c10d
 from torch.overrides import TorchFunctionMode
 
+from ..core.batch_norm.convert import convert_layers
+from ..core.exact.install import make_new_groups_exact
 from .gpus import GPUs
 from .repeatable import REPEATABLE
 from .request import RunRequest
 from .seeding import Seeder
-
-# Decides, when the default group is made, whether NCCL may carry it. Only `run` has one.
-WorldPolicy = Callable[[dist.Store, int, int], bool]
 
 
 def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -41,71 +34,6 @@ def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
         setattr(owner, name, replaced)
 
     return decorate
-
-
-# The backend.
-
-
-def _make_exact(carrier: Any, name: str) -> Any:
-    """Put an exact group in the carrier's place in torch's tables, under the backend ``name``."""
-    from ..core.exact.processes import ExactGroup
-
-    group = ExactGroup(carrier)
-    tables: Any = c10d._world
-    for table in ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag"):
-        entries = getattr(tables, table)
-        if carrier in entries:
-            entries[group] = entries.pop(carrier)
-    _, store = tables.pg_map[group]
-    tables.pg_map[group] = (name, store)
-    for listed in tables.tags_to_pg.values():
-        listed[:] = [group if other is carrier else other for other in listed]
-    c10d._unregister_process_group(tables.pg_names[group])
-    c10d._register_process_group(tables.pg_names[group], group)
-    return group
-
-
-@functools.cache
-def _make_new_groups_exact(may_use_nccl: WorldPolicy | None) -> None:
-    """``init_process_group`` and ``new_group`` both pass through this helper."""
-    signature = inspect.signature(c10d._new_process_group_helper)
-
-    @_replace(c10d, "_new_process_group_helper")
-    def new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
-        from ..core.comm.collectives import PLAIN, quiet_gloo
-        from ..core.exact.processes import has_nccl, is_exact, transport_of
-
-        given = signature.bind(*args, **kwargs).arguments
-        asked = given["backend"]
-        world: Any = dist.group.WORLD
-        if world is None and may_use_nccl is not None and asked != "mpi":
-            on_nccl = may_use_nccl(given["store"], given["group_rank"], given["group_size"])
-        elif is_exact(world) and given.get("group_desc") != PLAIN:
-            on_nccl = has_nccl(transport_of(world).carrier)
-        else:
-            return original(*args, **kwargs)
-        if not on_nccl:
-            given["backend"] = dist.Backend("gloo")
-            given.pop("backend_options", None)
-            given.pop("pg_options", None)  # their name in older versions of torch
-        given.pop("device_id", None)  # it would make later groups split off NCCL's communicator
-        with quiet_gloo():
-            group, store = original(**given)
-        if isinstance(group, dist.ProcessGroup) and not is_exact(group):
-            group = _make_exact(group, asked)
-        return group, store
-
-
-def use_exact_backend() -> None:
-    """Make the default process group exact, and all groups that are made from now on."""
-    from ..core.comm.collectives import hand_job_to
-    from ..core.exact.processes import is_exact
-
-    if dist.is_initialized() and not is_exact(dist.group.WORLD):
-        _make_new_groups_exact(None)
-        group = _make_exact(dist.group.WORLD, dist.get_backend())
-        hand_job_to(group)
-        dist.group.WORLD = group
 
 
 # The devices.
@@ -271,8 +199,6 @@ def _replace_wrappers(gpus: GPUs) -> None:
 
 def _with_cpu_sync_bn(model: nn.Module) -> nn.Module:
     """torch's layer refuses the CPU, and ours computes the same."""
-    from ..core.batch_norm.convert import convert_layers
-
     groups = {m.process_group for m in model.modules() if isinstance(m, nn.SyncBatchNorm)}
     for group in groups:
 
@@ -309,7 +235,7 @@ def _precise_bn(model: nn.Module, data_loader: Any, num_iters: int = 200) -> Non
     from ..engine.hooks.audit import log_audit
     from ..engine.hooks.precise_bn import recalibrate
 
-    recalibrate(model, lambda: data_loader, num_iters)
+    recalibrate(model, data_loader, num_iters)
     log_audit(model, None)
 
 
@@ -329,7 +255,7 @@ def _after_torch(request: RunRequest) -> None:
         store.set(f"d2_syncbn/has_enough/{rank}", str(int(has_enough)))
         return all(int(store.get(f"d2_syncbn/has_enough/{other}")) for other in range(size))
 
-    _make_new_groups_exact(may_use_nccl)
+    make_new_groups_exact(may_use_nccl)
     _replace_devices(gpus)
     _RealDevices(gpus, REPEATABLE if request.deterministic else {}).__enter__()
     _replace_wrappers(gpus)

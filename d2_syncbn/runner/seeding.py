@@ -1,8 +1,4 @@
-"""--seed: giving each process of a command its own repeatable random numbers.
-
-This is loaded from inside the import of torch, which may itself be inside that of a module of ours.
-So it imports none of them.
-"""
+"""--seed: giving each process of a command its own repeatable random numbers."""
 
 import multiprocessing
 import os

@@ -1,5 +1,6 @@
 """compare and verify."""
 
+import re
 import shutil
 
 import pytest
@@ -8,18 +9,28 @@ from commands import Command
 from detectors import saved, tiny_config, tiny_options, train
 
 SHORT = ("DATASETS.TEST", (), "TEST.PRECISE_BN.ENABLED", False, "SOLVER.WARMUP_ITERS", 0)
-COUNTING = """
-import itertools
+CARELESS = """
+import numpy as np
+import torch
+from detectors import tiny_resnet
 from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN
 
-CALLS = itertools.count(1)
+UNSEEDED = np.random.default_rng()
+
+
+def jitter(tensor):
+    return tensor * (1 + 1e-5 * UNSEEDED.random())
 
 
 @META_ARCH_REGISTRY.register()
-class CountingRCNN(GeneralizedRCNN):
-    def forward(self, batch):
-        scale = 1 / next(CALLS)
-        return {name: loss * scale for name, loss in super().forward(batch).items()}
+class CarelessRCNN(GeneralizedRCNN):
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        self.backbone.res3.register_forward_pre_hook(self.disturb)
+
+    def disturb(self, module, args):
+        if torch.distributed.get_rank() == 1:
+            {disturbance}
 """
 
 
@@ -62,19 +73,35 @@ def test_compare_gives_only_verdicts_that_are_true(shapes, tmp_path):
     assert "has no checkpoint" in Command("compare", a, b).finish(1).last_line
 
 
-@pytest.mark.parametrize("model, status", [("GeneralizedRCNN", 0), ("CountingRCNN", 1)])
-def test_verify_catches_a_counter_outside_the_model(shapes, tmp_path, model, status):
-    (tmp_path / "counting.py").write_text(COUNTING)
-    flags = ("--import", tmp_path / "counting.py", "--config-file", "demo_R_50_C4_narrow.yaml")
-    options = ("SOLVER.VIRTUAL_RANKS", 2, "MODEL.META_ARCHITECTURE", model, "SOLVER.MAX_ITER", 99)
-    words = (*tiny_options(shapes, tmp_path / "run"), *options)
-    command = Command("verify", "--steps", 2, *flags, *words).finish(status)
-    assert ("They first differ at iteration 0" if status else "all 2 steps") in command.output
-    assert not (tmp_path / "run").exists()
+def verify(shapes, folder, disturbance, *overrides):
+    (folder / "careless.py").write_text(CARELESS.format(disturbance=disturbance))
+    flags = ("--import", folder / "careless.py", "--config-file", "demo_R_50_C4_narrow.yaml")
+    options = ("SOLVER.VIRTUAL_RANKS", 2, "MODEL.META_ARCHITECTURE", "CarelessRCNN")
+    words = (*tiny_options(shapes, folder / "run"), *options, "SOLVER.MAX_ITER", 99, *overrides)
+    return Command("verify", "--steps", 2, *flags, *words)
 
 
-@pytest.mark.gpu
-def test_ranks_that_share_a_gpu_give_the_bits_that_threads_give(shapes, tmp_path):
-    options = ("SOLVER.VIRTUAL_RANKS", 2, "MODEL.DEVICE", "cuda", "MODEL.BACKBONE.NAME")
-    words = (*tiny_options(shapes, tmp_path), *options, "build_resnet_backbone")
-    Command("verify", "--config-file", "demo_R_50_C4_narrow.yaml", *words).finish(0, timeout=300)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "disturbance, first",
+    [
+        (
+            "return jitter(args[0])",
+            "rank 1, these differ first:\n  the input of backbone.res3.0\n",
+        ),
+        ("args[0].register_hook(jitter)", "these differ first:\n  the gradient of backbone.res2.0"),
+    ],
+    ids=["unseeded", "like-atomic-adds"],
+)
+def test_verify_names_the_first_tensor_that_does_not_repeat(shapes, tmp_path, disturbance, first):
+    command = verify(shapes, tmp_path, disturbance).finish(1)
+    assert first in command.output and "does not repeat" in command.last_line
+
+
+@pytest.mark.slow
+def test_verify_passes_a_config_that_repeats_on_other_numbers_of_gpus(shapes, tmp_path, device):
+    options = ("MODEL.DEVICE", device, "SOLVER.DETERMINISTIC", True, "SEED", -1)
+    command = verify(shapes, tmp_path, "return args[0] * torch.rand(())", *options).finish(0, 300)
+    most = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
+    assert re.findall(r"--num-gpus (\d)", command.output) == [str(most), "1"]
+    assert "all 2 steps" in command.last_line and not (tmp_path / "run").exists()

@@ -114,7 +114,7 @@ EXPECTED = {
     "run": (["ranks: 2"], []),
     "training": (["val/total_loss"], ["output/all/model_best.pth"]),
     "commands": ([], ["precise.pth", "moco.pth", "drawn/b.jpg"]),
-    "fewer-gpus": (["The runs computed the same bits", "all 2 steps"], []),
+    "fewer-gpus": (["The runs computed the same bits", "The config repeats"], []),
     "data": (["all: 15 images", "6 images, 1 boxes, 1 masks"], []),
 }
 

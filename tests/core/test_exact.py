@@ -10,9 +10,8 @@ from reference import identical
 from torch import nn
 from torch.testing import assert_close
 
-from d2_syncbn import VirtualRanks
-from d2_syncbn.core.exact.processes import is_exact
-from d2_syncbn.runner.replacements import use_exact_backend
+from d2_syncbn.core.exact.group import is_exact
+from d2_syncbn.core.exact.install import use_exact_backend
 
 RANKS = 5
 KINDS = ["all_reduce", "reduce", "reduce_scatter", "all_gather", "gather", "scatter", "broadcast"]
@@ -103,20 +102,6 @@ def test_drawn_collectives_shapes_and_groups(device, ranks):
         for case, actual in zip(cases, results):
             if rank in case[5]:
                 check(case, rank, actual)
-
-
-def _on_threads(rank, cases, device):
-    ranks = VirtualRanks(nn.Linear(1, 1).to(device), RANKS)
-    return ranks.each(lambda _: [perform(case, device, None) for case in cases])
-
-
-@pytest.mark.slow
-def test_threads_in_any_placement_give_the_bits_of_processes(device):
-    cases = drawn_cases(0, 60, GROUPS[:1])
-    expected = run_ranks(RANKS, _on_processes, cases, device, device=device)
-    for processes in (1, 2):
-        hosted = run_ranks(processes, _on_threads, cases, device, device=device)
-        assert identical([results for part in hosted for results in part], expected)
 
 
 def _the_rest(rank, device):

@@ -15,7 +15,6 @@ from torch.utils.data import IterableDataset, SubsetRandomSampler
 
 from d2_syncbn import SAMPLER_REGISTRY, PaddedTrainingSampler, build_train_loader
 from d2_syncbn.cli.demo.shapes import draw_dataset
-from d2_syncbn.core.errors import NeedsProcesses
 
 
 def take(loader, count):
@@ -149,5 +148,3 @@ def test_an_iterable_data_set_is_loaded_and_resumed(shapes, tmp_path):
     second = build_train_loader(Counting(), mapper=None, total_batch_size=2)
     second.load_state_dict(first.state_dict())
     assert numbers(second, 1) == [[4, 5]]
-    with pytest.raises(NeedsProcesses, match="Counting"):
-        build_train_loader(Counting(), mapper=None, total_batch_size=2, virtual_ranks=2)

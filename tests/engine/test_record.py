@@ -58,24 +58,22 @@ class OwnCount(HookBase):
 
 def _remembered(rank, data, output, count):
     options = ("SOLVER.MAX_ITER", 3, "SOLVER.CHECKPOINT_PERIOD", 1, "SOLVER.VIRTUAL_RANKS", count)
-    options += ("SOLVER.VIRTUAL_RANKS_AS", "threads")
     cfg = tiny_config(data, output, *NO_PASSES, *options)
     trainer = train_with([hook := OwnCount()], cfg, RememberingTrainer)
-    states = trainer._trainer.on_each_rank(
-        lambda m: [m.flag, m.history, m.vector, m.array.tolist(), m.generator.get_state()]
-    )
+    m = trainer.model.module
+    states = [m.flag, m.history, m.vector, m.array.tolist(), m.generator.get_state()]
     return trainer.start_iter, hook.count, states
 
 
-@pytest.mark.parametrize("count, processes", [(0, 2), (2, 1)], ids=["ddp", "virtual"])
-def test_each_ranks_own_state_survives_a_resume(shapes, tmp_path, count, processes):
-    whole = run_ranks(processes, _remembered, shapes, tmp_path / "a", count)
+@pytest.mark.parametrize("count", [0, 2], ids=["ddp", "virtual"])
+def test_each_ranks_own_state_survives_a_resume(shapes, tmp_path, count):
+    whole = run_ranks(2, _remembered, shapes, tmp_path / "a", count)
     (tmp_path / "b").mkdir()
     shutil.copy(tmp_path / "a/model_0000000.pth", tmp_path / "b")
-    resumed = run_ranks(processes, _remembered, shapes, tmp_path / "b", count)
+    resumed = run_ranks(2, _remembered, shapes, tmp_path / "b", count)
     for rank, (start, steps, states) in enumerate(resumed):
         assert (start, steps) == (1, 3 + 3 * rank) and identical(states, whole[rank][2])
-    first, second = (state for _, _, states in resumed for state in states)
+    first, second = (states for _, _, states in resumed)
     assert first[0] is True and len(first[1]) == 3
     assert not any(map(identical, first[1:], second[1:]))
 

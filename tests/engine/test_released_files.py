@@ -1,5 +1,5 @@
 """The files in tests/released are those of releases: version_2* were written by commit b27d4a8,
-version_3* by 131376b, and the others by 49beb50.
+version_3* by 131376b, version_4* by 80884f3, and the others by 49beb50.
 """
 
 import json
@@ -7,12 +7,13 @@ import pickle
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from detectors import ROOT, QuietTrainer, load_config, losses, saved, train_with
-from detectron2.config import LazyConfig
+from detectron2.config import LazyConfig, get_cfg
 from detectron2.engine import HookBase
 from detectron2.utils.registry import locate
 from ranks import error_of, run_ranks
@@ -127,7 +128,13 @@ def _resumed_release(rank, name, data, folder):
 
 
 @pytest.mark.parametrize(
-    "name, world", [("version_2_ddp", 2), ("version_2_virtual", 1), ("version_3_virtual", 2)]
+    "name, world",
+    [
+        ("version_2_ddp", 2),
+        ("version_2_virtual", 4),
+        ("version_3_virtual", 4),
+        ("version_4_threads", 4),
+    ],
 )
 def test_a_released_run_goes_on_as_it_did_then(shapes, tmp_path, name, world):
     """The second step's loss depends on the optimizer's state and each rank's normaliser."""
@@ -137,16 +144,55 @@ def test_a_released_run_goes_on_as_it_did_then(shapes, tmp_path, name, world):
         assert result == (2, 4, pytest.approx(expected, rel=1e-4))
 
 
+class WithoutVirtualRanks(pickle.Unpickler):
+    """The file lists every public name of its release, and this class has been removed since."""
+
+    def find_class(self, module, name):
+        return None if name == "VirtualRanks" else super().find_class(module, name)
+
+
 def test_pickles_and_a_lazy_dump_of_version_2_open():
-    kept = torch.load(RELEASED / "version_2_pickled.pth", weights_only=False)
+    module = SimpleNamespace(__name__="pickle", Unpickler=WithoutVirtualRanks)
+    kept = torch.load(RELEASED / "version_2_pickled.pth", None, module, weights_only=False)
+    del kept["names"]["VirtualRanks"]
     assert all(value is getattr(d2_syncbn, name) for name, value in kept["names"].items())
-    assert kept["audit"].identical and "differ" in str(kept["audit"]) and kept["batch"].shares()
+    assert kept["audit"].identical and "differ" in str(kept["audit"]) and kept["batch"].sizes
     assert any("Recomputed" in type(module).__name__ for module in kept["model"].modules())
     twin = pickle.loads(b"cd2_syncbn.modeling.invariant.parts\nRankInvariantRCNN\n.")
     assert twin.__name__ == "GeneralizedRCNN"
     recipe = load_recipe(str(RELEASED / "version_2_lazy_holdout.yaml")).for_inference()
     assert type(recipe.build_model().roi_heads.res5.norm) is d2_syncbn.SyncBatchNorm
     assert recipe.datasets().names("test")[0].endswith("(held out)")
+
+
+def _pickled_on_threads(rank):
+    kept = torch.load(RELEASED / "version_4_pickled.pth", weights_only=False)
+    d2_syncbn.new_sync_group(2)
+    layer = kept["layer"]
+    layer.load_state_dict(layer.state_dict())
+    layer.momentum = 1.0
+    layer(torch.full((2, layer.num_features), float(rank)))
+    return layer.running_mean[0].item(), kept["batch"]
+
+
+def test_a_layer_that_names_the_groups_of_threads_pools_over_its_own():
+    batch = [{"width": 1, "height": 2}] * 2
+    assert run_ranks(4, _pickled_on_threads) == [(0.5, batch)] * 2 + [(2.5, batch)] * 2
+
+
+def test_a_users_script_reads_a_dump_with_the_removed_key():
+    cfg = get_cfg()
+    d2_syncbn.add_syncbn_config(cfg)
+    cfg.merge_from_file(RELEASED / "version_4_threads/config.yaml")
+    assert cfg.SOLVER.VIRTUAL_RANKS == 4 and "VIRTUAL_RANKS_AS" not in cfg.SOLVER
+
+
+def test_a_lazy_dump_with_the_removed_fields_builds_its_loader():
+    cfg = LazyConfig.load(str(RELEASED / "version_2_lazy_holdout.yaml"))
+    cfg.train.update(virtual_ranks=1, virtual_ranks_as="threads")
+    records = [{"width": 1, "height": 2}]
+    cfg.dataloader.train.update(virtual_ranks=1, dataset=records, mapper=None)
+    assert next(recipe_of(cfg).for_training().build_train_loader()) == records * 4
 
 
 def test_pickled_samplers_of_version_3_draw_the_same_batches():
@@ -158,7 +204,7 @@ def test_pickled_samplers_of_version_3_draw_the_same_batches():
 def test_a_released_checkpoint_from_among_the_hooks_resumes(shapes, tmp_path):
     folder = shutil.copytree(RELEASED / "version_3_among_hooks", tmp_path / "run")
     expected = json.loads((folder / "losses.json").read_text())[2:]
-    start, _, found = _resumed_release(0, "version_3_among_hooks", shapes, folder)
+    start, _, found = run_ranks(4, _resumed_release, "version_3_among_hooks", shapes, folder)[0]
     assert start == 2 and found == pytest.approx(expected, rel=1e-4)
 
 
@@ -167,8 +213,7 @@ class Keeper(HookBase):
         self.state = state
 
 
-def test_the_average_and_pickled_state_of_version_3_arrive_whole(shapes, tmp_path):
-    folder = shutil.copytree(RELEASED / "version_3_virtual", tmp_path / "run")
+def _check_state_of_version_3(rank, shapes, folder):
     options = ["OUTPUT_DIR", str(folder), "DATASETS.VOC.ROOT", str(shapes)]
     trainer = QuietTrainer(load_config(str(folder / "config.yaml"), options))
     trainer.register_hooks([keeper := Keeper()])
@@ -178,3 +223,8 @@ def test_the_average_and_pickled_state_of_version_3_arrive_whole(shapes, tmp_pat
     assert np.array_equal(keeper.state["numpy"].random(2), drawn[2])
     old, new = saved(folder, "model_0000001.pth")["trainer"]["hooks"], trainer.state_dict()["hooks"]
     assert identical(new["AverageWeights"], {**old["AverageWeights"], "updates": 2})
+
+
+def test_the_average_and_pickled_state_of_version_3_arrive_whole(shapes, tmp_path):
+    folder = shutil.copytree(RELEASED / "version_3_virtual", tmp_path / "run")
+    assert run_ranks(4, _check_state_of_version_3, shapes, folder) == [None] * 4

@@ -199,7 +199,7 @@ class SizedPlacedLoader(PlacedLoader):
 
 
 @pytest.mark.parametrize(
-    "virtual_ranks, kind", [(0, PlacedLoader), (2, PlacedLoader), (0, SizedPlacedLoader)]
+    "virtual_ranks, kind", [(0, PlacedLoader), (1, PlacedLoader), (0, SizedPlacedLoader)]
 )
 def test_a_loader_with_a_state_goes_on_from_its_place(shapes, tmp_path, virtual_ranks, kind):
     class Trainer(QuietTrainer):

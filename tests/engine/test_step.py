@@ -38,6 +38,6 @@ def _watched(rank, data, output, count):
     return watch.calls
 
 
-@pytest.mark.parametrize("count", [0, 4], ids=["ddp", "virtual"])
+@pytest.mark.parametrize("count", [0, 2], ids=["ddp", "virtual"])
 def test_a_step_reads_the_losses_once_and_pickles_nothing(shapes, tmp_path, count):
     assert run_ranks(2, _watched, shapes, tmp_path, count) == [{"reads": 1}] * 2

@@ -81,13 +81,13 @@ def test_a_rank_that_waits_as_under_nccl_is_found(shapes, tmp_path):
 
 
 def _syncs(rank, data, output, count, *overrides):
-    options = ("MODEL.DEVICE", "cuda", "SOLVER.IMS_PER_BATCH", 8, *overrides)
-    return step_counts(tiny_config(data, output, *options), "threads", count).own_syncs
+    options = ("MODEL.DEVICE", "cuda", "SOLVER.VIRTUAL_RANKS", count, *overrides)
+    return step_counts(tiny_config(data, output, *options)).own_syncs
 
 
 @pytest.mark.simulated
 def test_at_most_8_host_syncs_of_a_step_are_ours(shapes, tmp_path):
     deep = ("MODEL.BACKBONE.NAME", "build_resnet_backbone")
-    for processes, count, options in ((1, 1, ()), (1, 4, deep), (2, 8, ())):
-        syncs = run_ranks(processes, _syncs, shapes, tmp_path, count, *options, device="cuda")
+    for ranks, options in ((1, ()), (2, deep)):
+        syncs = run_ranks(ranks, _syncs, shapes, tmp_path, ranks, *options, device="cuda")
         assert 1 <= max(syncs) <= 8

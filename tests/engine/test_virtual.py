@@ -1,20 +1,25 @@
-"""SOLVER.VIRTUAL_RANKS: the result does not depend on the number of processes."""
+"""SOLVER.VIRTUAL_RANKS: the result does not depend on the number of GPUs."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
+from commands import train_command
 from detectors import (
     FPN_OPTIONS,
     MASK_OPTIONS,
     RETINANET_OPTIONS,
     QuietTrainer,
     losses,
+    needs_fsdp,
+    rows,
     saved,
     tiny_config,
     train,
+    train_with,
 )
-from detectron2.engine import HookBase
+from detectron2.engine import CallbackHook, HookBase
 from ranks import error_of, run_ranks
 from reference import identical
 from torch.testing import assert_close
@@ -23,55 +28,51 @@ from d2_syncbn.engine.saving.checkpoint import fingerprint
 
 STEPS = ("SOLVER.MAX_ITER", 3, "SOLVER.CHECKPOINT_PERIOD", 2, "SOLVER.WARMUP_ITERS", 1)
 FOUR = (*STEPS, "SOLVER.VIRTUAL_RANKS", 4)
-THREADS = ("SOLVER.VIRTUAL_RANKS_AS", "threads")
-R50 = ("MODEL.BACKBONE.NAME", "build_resnet_backbone", "SOLVER.BASE_LR", 0.002)  # but narrow
+HABITS = ("MODEL.META_ARCHITECTURE", "HabitualRCNN", "MODEL.PROPOSAL_GENERATOR.NAME", "CountingRPN")
+IMPORT = ("--import", Path(__file__).with_name("habits.py"), "--resume")
 
 
-def _run(rank, data, output, *overrides):
-    if "cuda" not in overrides:  # a simulated GPU's rounding would follow this too
-        torch.set_num_threads(2 - rank % 2)  # the trainer must not keep what it finds
-    trainer = train(tiny_config(data, output, *overrides), resume=True)
-    logged = [name for name in trainer.storage.histories() if "time" not in name]
+def run(gpus, data, output, *overrides):
+    """Each step's loss, the detections, and the last checkpoint."""
+    train_command(data, output, *overrides, flags=IMPORT, ranks=gpus).finish(timeout=300)
     detections = {path.name: path.read_text() for path in output.glob("inference/*/*.txt")}
-    return {name: repr(losses(trainer, name)) for name in logged}, detections
+    return rows(output, "steps.jsonl"), detections, saved(output)
 
 
-def run(processes, data, output, *overrides):
-    """All that is logged, the detections, and the last checkpoint."""
-    device = "cuda" if "cuda" in overrides else "cpu"
-    return *run_ranks(processes, _run, data, output, *overrides, device=device)[0], saved(output)
-
-
-def resume(processes, data, source, target, *overrides):
+def resume(gpus, data, source, target, *overrides):
     target.mkdir()
     shutil.copy(source / "model_0000001.pth", target)
-    return run(processes, data, target, *overrides)[1:]
+    return run(gpus, data, target, *overrides)[1:]
 
 
-@pytest.fixture(scope="module")
-def alone(shapes, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("alone")
-    return folder, run(1, shapes, folder, *FOUR, *R50)
+def test_a_projects_habits_give_the_bits_of_plain_ddp(shapes, tmp_path):
+    options = (*STEPS, *HABITS, "TEST.PRECISE_BN.ENABLED", False)
+    plain = run(2, shapes, tmp_path / "plain", *options)
+    assert identical(run(1, shapes, tmp_path / "1", *options, "SOLVER.VIRTUAL_RANKS", 2), plain)
+    assert any(plain[1].values()) and run(1, shapes, tmp_path / "alone", *options)[0] != plain[0]
 
 
-@pytest.mark.parametrize("processes", [2, 3, 4])
-def test_r50_c4_has_the_same_bits_on_any_number_of_processes(shapes, tmp_path, alone, processes):
-    result = run(processes, shapes, tmp_path, *FOUR, *R50)
-    assert identical(result, alone[1]) and "bbox/AP" in result[0] and any(result[1].values())
-    if processes == 4:
-        assert identical(resume(3, shapes, tmp_path, tmp_path / "moved", *FOUR, *R50), alone[1][1:])
+def test_weights_that_differ_between_ranks_are_resumed_and_rank_0s_are_scored(shapes, tmp_path):
+    options = (*STEPS, *HABITS[:2], "SOLVER.VIRTUAL_RANKS", 2)
+    whole = run(1, shapes, tmp_path, *options)
+    assert "roi_heads.box_predictor.cls_score.bias" in whole[2]["trainer"]["d2_syncbn"]["ranks"][1]
+    assert identical(resume(2, shapes, tmp_path, tmp_path / "moved", *options), whole[1:])
+    options += ("MODEL.WEIGHTS", tmp_path / "model_final.pth")
+    flags = (*IMPORT, "--eval-only")
+    train_command(shapes, tmp_path / "scored", *options, flags=flags, ranks=1).finish()
+    files = tmp_path.glob("scored/inference/*/*.txt")
+    assert {path.name: path.read_text() for path in files} == whole[1]
 
 
-def test_control_another_number_of_virtual_ranks_differs(shapes, tmp_path, alone):
-    other = run(1, shapes, tmp_path, *STEPS, *R50, "SOLVER.VIRTUAL_RANKS", 2)
-    assert other[0]["total_loss"] != alone[1][0]["total_loss"]
-    assert fingerprint(other[2]["model"]) != fingerprint(alone[1][2]["model"])
-
-
-def test_recomputing_changes_no_bit_and_the_fingerprint_is_logged(shapes, tmp_path, alone, log):
-    trainer = train(tiny_config(shapes, tmp_path, *FOUR, *R50, "SOLVER.RECOMPUTE", True))
-    assert identical(saved(tmp_path), alone[1][2]) and "Recomputed" in repr(trainer.model)
-    assert f"final.pth, with the fingerprint {fingerprint(alone[1][2]['model'])}" in log.text
+def test_a_parameter_that_one_rank_uses_and_recomputing_change_nothing(shapes, tmp_path):
+    options = (*FOUR, "MODEL.META_ARCHITECTURE", "ChoosyRCNN", "DATALOADER.NUM_WORKERS", 2)
+    output = train_command(shapes, tmp_path / "1", *options, flags=IMPORT, ranks=1).finish().output
+    expected = saved(tmp_path / "1")
+    assert identical(
+        run(3, shapes, tmp_path / "3", *options, "SOLVER.RECOMPUTE", True)[2], expected
+    )
+    assert f"final.pth, with the fingerprint {fingerprint(expected['model'])}" in output
+    assert "find_unused_parameters" not in output
 
 
 PAIRS = ("MODEL.SYNC_BN.GROUP", "Contiguous", "MODEL.SYNC_BN.GROUP_SIZE", 2)
@@ -93,16 +94,27 @@ AMP = ("SOLVER.AMP.ENABLED", True, "SOLVER.AMP.DTYPE", "float16", "DATALOADER.NU
 GPU = ("SOLVER.DETERMINISTIC", True, "SOLVER.BASE_LR", 0.002, "MODEL.DEVICE")
 
 
+def _train(rank, data, output, *overrides):
+    if "cuda" not in overrides:
+        torch.set_num_threads(2 if output.name == "resumed" else 1)  # the trainer must not keep it
+    train(tiny_config(data, output, *overrides), resume=True)
+
+
 @pytest.mark.parametrize(
     "options", [MASK, RETINANET, RETINANET + AMP], ids=["mask-fpn", "retinanet", "amp"]
 )
 @pytest.mark.slow
-def test_other_models_and_an_elastic_resume(shapes, tmp_path, device, options):
+def test_other_models_resume_exactly(shapes, tmp_path, device, options):
     options = (*FOUR, *options, *GPU, device)
-    expected = run(1, shapes, tmp_path / "1", *options)
-    assert identical(run(3, shapes, tmp_path / "3", *options), expected)
-    assert identical(run(4, shapes, tmp_path / "4", *options), expected)  # under torch's DDP
-    assert identical(resume(2, shapes, tmp_path / "3", tmp_path / "2", *options), expected[1:])
+
+    def train_in(folder):
+        run_ranks(4, _train, shapes, folder, *options, device=device)
+        return saved(folder)
+
+    expected = train_in(tmp_path)
+    (tmp_path / "resumed").mkdir()
+    shutil.copy(tmp_path / "model_0000001.pth", tmp_path / "resumed")
+    assert identical(train_in(tmp_path / "resumed"), expected)
 
 
 class DoubleTrainer(QuietTrainer):
@@ -124,8 +136,8 @@ def _in_float64(rank, data, output, *overrides):
 @pytest.mark.parametrize("options", [(), PAIRS], ids=["world", "pairs"])
 def test_virtual_ranks_compute_what_real_ranks_do(shapes, tmp_path, options):
     real = run_ranks(4, _in_float64, shapes, tmp_path / "real", *options)[0]
-    options += ("SOLVER.VIRTUAL_RANKS", 4, *THREADS)
-    virtual = run_ranks(1, _in_float64, shapes, tmp_path / "virtual", *options)[0]
+    options += ("SOLVER.VIRTUAL_RANKS", 4)
+    virtual = run_ranks(4, _in_float64, shapes, tmp_path / "virtual", *options)[0]
     assert virtual == pytest.approx(real, rel=1e-9)
     expected, actual = (saved(tmp_path / name)["model"] for name in ("real", "virtual"))
     assert actual["backbone.stem.conv1.weight"].dtype == torch.float64
@@ -159,27 +171,48 @@ def _overflowing(rank, data, output, *overrides):
     return hook.weights, hook.scales
 
 
-@pytest.mark.parametrize("count", [0, 4], ids=["ddp", "virtual"])
+@pytest.mark.parametrize("count", [0, 2], ids=["ddp", "virtual"])
 def test_an_overflow_on_one_rank_skips_the_step_on_all(shapes, tmp_path, device, count):
-    options = ("SOLVER.VIRTUAL_RANKS", count, "MODEL.DEVICE", device, *THREADS)
+    options = ("SOLVER.VIRTUAL_RANKS", count, "MODEL.DEVICE", device)
     first, second = run_ranks(2, _overflowing, shapes, tmp_path, *options, device=device)
     weights, scales = first
     assert identical(first, second) and scales == [4.0, 2.0, 2.0]
     assert identical(weights[0], weights[1]) and not identical(weights[1], weights[2])
 
 
-def _refusals(rank, data, output, cases):
-    return [error_of(train, tiny_config(data, output, *FOUR, *case)) for case in cases]
+def _thawing(rank, data, output):
+    class Trainer(QuietTrainer):
+        @classmethod
+        def build_optimizer(cls, cfg, model):
+            return torch.optim.SGD(model.parameters(), 0.01)
+
+        @classmethod
+        def build_model(cls, cfg):
+            model = super().build_model(cfg)
+            model.backbone.stem.requires_grad_(False)
+            return model
+
+    thaw = CallbackHook(after_step=lambda trainer: trainer.model.requires_grad_(True))
+    options = (*STEPS, "SOLVER.VIRTUAL_RANKS", 2, "DATASETS.TEST", ())
+    trainer = train_with([thaw], tiny_config(data, output, *options), Trainer)
+    return trainer.model.module.backbone.stem.conv1.weight.grad
 
 
-def test_what_cannot_work_is_refused(shapes, tmp_path):
-    cases = {
-        ("SOLVER.VIRTUAL_RANKS", 1): "the job has 2 processes",
-        ("SOLVER.VIRTUAL_RANKS", 3): "such as 3 or 6",
-        ("SOLVER.PARALLEL", "FSDP", *THREADS): "do not work with FSDP",
-        ("MODEL.SYNC_BN.GROUP", "Node"): "Use 'Contiguous'",
-        ("TEST.PRECISE_BN.NAME", "PreciseBN"): "Use DistributedPreciseBN",
-    }
-    for errors in run_ranks(2, _refusals, shapes, tmp_path, list(cases)):
-        for error, cause in zip(errors, cases.values()):
-            assert "InputError: " in error and cause in error
+def test_a_layer_that_starts_to_train_later_is_averaged(shapes, tmp_path):
+    first, second = run_ranks(2, _thawing, shapes, tmp_path)
+    assert identical(first, second) and first.any()
+
+
+@needs_fsdp
+@pytest.mark.slow
+def test_fsdp_on_ranks_that_share_a_device(shapes, tmp_path, device):
+    options = ("SOLVER.VIRTUAL_RANKS", 3, "SOLVER.IMS_PER_BATCH", 3, "MODEL.DEVICE", device)
+    options += ("SOLVER.WARMUP_ITERS", 0, "DATASETS.TEST", (), "SOLVER.PARALLEL")
+    sharded, whole = (run(1, shapes, tmp_path / m, *options, m)[0] for m in ("FSDP", "DDP"))
+    expected = [row["total_loss"] for row in whole]
+    assert [row["total_loss"] for row in sharded] == pytest.approx(expected, rel=1e-4)
+
+
+def test_groups_that_depend_on_the_machines_are_refused(shapes, tmp_path):
+    options = ("SOLVER.VIRTUAL_RANKS", 1, "MODEL.SYNC_BN.GROUP", "Node")
+    assert "Use 'Contiguous'" in error_of(train, tiny_config(shapes, tmp_path, *options))

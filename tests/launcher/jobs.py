@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from d2_syncbn.core.errors import InputError
+from d2_syncbn.core.exact.install import require_virtual_ranks
 from d2_syncbn.data.workers import ShieldedLoader
 from d2_syncbn.launcher.failure import Preempted, RankError, StopRequest
 from d2_syncbn.launcher.launch import start
@@ -23,6 +24,11 @@ def meet():
     total = torch.tensor([dist.get_rank() + 1])
     dist.all_reduce(total)
     print(f"the ranks sum to {total.item()}", flush=True)
+
+
+def ask_for_three():
+    require_virtual_ranks(3)
+    meet()
 
 
 def block():
@@ -102,7 +108,8 @@ def wait_for_a_stop():
 def main(argv):
     """``RANKS MACHINES MACHINE URL JOB ARGUMENT...``.
 
-    JOB_TIMEOUT is the timeout in seconds, and JOB_GPUS the number of GPUs that the ranks share.
+    JOB_TIMEOUT is the timeout in seconds, JOB_GPUS the number of GPUs that the ranks share, and
+    JOB_VIRTUAL_RANKS the number that a config would give.
     """
     ranks, machines, machine, url, job, *arguments = argv
     timeout = timedelta(seconds=int(os.environ.get("JOB_TIMEOUT", 1800)))
@@ -117,6 +124,7 @@ def main(argv):
             machine=int(machine),
             url=url,
             start_method="fork" if task.device == "cpu" else "spawn",
+            virtual_ranks=int(os.environ.get("JOB_VIRTUAL_RANKS", 0)),
             **split,
         )
     except (InputError, RankError) as error:
@@ -126,4 +134,8 @@ def main(argv):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    import jobs  # under its own name, by which a spawned rank finds the job
+
+    status = jobs.main(sys.argv[1:])
+    if status:
+        sys.exit(status)

@@ -35,11 +35,12 @@ def under_srun(*job, tasks=2, env=None):
     return [Command(*ALONE, *job, entry=jobs.main, env=env) for env in envs]
 
 
-def under_torchrun(*job, flags):
+def under_torchrun(*job, flags, env=None):
     # Forked workers need not import torch again.
     script = ("--nnodes=2", "--local-addr=127.0.0.1", "--start-method=fork", "--run-path")
     return [
-        Command(*flags(n), *script, jobs.__file__, *ALONE, *job, entry=torchrun) for n in range(2)
+        Command(*flags(n), *script, jobs.__file__, *ALONE, *job, entry=torchrun, env=env)
+        for n in range(2)
     ]
 
 

@@ -1,4 +1,4 @@
-"""d2-syncbn demo: the PreciseBN bug and its fix, then one config on two rank counts."""
+"""d2-syncbn demo: the PreciseBN bug and its fix, then one config on two numbers of devices."""
 
 import argparse
 import os
@@ -69,21 +69,20 @@ def compare_rank_counts(cfg: CfgNode, ranks: int) -> None:
     print(f"2. The weights' fingerprint after {cfg.SOLVER.MAX_ITER} steps", flush=True)
     fingerprints = {}
     with tempfile.TemporaryDirectory() as folder:
-        # One rank runs in this process, which must not fork once it has computed anything.
-        runs = [(processes, count) for processes in (ranks, 1) for count in (0, ranks)]
-        for processes, count in runs:
+        runs = [(devices, count) for devices in (ranks, 1) for count in (0, ranks)]
+        for devices, count in runs:
             cfg.SOLVER.VIRTUAL_RANKS = count
-            cfg.OUTPUT_DIR = os.path.join(folder, f"{processes}_{count}")
-            start_here(_train, (cfg,), processes)
-        for processes, count in runs:
-            path = os.path.join(folder, f"{processes}_{count}", "model_final.pth")
+            cfg.OUTPUT_DIR = os.path.join(folder, f"{devices}_{count}")
+            start_here(_train, (cfg,), devices, virtual_ranks=count)
+        for devices, count in runs:
+            path = os.path.join(folder, f"{devices}_{count}", "model_final.pth")
             weights = torch.load(path, weights_only=True)["model"]
-            fingerprints[processes, count] = fingerprint(weights)
+            fingerprints[devices, count] = fingerprint(weights)
     table = []
     for count in (0, ranks):
         on_one = fingerprints[1, count]
         on_all = fingerprints[ranks, count]
         verdict = "the same" if on_one == on_all else "different"
         table.append([str(count or "0 (off)"), on_one, on_all, verdict])
-    headers = ["SOLVER.VIRTUAL_RANKS", "on 1 rank", f"on {ranks} ranks", "weights"]
+    headers = ["SOLVER.VIRTUAL_RANKS", "--num-gpus 1", f"--num-gpus {ranks}", "weights"]
     print(f"\n{tabulate(table, headers, 'github', disable_numparse=True)}")

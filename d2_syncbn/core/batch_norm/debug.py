@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,7 +13,6 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from ..comm import collectives as comm
-from ..comm.context import LayerNames, current
 from .kinds import unwrap
 from .layer import SyncBatchNorm
 
@@ -67,17 +66,6 @@ class _Monitor:
         return type(None), ()  # a copied or pickled layer has no monitor
 
 
-@contextmanager
-def watching_layers(function: Callable[[SyncBatchNorm], None] | None) -> Iterator[None]:
-    """Inside this block, each `SyncBatchNorm` that trains on a real rank calls ``function``."""
-    outer = current.on_layer
-    current.on_layer = function
-    try:
-        yield
-    finally:
-        current.on_layer = outer
-
-
 class HookCheck:
     """Raises an error when the ranks of a hook call different synced layers. It has no timeout.
 
@@ -89,8 +77,7 @@ class HookCheck:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._name_of = LayerNames(unwrap(model))
-        self._current = vars(current)  # the main thread's state, which `_post` reads
+        self._model = unwrap(model)
         self._thread: threading.Thread | None = None
         if comm.get_world_size() > 1:
             self._host = comm.host_group()
@@ -101,6 +88,16 @@ class HookCheck:
             self._thread = threading.Thread(target=self._post, daemon=True)
             self._thread.start()
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Check each `SyncBatchNorm` that trains inside this block."""
+        outer = SyncBatchNorm._watcher
+        SyncBatchNorm._watcher = self._meet
+        try:
+            yield
+        finally:
+            SyncBatchNorm._watcher = outer
+
     def close(self) -> None:
         if self._thread is not None:
             self._ended.set()
@@ -110,19 +107,25 @@ class HookCheck:
         """The collectives on each group by name, and on the host's group, which is read last."""
         names = dict(dist.distributed_c10d._world.pg_names)
         counts = {
-            str(name): _count(group) for group, name in names.items() if group is not self._host
+            str(name): comm.collectives_begun(group)
+            for group, name in names.items()
+            if group is not self._host
         }
-        return counts, _count(self._host)
+        return counts, comm.collectives_begun(self._host)
 
     def _post(self) -> None:
         while not self._ended.wait(_POLL.total_seconds()):
-            hook = self._current.get("hook")
+            hook = comm.Running.hook
             if hook:
                 # The launcher reports a lost store, and a new group is not in all tables at once.
                 with suppress(RuntimeError, ValueError):
                     self._store.set(self._key, json.dumps([hook, *self._begun()]))
 
-    def __call__(self, layer: SyncBatchNorm) -> None:
+    def _name_of(self, layer: SyncBatchNorm) -> str:
+        names = (name for name, module in self._model.named_modules() if module is layer)
+        return next(names, type(layer).__name__)
+
+    def _meet(self, layer: SyncBatchNorm) -> None:
         if layer._monitor is None and layer._group.is_world():
             place = f"the forward of {self._name_of(layer)!r}"
             comm.meet(place, wait=lambda work: self._wait(work, place))
@@ -146,7 +149,3 @@ class HookCheck:
             if is_ahead and meetings < own_meetings:
                 strays.append(comm.Whereabouts(rank, f"another collective, in the hook {hook}"))
         return strays
-
-
-def _count(group: ProcessGroup) -> int:
-    return sum(counter() for counter in comm.collective_counters(group))

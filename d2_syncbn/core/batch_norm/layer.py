@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,6 @@ from torch import Tensor, fx, nn
 from torch.distributed import ProcessGroup
 
 from ..comm.collectives import get_world_size, sum_over
-from ..comm.context import current
 from ..comm.groups import GroupHandle
 from ..errors import InputError
 from . import in_graph
@@ -36,9 +35,7 @@ def rank_weight(x: Tensor, weighting: str) -> int:
 
 def sum_message(message: Tensor, layer: nn.Module, group: ProcessGroup | None) -> Tensor:
     """The group's sum of the message that a layer sends in its forward."""
-    reduce = partial(sum_over, group=group, layer=layer)
-    if current.rank is not None:  # virtual ranks compare their places in each collective
-        return reduce(message)
+    reduce = partial(sum_over, group=group)
     identity = getattr(layer, "_identity", SyncBatchNorm._identity)
     return sum_marked(message, identity, get_world_size(group), reduce)
 
@@ -79,6 +76,8 @@ class SyncBatchNorm(AnyDimBatchNorm):
     _identity = Identity("a layer")  # that of layers which were pickled without one
     # Set by `debug_sync_batchnorm`, and called with the direction before each collective.
     _monitor: Callable[[str], None] | None = None
+    # Set by `HookCheck`, and called with each layer that trains.
+    _watcher: ClassVar[Callable[["SyncBatchNorm"], None] | None] = None
 
     def __init__(
         self,
@@ -146,7 +145,7 @@ class SyncBatchNorm(AnyDimBatchNorm):
             if not self._is_synced():
                 if values_per_channel(input) > 1:
                     return self._forward_alone(input, self._running())
-            elif in_graph.is_required() and current.rank is None and self._monitor is None:
+            elif in_graph.is_required() and self._monitor is None:
                 return self._forward_in_graph(input)
         return self._forward_eagerly(input)
 
@@ -159,8 +158,8 @@ class SyncBatchNorm(AnyDimBatchNorm):
         running = None
         if not is_recomputing():
             running = self._running(unbiased=weighting == "elements")
-            if current.on_layer is not None and current.rank is None:
-                current.on_layer(self)
+            if SyncBatchNorm._watcher is not None:
+                SyncBatchNorm._watcher(self)
         if not synced and values_per_channel(x) > 1:
             inaccurate = x.is_cpu and is_channels_last(x)
             if is_transformed() or not (inaccurate or isinstance(path, Fused)):
@@ -213,7 +212,7 @@ class SyncBatchNorm(AnyDimBatchNorm):
             return sum_message(values, self, self.process_group)
         if values.is_cuda and not torch.cuda.is_current_stream_capturing():
             check_meetings()
-        return sum_over(values, self.process_group, self, direction)
+        return sum_over(values, self.process_group)
 
     def _running(self, *, unbiased: bool = False) -> Running | None:
         mean = self.running_mean

@@ -1,7 +1,4 @@
-"""Small collectives for statistics, flags and objects. All of them work without a process group.
-
-Called inside a virtual rank, they run between virtual ranks. Elsewhere they run between processes.
-"""
+"""Small collectives for statistics, flags and objects. All work without a process group."""
 
 import io
 import os
@@ -20,9 +17,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..errors import InputError, PeerError, PeerInputError, describe, some
-from ..exact.operations import reduced
-from ..exact.processes import is_exact, transport_of
-from .context import Request, current
+from ..exact.group import is_exact, transport_of
 
 T = TypeVar("T")
 
@@ -42,9 +37,16 @@ class Job:
     made: set[object] = field(default_factory=set)
     timeout: timedelta | None = None  # for new groups, which do not inherit the world's
     machines: list[list[int]] | None = None  # the ranks of each, if our launcher has told us
+    gpu_mates: Sequence[int] = ()  # the ranks on this rank's GPU, if our launcher has told us
 
 
 _JOBS: WeakKeyDictionary[Any, Job] = WeakKeyDictionary()
+
+
+class Running:
+    """What the trainer is running in this process, for the errors that say where a rank is."""
+
+    hook = ""  # the name of its class
 
 
 def current_job() -> Job:
@@ -61,17 +63,10 @@ def is_distributed() -> bool:
 
 
 def get_world_size(group: ProcessGroup | None = None) -> int:
-    rank = current.rank
-    if rank is not None:
-        return len(rank.members(group))
     return dist.get_world_size(group) if is_distributed() else 1
 
 
 def get_rank(group: ProcessGroup | None = None) -> int:
-    rank = current.rank
-    if rank is not None:
-        rank.was_asked = True
-        return rank.members(group).index(rank.number)
     return dist.get_rank(group) if is_distributed() else 0
 
 
@@ -92,15 +87,15 @@ def host_group(group: ProcessGroup | None = None) -> ProcessGroup:
     return job.groups["host"]
 
 
-def collective_counters(group: ProcessGroup) -> list[Callable[[], int]]:
-    """For each of the group's backends, a function that tells how many collectives it has begun."""
+def collectives_begun(group: ProcessGroup) -> int:
+    """How many collectives this rank has begun on the group's backends."""
     devices: dict[str, torch.device] = {}
     for entry in dist.get_backend_config(group).split(","):
         device, _, backend = entry.partition(":")
         if backend in ("gloo", "nccl"):  # others may not count
             devices.setdefault(backend, torch.device(device))
     backends: list[Any] = [group._get_backend(device) for device in devices.values()]
-    return [backend._get_sequence_number_for_group for backend in backends]
+    return sum(backend._get_sequence_number_for_group() for backend in backends)
 
 
 def _on_device_of(group: ProcessGroup, values: Tensor) -> Tensor:
@@ -122,22 +117,13 @@ def quiet_gloo(stream: int = 1) -> Iterator[None]:
         os.close(saved)
 
 
-def sum_over(
-    values: Tensor, group: ProcessGroup | None, layer: object = None, direction: str = "forward"
-) -> Tensor:
-    """The sum of a small vector or matrix over ``group``, on its own device, in one collective.
-
-    ``values`` may be overwritten, and the result must not be. ``layer`` is the module that asks.
-    """
-    rank = current.rank
-    if rank is not None:
-        place = f"the {direction} of {rank.name_of(layer)!r}"
-        return rank.meet(Request("sum", place, values, rank.members(group)))
+def sum_over(values: Tensor, group: ProcessGroup | None) -> Tensor:
+    """Sum a small vector or matrix over ``group`` in place, in one collective, and return it."""
     group = group or dist.group.WORLD
     assert group is not None
     # Latency dominates for small tensors, and an all-gather needs half of gloo's round trips.
     if is_exact(group) or (values.is_cpu and group.size() <= _SMALL_GROUP):
-        transport_of(group).all_reduce("a sum", values, "SUM")
+        transport_of(group).all_reduce(values, "SUM")
     else:
         dist.all_reduce(values, group=group)
     return values
@@ -148,21 +134,13 @@ def all_reduce_host(values: Tensor, op: str = "SUM", group: ProcessGroup | None 
     values = values.to("cpu", copy=True)
     if get_world_size(group) == 1:
         return values
-    rank = current.rank
-    if rank is not None:
-        rows = rank.meet(Request("stack", "a reduction", values))
-        return reduced([rows[member] for member in rank.members(group)], op)
-    transport_of(host_group(group)).all_reduce("a reduction", values, op)
+    transport_of(host_group(group)).all_reduce(values, op)
     return values
 
 
 def all_gather_objects(value: T, group: ProcessGroup | None = None) -> list[T]:
     """Every rank's ``value``, in rank order."""
     values = [value] * get_world_size(group)
-    rank = current.rank
-    if len(values) > 1 and rank is not None:
-        values = rank.meet(Request("objects", "an exchange of objects", value))
-        return [values[number] for number in rank.members(group)]
     if len(values) > 1:
         dist.all_gather_object(values, value, host_group(group))
     return values
@@ -170,8 +148,6 @@ def all_gather_objects(value: T, group: ProcessGroup | None = None) -> list[T]:
 
 def broadcast_object(value: T, source: int = 0, group: ProcessGroup | None = None) -> T:
     """The ``value`` of the group's rank ``source``."""
-    if current.rank is not None:
-        return all_gather_objects(value, group)[source]
     box = [value]
     if get_world_size(group) > 1:
         source = source if group is None else dist.get_global_rank(group, source)
@@ -214,7 +190,7 @@ class Whereabouts(NamedTuple):
 
     @classmethod
     def of(cls, rank: int, place: str, error: BaseException | None = None) -> "Whereabouts":
-        place += f", in the hook {current.hook}" if current.hook else ""
+        place += f", in the hook {Running.hook}" if Running.hook else ""
         if isinstance(error, InputError):
             return cls(rank, place, PeerInputError(f"On rank {rank}: {error}"))
         echo = PeerError(f"Rank {rank} failed with {describe(error)}") if error else None
@@ -258,8 +234,8 @@ def meet(
     """
     mine = [checksum(place), int(error is not None), int(flag)]
     size = get_world_size(group)
-    if size == 1 or current.rank is not None:
-        rows = all_gather_objects(mine, group)
+    if size == 1:
+        rows = [mine]
     else:
         host = host_group(group)
         row = _on_device_of(host, torch.tensor(mine))

@@ -2,15 +2,18 @@
 
 import operator
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from ..errors import InputError, some
+from ..stored import VirtualGroup
 from .collectives import (
     all_gather_objects,
+    collectives_begun,
     current_job,
     failing_together,
     first_disagreement,
@@ -19,7 +22,6 @@ from .collectives import (
     is_distributed,
     quiet_gloo,
 )
-from .context import VirtualGroup, current
 
 Partition = list[tuple[int, ...]]
 
@@ -48,8 +50,6 @@ def new_sync_group(
             f"{partitions[0]} and rank {other} for {partitions[other]}. Pass the same arguments, "
             "naming all groups, on every rank."
         )
-    if current.rank is not None:
-        return _virtual_group(partition)
     if not is_distributed():
         return None
     return dist.group.WORLD if len(partition) == 1 else own_group(partition)
@@ -71,13 +71,25 @@ def own_group(partition: Iterable[Sequence[int]], backend: str | None = None) ->
     return own
 
 
-def _virtual_group(partition: Partition) -> Any:
-    if len({len(members) == 1 for members in partition}) > 1:
-        raise InputError(
-            f"The groups {partition} mix single ranks with larger groups, which virtual ranks "
-            "do not support. Put all ranks in groups of 2 or more, or each in its own."
-        )
-    return VirtualGroup(tuple(partition)) if len(partition) > 1 else None
+@contextmanager
+def alone() -> Iterator[ProcessGroup]:
+    """Make this rank the only one of the default group for a while. Every rank must call this."""
+    with ExitStack() as stack:
+        if not is_distributed():
+            with quiet_gloo():
+                dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            stack.callback(dist.destroy_process_group)
+        own = own_group([rank] for rank in range(get_world_size()))
+        world: Any = dist.group.WORLD
+        before = collectives_begun(world)
+        stack.callback(setattr, dist.group, "WORLD", world)
+        dist.group.WORLD = own
+        yield own
+        if collectives_begun(world) != before:
+            raise InputError(
+                "The model ran a collective with the other ranks where each must work alone. Pass "
+                "group=None in place of a process group that was stored earlier."
+            )
 
 
 def ranks_by_machine(machine: object) -> list[list[int]]:
@@ -131,15 +143,10 @@ class GroupHandle:
     An unpickled handle looks its group up on first use, so loading runs no collective.
     """
 
-    _virtual: Any = None
-
-    def __init__(self, group: ProcessGroup | VirtualGroup | None = None) -> None:
+    def __init__(self, group: ProcessGroup | None = None) -> None:
         self.ranks: tuple[int, ...] | None = None  # None is the world, whatever its size
         self._group: ProcessGroup | None = None
         if group is None or group is dist.group.WORLD:
-            return
-        if isinstance(group, VirtualGroup):
-            self._virtual = group
             return
         if not isinstance(group, ProcessGroup):
             raise InputError(
@@ -151,11 +158,9 @@ class GroupHandle:
         current_job().groups.setdefault(self.ranks, group)
 
     def is_world(self) -> bool:
-        return self._virtual is None and get_world_size(self.get()) == get_world_size()
+        return get_world_size(self.get()) == get_world_size()
 
     def get(self) -> ProcessGroup | None:
-        if current.rank is not None:
-            return self._virtual
         if self.ranks is None or not is_distributed():
             return None
         if self._group is None:
@@ -172,4 +177,12 @@ class GroupHandle:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"ranks": self.ranks, "_group": None, "_virtual": self._virtual}
+        return {"ranks": self.ranks}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.ranks = state["ranks"]
+        self._group = None
+        stored: VirtualGroup | None = state.get("_virtual")
+        if stored is not None:
+            own = (ranks for ranks in stored.partition if get_rank() in ranks)
+            self.ranks = next(own, stored.partition[0])

@@ -1,9 +1,5 @@
-"""Every collective, written once on top of a transport that only moves values.
+"""Every collective, written on top of the transport. It has finished when its call returns."""
 
-Threads and processes are the two transports. A collective has finished when its call returns.
-"""
-
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,68 +9,16 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from ..errors import InputError
-from .tree import Combine, mean_of, reduce_rows
-
-_COMBINE: dict[str, Combine] = {
-    "SUM": torch.add,
-    "AVG": torch.add,
-    "PRODUCT": torch.mul,
-    "MIN": torch.minimum,
-    "MAX": torch.maximum,
-    "BAND": torch.bitwise_and,
-    "BOR": torch.bitwise_or,
-    "BXOR": torch.bitwise_xor,
-}
-
-
-def reduced(rows: Tensor | Sequence[Tensor], op: str) -> Tensor:
-    """``op`` of one row for each rank."""
-    total = reduce_rows(rows, _COMBINE[op])
-    if op != "AVG":
-        return total
-    is_integer = not (total.is_floating_point() or total.is_complex())
-    return total.div(len(rows), rounding_mode="trunc") if is_integer else mean_of(total, len(rows))
+from .transport import Transport, fill
+from .tree import COMBINE, reduced
 
 
 def _op_of(options: Any) -> str:
     given = getattr(options, "reduceOp", options)
-    for name in _COMBINE:
+    for name in COMBINE:
         if given == getattr(ReduceOp, name):
             return name
     raise InputError("The exact backend has no PREMUL_SUM. Multiply the tensor, and then use SUM.")
-
-
-def fill(output: Tensor, value: Tensor) -> None:
-    output.data.copy_(value.reshape(output.shape))  # unseen by autograd, as real collectives are
-
-
-class Transport(ABC):
-    """How the ranks reach each other. ``name`` is the collective's, for messages."""
-
-    size: int
-
-    @abstractmethod
-    def rank(self) -> int: ...
-
-    @abstractmethod
-    def stack(self, name: str, tensor: Tensor) -> Tensor:
-        """All ranks' tensors, which have one shape, as the rows of one. It must not be written."""
-
-    @abstractmethod
-    def exchange(
-        self, name: str, parts: Sequence[Tensor], like: Sequence[Tensor], *, even: bool = False
-    ) -> Sequence[Tensor]:
-        """Send ``parts[n]`` to rank n, and return what arrives, which has the sizes of ``like``.
-
-        Args:
-            even: all parts of all ranks have one shape.
-        """
-
-    def broadcast(self, name: str, tensor: Tensor, root: int) -> None:
-        fill(tensor, self.stack(name, tensor)[root])
-
-    def all_reduce(self, name: str, tensor: Tensor, op: str) -> None:
-        fill(tensor, reduced(self.stack(name, tensor), op))
 
 
 class Done(dist.Work):
@@ -116,36 +60,36 @@ class Collectives:
         return Done(outputs)
 
     def barrier(self, opts: Any = None) -> Any:
-        self.transport.stack("barrier", torch.zeros(1, device="cpu"))
+        self.transport.stack(torch.zeros(1, device="cpu"))
         return self._done()
 
     def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = ReduceOp.SUM) -> Any:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         for tensor in tensors:
-            self.transport.all_reduce("all_reduce", tensor.detach(), _op_of(opts))
+            self.transport.all_reduce(tensor.detach(), _op_of(opts))
         return self._done(tensors)
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Any:
         total = tensors[0].detach().clone()
-        self.transport.all_reduce("reduce", total, _op_of(opts))
+        self.transport.all_reduce(total, _op_of(opts))
         return self._done(tensors, [total] if self.transport.rank() == opts.rootRank else [])
 
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Any:
-        self.transport.broadcast("broadcast", tensors[0].detach(), opts.rootRank)
+        self.transport.broadcast(tensors[0].detach(), opts.rootRank)
         return self._done(tensors)
 
     def allgather(self, outputs: list[Any], tensors: list[Tensor], opts: Any = None) -> Any:
         transport = self.transport
         if len({output.numel() for output in outputs[0]}) == 1:
-            return self._done(outputs[0], transport.stack("all_gather", tensors[0].flatten()))
-        parts = transport.exchange("all_gather", tensors * transport.size, outputs[0])
+            return self._done(outputs[0], transport.stack(tensors[0].flatten()))
+        parts = transport.exchange(tensors * transport.size, outputs[0])
         return self._done(outputs[0], parts)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Any:
         return self.all_gather_single_coalesced([output], [tensor])
 
     def all_gather_single_coalesced(self, outputs: Any, tensors: Any, opts: Any = None) -> Any:
-        return self._done(outputs, [self.transport.stack("all_gather", t) for t in tensors])
+        return self._done(outputs, [self.transport.stack(t) for t in tensors])
 
     def allgather_coalesced(self, outputs: Any, tensors: Any, opts: Any = None) -> Any:
         for column, tensor in zip(zip(*outputs), tensors):
@@ -156,7 +100,7 @@ class Collectives:
         nothing = [tensors[0].new_empty(0)] * self.transport.size
         parts = [*nothing[: opts.rootRank], tensors[0], *nothing[opts.rootRank + 1 :]]
         wanted = outputs[0] if outputs else []
-        return self._done(wanted, self.transport.exchange("gather", parts, wanted or nothing))
+        return self._done(wanted, self.transport.exchange(parts, wanted or nothing))
 
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Any:
         is_root = self.transport.rank() == opts.rootRank
@@ -166,13 +110,12 @@ class Collectives:
     def scatter(self, outputs: list[Tensor], inputs: list[Any], opts: Any) -> Any:
         nothing = [outputs[0].new_empty(0)] * self.transport.size
         like = [*nothing[: opts.rootRank], outputs[0], *nothing[opts.rootRank + 1 :]]
-        parts = self.transport.exchange("scatter", inputs[0] if inputs else nothing, like)
+        parts = self.transport.exchange(inputs[0] if inputs else nothing, like)
         return self._done(outputs, [parts[opts.rootRank]])
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[Any], opts: Any) -> Any:
-        even = len({part.shape for part in inputs[0]}) == 1
         like = outputs * self.transport.size
-        rows = self.transport.exchange("reduce_scatter", inputs[0], like, even=even)
+        rows = self.transport.exchange(inputs[0], like)
         return self._done(outputs, [reduced(rows, _op_of(opts))])
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Any:
@@ -185,7 +128,7 @@ class Collectives:
         return self._done(outputs)
 
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
-        return self._done(outputs, self.transport.exchange("all_to_all", inputs, outputs))
+        return self._done(outputs, self.transport.exchange(inputs, outputs))
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, received: Any, sent: Any, opts: Any = None

@@ -5,35 +5,41 @@ five ranks that is ((0 + 1) + (2 + 3)) + 4. The order is the same for each eleme
 depends neither on where the ranks run nor on how their tensors are cut into messages.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-Span = tuple[int, int]  # a range of ranks, as (start, stop)
 Combine = Callable[[Tensor, Tensor], Tensor]
 
-
-def halves(span: Span) -> tuple[Span, Span]:
-    """The left half has the largest power of two of ranks that leaves some for the right."""
-    start, stop = span
-    exponent = (stop - start - 1).bit_length() - 1
-    middle = start + (1 << exponent)
-    return (start, middle), (middle, stop)
-
-
-def tree_total(span: Span, parts: Mapping[Span, Tensor], combine: Combine = torch.add) -> Tensor:
-    """Combine ``parts``, which hold the totals of subtrees that cover ``span``."""
-    if span in parts:
-        return parts[span]
-    left, right = halves(span)
-    return combine(tree_total(left, parts, combine), tree_total(right, parts, combine))
+COMBINE: dict[str, Combine] = {
+    "SUM": torch.add,
+    "AVG": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+    "BAND": torch.bitwise_and,
+    "BOR": torch.bitwise_or,
+    "BXOR": torch.bitwise_xor,
+}
 
 
-def reduce_rows(rows: Tensor | Sequence[Tensor], combine: Combine = torch.add) -> Tensor:
+def reduce_rows(rows: Sequence[Tensor], combine: Combine = torch.add) -> Tensor:
     """Combine one row for each rank. The result of a single row is that row itself."""
-    parts = {(rank, rank + 1): row for rank, row in enumerate(rows)}
-    return tree_total((0, len(parts)), parts, combine)
+    if len(rows) == 1:
+        return rows[0]
+    # The left half has the largest power of two of ranks that leaves some for the right.
+    middle = 2 ** ((len(rows) - 1).bit_length() - 1)
+    return combine(reduce_rows(rows[:middle], combine), reduce_rows(rows[middle:], combine))
+
+
+def reduced(rows: Tensor | Sequence[Tensor], op: str) -> Tensor:
+    """``op`` of one row for each rank."""
+    total = reduce_rows(list(rows), COMBINE[op])
+    if op != "AVG":
+        return total
+    is_integer = not (total.is_floating_point() or total.is_complex())
+    return total.div(len(rows), rounding_mode="trunc") if is_integer else mean_of(total, len(rows))
 
 
 def mean_of(total: Tensor, count: int, out: Tensor | None = None) -> Tensor:

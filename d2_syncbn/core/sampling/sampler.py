@@ -6,7 +6,6 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from ..comm.collectives import get_rank, get_world_size, is_distributed
-from ..comm.context import current
 from ..errors import InputError, check_version
 from .draw import check_sampler, draw_chunks, forward_epoch
 
@@ -57,7 +56,6 @@ class PaddedSampler(DistributedSampler[Any]):
         self._resuming = False
         self._set_place(num_replicas, rank)
         self._awaits_group = num_replicas is None and rank is None and not is_distributed()
-        self._is_of_process = rank is None and current.rank is None
 
     def _set_place(self, num_replicas: int | None, rank: int | None) -> None:
         self.num_replicas = get_world_size() if num_replicas is None else num_replicas
@@ -74,11 +72,6 @@ class PaddedSampler(DistributedSampler[Any]):
 
     def _follow_group(self) -> None:
         """Take this rank's place in a process group that did not exist at construction."""
-        if self._is_of_process and current.rank is not None and current.rank.count > 1:
-            raise InputError(
-                "This PaddedSampler was built outside the virtual ranks, so all of them would get "
-                "the same items. Build one for each rank, inside VirtualRanks.each."
-            )
         if self._awaits_group and is_distributed():
             self._awaits_group = False
             loaded = self.state_dict() if self._resuming else None

@@ -1,4 +1,4 @@
-"""What a rank's own state of a model is. PreciseBN, checkpoints and virtual ranks all follow this.
+"""What a rank's own state of a model is. PreciseBN and checkpoints both follow this.
 
 It is all that the model's modules hold, however deeply, apart from what `is_shared` lists. So it is
 their buffers, their frozen parameters and their attributes.
@@ -31,7 +31,7 @@ def is_wrappers_own(value: object) -> bool:
 
 
 def is_shared(value: object) -> bool:
-    """Whether all ranks have this very object: modules, trainable parameters and code."""
+    """Whether the value is no part of the state: a module, a trainable parameter or code."""
     if type(value) in weakref.ProxyTypes or isinstance(value, (nn.Module, *_CODE)):
         return True
     if is_wrappers_own(value):
@@ -52,7 +52,7 @@ def attributes_of(module: Any) -> dict[str, Any]:
 class OwnState(NamedTuple):
     """What of a model can differ between ranks, by dotted path."""
 
-    listed: dict[str, Any]  # the tensors that the state dict has
+    listed: dict[str, Any]  # the tensors that the state dict has, also the trainable ones
     others: dict[str, Any]
 
 
@@ -65,8 +65,8 @@ def own_state(model: nn.Module) -> OwnState:
         tensors.update(module.named_parameters(recurse=False))
         for name, value in (attributes_of(module) | tensors).items():
             if name in tensors and name not in module._non_persistent_buffers_set:
-                if not is_shared(value):
-                    listed[dot + name] = value
+                if not is_wrappers_own(value):
+                    listed[dot + name] = value.detach()
             elif name not in _TORCHS_OWN:
                 others[dot + name] = value
     return OwnState(listed, others)

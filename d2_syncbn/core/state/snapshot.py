@@ -1,12 +1,10 @@
-"""Remembering a model's state, finding what has changed in it, and putting it back."""
+"""Remembering a model's state and putting it back."""
 
 import operator
 import pickle
 import types
 import weakref
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections import OrderedDict, deque
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,9 +14,9 @@ from torch import Tensor, nn
 
 from ..origin import module_of
 from .definition import GENERATORS, attributes_of, is_shared, is_wrappers_own
-from .values import copy_of, is_plain, overwrite, pickled, unequal
+from .values import copy_of, overwrite, pickled, unequal
 
-ATOMS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
+_ATOMS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
 _HOLLOW = {dict, OrderedDict, set, list}  # most of a module's containers are empty ones of these
 # The insides of these packages' objects mirror threads, processes and files, which cannot go back.
 _LIVE = ("torch.utils.data", "threading", "queue", "multiprocessing", "_io", "logging")
@@ -50,20 +48,13 @@ def replace_at(root: Any, path: tuple[Any, ...], value: Any) -> None:
         parent[step] = value
 
 
-class _Version(NamedTuple):
-    """What tells, without reading a tensor's values, that it has changed."""
-
-    writes: int
-    requires_grad: bool
-
-
 class Part(NamedTuple):
     """One object of the state that can change, and what it held when the snapshot was taken."""
 
     path: tuple[Any, ...]
     value: Any
     old: Any  # a shallow copy, or for an object that we cannot look into its pickle
-    version: Any = None  # a tensor's `_Version`
+    version: int = 0  # how often a tensor had been written to
 
     def has_changed(self) -> bool:
         """Whether a change shows without reading a tensor's values."""
@@ -79,190 +70,114 @@ class Part(NamedTuple):
                 return not same_values or value.keys() != old.keys()
             return value != old if isinstance(value, set) else any(map(operator.is_not, value, old))
         if isinstance(value, Tensor):
-            if old is None:
-                return self.version.requires_grad != value.requires_grad
             return self.version != _version_of(value)
         if isinstance(value, np.ndarray):
-            return unequal([(value, old)])[0]
+            return (value.shape, value.tobytes()) != (old.shape, old.tobytes())
         return pickled(value) != old
 
 
-def _version_of(tensor: Tensor) -> _Version:
-    writes = 0 if tensor.is_inference() else tensor._version
-    return _Version(writes, tensor.requires_grad)
+def _version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 class Snapshot:
     """The state of a model at one moment.
 
-    The state is kept by slot. A slot is an attribute of an object that all ranks share, such as a
-    module's ``__dict__``. Giving each slot another value gives the model another rank's state.
-
-    Args:
-        with_hooks: also take in the variables of the model's hooks and stored functions.
-        is_read_only: picks the containers and arrays that are shared, and so not looked into.
-
-    Attributes:
-        slots: each slot's owner and attribute name, by its key.
-        root: each slot's value, by its key. Paths start here.
-        shared: the objects that are not part of the state, by their id.
-        parts: parents come before their children.
-        kinds: the classes of the state's objects, apart from plain data.
+    The state is kept by slot. A slot is an attribute of a module or a parameter, which is its
+    ``__dict__`` unless TorchScript has compiled it.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        *,
-        with_hooks: bool = False,
-        is_read_only: Callable[[Any], bool] = lambda value: False,
-    ) -> None:
-        self.slots: dict[tuple[int, str], tuple[Any, str]] = {}
-        self.root: dict[tuple[int, str], Any] = {}
-        self.shared: dict[int, Any] = {}
-        self.parts: list[Part] = []
-        self.kinds: set[type] = set()
-        self._is_read_only = is_read_only
+    def __init__(self, model: nn.Module) -> None:
+        self._slots: dict[tuple[int, str], tuple[Any, str]] = {}  # each one's owner and name
+        self._root: dict[tuple[int, str], Any] = {}  # each one's value, where paths start
+        self._parts: list[Part] = []  # parents come before their children
         self._seen: set[int] = set()
-        self._callables: list[tuple[Any, tuple[Any, ...]]] = []
-        self._visit(model, (), True)
-        if with_hooks:
-            for function, path in self._callables:  # last, as they may refer to the modules' state
-                self._visit_callable(function, path)
+        self._visit(model, ())
 
-    def changes(self) -> list[Part]:
+    def _changes(self) -> list[Part]:
         """The parts that have changed. This costs at most one host sync for each device."""
-        changed = [part.has_changed() for part in self.parts]
+        changed = [part.has_changed() for part in self._parts]
         # A write through ``data`` leaves a tensor's version as it was.
-        unsure = [n for n, part in enumerate(self.parts) if isinstance(part.old, Tensor)]
+        unsure = [n for n, part in enumerate(self._parts) if isinstance(part.old, Tensor)]
         unsure = [n for n in unsure if not changed[n]]
-        pairs = [(self.parts[n].value, self.parts[n].old) for n in unsure]
+        pairs = [(self._parts[n].value, self._parts[n].old) for n in unsure]
         for n, differs in zip(unsure, unequal(pairs)):
             changed[n] = differs
-        return [part for part, has_changed in zip(self.parts, changed) if has_changed]
+        return [part for part, has_changed in zip(self._parts, changed) if has_changed]
 
     def restore(self) -> None:
         """Give the model back the state that it had, in the same objects where that is possible."""
-        for key, (owner, name) in self.slots.items():
+        for key, (owner, name) in self._slots.items():
             if name != "__dict__":
-                setattr(owner, name, self.root[key])
-        for part in self.changes():
+                setattr(owner, name, self._root[key])
+        for part in self._changes():
             if isinstance(part.value, GENERATORS):
                 overwrite(part.value, pickle.loads(part.old))
             elif part.old is not None and not isinstance(part.old, bytes):
                 overwrite(part.value, part.old)
         # An opaque object is restored by replacing it, so look up the one that the model holds now.
-        for part in self.parts:
-            if isinstance(part.old, bytes) and pickled(follow(self.root, part.path)) != part.old:
-                replace_at(self.root, part.path, pickle.loads(part.old))
+        for part in self._parts:
+            if isinstance(part.old, bytes) and pickled(follow(self._root, part.path)) != part.old:
+                replace_at(self._root, part.path, pickle.loads(part.old))
 
-    def unique_tensors(self) -> Iterator[Tensor]:
-        """The state's plain tensors that share their memory with no other."""
-        found = {id(p.value): p.value for p in self.parts if isinstance(p.old, Tensor)}
-        tensors = [tensor for tensor in found.values() if is_plain(tensor)]
-        counts = Counter(tensor.untyped_storage() for tensor in tensors)
-        return (tensor for tensor in tensors if counts[tensor.untyped_storage()] == 1)
-
-    def _add_slot(self, owner: Any, name: str, deep: bool) -> None:
-        self.shared[id(owner)] = owner
+    def _add_slot(self, owner: Any, name: str) -> None:
         key = (id(owner), name)
-        if key not in self.slots:
-            with suppress(ValueError):  # a closure's variable has no value yet
-                self.root[key] = getattr(owner, name)
-                self.slots[key] = owner, name
-                self._visit(self.root[key], (key,), deep)
+        if key not in self._slots:
+            self._root[key] = getattr(owner, name)
+            self._slots[key] = owner, name
+            self._visit(self._root[key], (key,))
 
-    def _visit(self, value: Any, path: tuple[Any, ...], deep: bool) -> None:
-        """Without ``deep``, objects other than containers, tensors and generators are shared."""
-        self.kinds.add(type(value))
+    def _visit(self, value: Any, path: tuple[Any, ...]) -> None:
         if is_shared(value):
             self._visit_shared(value, path)
-        elif self._is_read_only(value):
-            self.shared[id(value)] = value
         elif isinstance(value, Tensor):
-            self.parts.append(Part(path, value, copy_of(value), _version_of(value)))
+            self._parts.append(Part(path, value, copy_of(value), _version_of(value)))
         elif isinstance(value, np.ndarray):
-            self.parts.append(Part(path, value, value.copy()))
+            self._parts.append(Part(path, value, value.copy()))
         elif isinstance(value, GENERATORS):
-            self.parts.append(Part(path, value, pickled(value)))
-        elif isinstance(value, types.MethodType | partial):
-            self._callables.append((value, path))
-        elif id(value) in self._seen or id(value) in self.shared:
+            self._parts.append(Part(path, value, pickled(value)))
+        elif isinstance(value, types.MethodType | partial) or id(value) in self._seen:
             return
         elif isinstance(value, dict | list | deque | set | tuple):
-            self._visit_container(value, path, deep)
-        elif not deep:
-            self.shared[id(value)] = value
+            self._visit_container(value, path)
         elif module_of(type(value)).startswith(_LIVE):
             return
         elif hasattr(value, "__dict__"):
             self._seen.add(id(value))
-            self._visit(vars(value), (*path, Attribute("__dict__")), deep)
+            self._visit(vars(value), (*path, Attribute("__dict__")))
         else:
-            self.parts.append(Part(path, value, pickled(value)))
+            self._parts.append(Part(path, value, pickled(value)))
 
-    def _visit_container(self, value: Any, path: tuple[Any, ...], deep: bool) -> None:
+    def _visit_container(self, value: Any, path: tuple[Any, ...]) -> None:
         self._seen.add(id(value))
         is_dict = isinstance(value, dict)
         if is_dict:
-            self.parts.append(Part(path, value, dict(value)))
+            self._parts.append(Part(path, value, dict(value)))
         elif isinstance(value, set):
-            self.parts.append(Part(path, value, set(value)))
+            self._parts.append(Part(path, value, set(value)))
         elif not isinstance(value, tuple):
-            self.parts.append(Part(path, value, list(value)))
+            self._parts.append(Part(path, value, list(value)))
         for key, item in value.items() if is_dict else enumerate(value):
             kind = type(item)
             if kind in _HOLLOW and not item:
-                self.parts.append(Part((*path, key), item, ()))
-            elif kind not in ATOMS and not (kind is tuple and ATOMS.issuperset(map(type, item))):
-                self._visit(item, (*path, key), deep)
+                self._parts.append(Part((*path, key), item, ()))
+            elif kind not in _ATOMS and not (kind is tuple and _ATOMS.issuperset(map(type, item))):
+                self._visit(item, (*path, key))
 
     def _visit_shared(self, value: Any, path: tuple[Any, ...]) -> None:
-        is_new = id(value) not in self.shared
-        self.shared[id(value)] = value
-        if type(value) in weakref.ProxyTypes:
+        if id(value) in self._seen or type(value) in weakref.ProxyTypes:
             return
+        self._seen.add(id(value))
         if is_wrappers_own(value):
-            if is_new and isinstance(value, nn.Module):
-                for child in value.children():
-                    self._visit_shared(child, path)
+            for child in value.children() if isinstance(value, nn.Module) else ():
+                self._visit_shared(child, path)
         elif isinstance(value, nn.Parameter):
-            self.parts.append(Part(path, value, None, _version_of(value)))  # it may be frozen later
             if vars(value):
-                self._add_slot(value, "__dict__", True)
-        elif is_new and isinstance(value, torch.jit.ScriptModule):
+                self._add_slot(value, "__dict__")
+        elif isinstance(value, torch.jit.ScriptModule):
             for name in attributes_of(value):
-                self._add_slot(value, name, True)
+                self._add_slot(value, name)
             for child in value.children():
                 self._visit_shared(child, path)
-        elif is_new and isinstance(value, nn.Module):
-            self._add_slot(value, "__dict__", True)
-        elif is_new and isinstance(value, types.FunctionType):
-            self._callables.append((value, path))
-
-    def _visit_callable(self, function: Any, path: tuple[Any, ...]) -> None:
-        """Add the variables of a hook or stored function, but not the objects that they lead to."""
-        if isinstance(function, partial):
-            for name in ("func", "args", "keywords"):
-                self._visit(getattr(function, name), (*path, Attribute(name)), False)
-        elif isinstance(function, types.MethodType):
-            self.shared[id(function.__func__)] = function.__func__
-            self._visit_owner(function.__self__, (*path, Attribute("__self__")))
-        elif not _is_library(function):
-            self._add_slot(function, "__defaults__", False)
-            for cell in function.__closure__ or ():
-                self._add_slot(cell, "cell_contents", False)
-                key = id(cell), "cell_contents"
-                self._visit_owner(self.root.get(key), (key,))
-
-    def _visit_owner(self, owner: Any, path: tuple[Any, ...]) -> None:
-        if type(owner) not in ATOMS:
-            self._visit(owner, path, False)
-        is_object = id(owner) in self.shared and not is_shared(owner) and hasattr(owner, "__dict__")
-        if is_object and not _is_library(type(owner)):
-            self._add_slot(owner, "__dict__", False)
-
-
-def _is_library(code: Any) -> bool:
-    name = getattr(code, "__globals__", {}).get("__name__") or module_of(code)
-    return name.partition(".")[0] in ("torch", "d2_syncbn", "builtins", "_io", "threading", "queue")
+        elif isinstance(value, nn.Module):
+            self._add_slot(value, "__dict__")

@@ -3,7 +3,7 @@
 import io
 import pickle
 import random
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,11 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .definition import is_shared
-
 LARGE = 1 << 14  # values; smaller tensors are copied at once, since lazy copies cannot be resized
 
-TensorPair = tuple[int, Tensor, Tensor]  # the number of the pair of values that it is part of
+TensorPair = tuple[int, Tensor, Tensor]  # with its place among the pairs
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -52,38 +50,14 @@ def pickled(value: object) -> bytes | None:
     return None
 
 
-def unequal(pairs: Sequence[tuple[Any, Any]]) -> list[bool]:
-    """Whether the two values of each pair differ in any bit.
-
-    However many tensors they hold, this costs one host sync for each device.
-    """
-    tensors: dict[torch.device, list[TensorPair]] = defaultdict(list)
-
-    def differ(number: int, a: Any, b: Any) -> bool:
-        if a is b:
-            return False
-        if isinstance(a, Tensor) and isinstance(b, Tensor):
-            if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
-                return True
-            if is_plain(a) and a.numel() and not _share_memory(a, b):
-                tensors[a.device].append((number, a, b))
-            return False
-        if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-            return (a.shape, a.dtype, a.tobytes()) != (b.shape, b.dtype, b.tobytes())
-        if isinstance(a, list | tuple | deque) and isinstance(b, list | tuple | deque):
-            return len(a) != len(b) or any(differ(number, *items) for items in zip(a, b))
-        if isinstance(a, dict) and isinstance(b, dict):
-            return a.keys() != b.keys() or any(differ(number, a[key], b[key]) for key in a)
-        if type(a) is not type(b) or is_shared(a):
-            return True
-        if isinstance(a, set):
-            return a != b
-        if hasattr(a, "__dict__") and vars(a) and pickled(a) != pickled(b):
-            return pickled(a) is None or differ(number, vars(a), vars(b))
-        return pickled(a) != pickled(b)
-
-    results = [differ(number, a, b) for number, (a, b) in enumerate(pairs)]
-    for on_device in tensors.values():
+def unequal(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
+    """Whether the tensors of each pair differ in any bit, with one host sync for each device."""
+    results = [(a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device) for a, b in pairs]
+    unsure: dict[torch.device, list[TensorPair]] = defaultdict(list)
+    for number, (a, b) in enumerate(pairs):
+        if not results[number] and is_plain(a) and a.numel() and not _share_memory(a, b):
+            unsure[a.device].append((number, a, b))
+    for on_device in unsure.values():
         for number in _unequal_tensors(on_device):
             results[number] = True
     return results

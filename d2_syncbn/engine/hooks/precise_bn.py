@@ -1,34 +1,28 @@
 """The PreciseBN hook."""
 
 import copy
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.engine import DefaultTrainer, HookBase, hooks
 from detectron2.utils.events import EventStorage
 from torch import nn
 
 from ...compat import get_logger, registered_hooks
-from ...config import HOOK_REGISTRY, check_num_iter, editable_copy, thread_ranks
-from ...core.batch_norm.kinds import unwrap
+from ...config import HOOK_REGISTRY, check_num_iter, editable_copy
 from ...core.comm.collectives import all_gather_objects, failing_together, get_rank
-from ...core.comm.context import USE_PROCESSES
 from ...core.errors import InputError
 from ...core.precise_bn.estimator import PreciseBNReport, length_of, update_bn_stats
 from ...core.sampling.seeds import precise_bn_seed, preserved_rng
-from ...core.virtual.ranks import VirtualRanks
-from ...data.hosted import RankLoaders, are_processes, own_shares, unused_ranks
-from ...data.train_loader import TrainLoader, build_for_ranks, build_train_loader
+from ...data.train_loader import TrainLoader, build_seeded, build_train_loader
 from ...modeling.bn_forward import choose_forward
 from ...modeling.build import has_layers_to_update
 from ...progress import Progress
 from ...recipe.yaml_config import YAMLRecipe
-from ..virtual_step import ThreadStep, VirtualStep
+from ..step import Step
 from .audit import log_audit
 from .schedule import is_due
 
@@ -47,34 +41,14 @@ def precise_bn_config(cfg: CfgNode) -> CfgNode:
     return cfg
 
 
-def recalibrate(
-    model: nn.Module,
-    batches: Callable[[], Iterable[Any]],
-    num_iter: int | None,
-    virtual_ranks: int = 0,
-    each: Callable[..., list[Any]] | None = None,
-) -> PreciseBNReport:
-    """Run `update_bn_stats` on real or virtual ranks, and log it. Every process must call this.
-
-    Args:
-        batches: each rank calls it to get its batches.
-        each: runs a function as each virtual rank of this process, if the model already has them.
-    """
-
-    def update(model: nn.Module) -> PreciseBNReport:
-        own = batches()
-        totals = [total for total in (length_of(own), num_iter) if total is not None]
-        if totals and get_rank() == 0:
-            own = Progress(own, "PreciseBN", min(totals))
-        return update_bn_stats(model, own, num_iter, forward=choose_forward(model))
-
+def recalibrate(model: nn.Module, batches: Iterable[Any], num_iter: int | None) -> PreciseBNReport:
+    """Run `update_bn_stats` on a detector, and log it. Every rank must call this."""
+    totals = [total for total in (length_of(batches), num_iter) if total is not None]
+    if totals and get_rank() == 0:
+        batches = Progress(batches, "PreciseBN", min(totals))
     logger.info("Running PreciseBN.")
-    if virtual_ranks and each is None:
-        each = partial(VirtualRanks(model, virtual_ranks).each, seed=("precise_bn",))
-    # Set once around all virtual ranks. They take turns, so each would restore another's value.
-    stance = getattr(torch.compiler, "set_stance", lambda _: nullcontext())
-    with EventStorage(), stance("force_eager"):  # detectors log as they run; that is thrown away
-        report = update(model) if each is None else each(update)[0]
+    with EventStorage():  # detectors log as they run; that is thrown away
+        report = update_bn_stats(model, batches, num_iter, forward=choose_forward(model))
     logger.info(report)
     return report
 
@@ -97,9 +71,7 @@ class _TrainersLoader:
         is_stock = getattr(build, "__func__", None) is DefaultTrainer.build_train_loader.__func__
         if build is None or is_stock:
             build = build_train_loader
-        cfg = self._cfg
-        with preserved_rng():
-            return build_for_ranks(thread_ranks(cfg), cfg.SEED, partial(build, cfg))
+        return build_seeded(partial(build, self._cfg), self._cfg.SEED)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.build())
@@ -144,9 +116,8 @@ class DistributedPreciseBN(HookBase):
         self._model = model
         self._num_iter = num_iter
         self._data_loader = data_loader
-        self._running: dict[int, Iterator[Any]] = {}  # by rank
+        self._running: Iterator[Any] | None = None
         self._places: list[Any] = []  # each rank's, in loaders other than ours
-        self._backwards: int | None = None  # `VirtualRanks.backwards_so_far` at the start
         if isinstance(data_loader, _TrainersLoader):
             data_loader.hook = self
         else:
@@ -155,7 +126,8 @@ class DistributedPreciseBN(HookBase):
     def _prepare_loader(self) -> None:
         if isinstance(self._data_loader, _TrainersLoader):
             self._data_loader = self._data_loader.build()
-        has_end = isinstance(self._own, TrainLoader) or length_of(self._own) is not None
+        loader = self._data_loader
+        has_end = isinstance(loader, TrainLoader) or length_of(loader) is not None
         if self._num_iter is None and not has_end:
             raise InputError(
                 "One exact PreciseBN pass needs to know where the data ends. Use a loader that has "
@@ -169,7 +141,6 @@ class DistributedPreciseBN(HookBase):
 
     def before_train(self) -> None:
         self._check_set_up()
-        self._backwards = VirtualRanks.backwards_so_far
         self._note_places()
 
     def _check_set_up(self) -> None:
@@ -188,30 +159,8 @@ class DistributedPreciseBN(HookBase):
                         f"would see the old statistics; register_hooks appends. {_HOW_TO_PLACE}"
                     )
         self._prepare_loader()
-        step = self._step()
-        if isinstance(step, ThreadStep) and self._virtual_ranks != step.rank_count:
-            raise InputError(
-                "PreciseBN's loader shares its batches between processes, not virtual ranks. Leave "
-                f"out data_loader=, so that the hook builds one for each rank. {USE_PROCESSES}"
-            )
-
-    @property
-    def _own(self) -> Any:
-        """The running rank's loader."""
-        return getattr(self._data_loader, "own", self._data_loader)
-
-    @property
-    def _virtual_ranks(self) -> int:
-        """How many virtual ranks the loader serves as threads."""
-        count = getattr(self._data_loader, "virtual_ranks", 0)
-        if isinstance(self._step(), ThreadStep) or isinstance(self._data_loader, RankLoaders):
-            return count
-        return 0 if are_processes(count) else count
 
     def after_step(self) -> None:
-        took_no_virtual_step = self._backwards == VirtualRanks.backwards_so_far and not self._step()
-        if self._virtual_ranks and took_no_virtual_step:
-            raise unused_ranks(self._virtual_ranks)
         if not is_due(self.trainer.iter, self._period, self.trainer.max_iter):
             return
         place = self.state_dict()
@@ -227,27 +176,18 @@ class DistributedPreciseBN(HookBase):
             return PreciseBNReport()
         self._prepare_loader()
         loader = self._data_loader
-        step = self._step()
-        batches = self._batches
-        if self._virtual_ranks and not isinstance(loader, RankLoaders):
-            batches = own_shares(itertools.islice(batches(), self._num_iter))
+        step = getattr(self.trainer, "_step", None)
         try:
-            each = None if step is None else step.on_each_rank
-            report = recalibrate(self._model, batches, self._num_iter, self._virtual_ranks, each)
+            with step.as_own_rank() if isinstance(step, Step) else nullcontext():
+                report = recalibrate(self._model, self._batches(), self._num_iter)
         finally:
             if isinstance(loader, TrainLoader):
                 loader.close()  # its workers would idle until the next pass
         self._note_places()
         return report
 
-    def _step(self) -> Any:
-        """The step of our trainer, if that runs this hook's model on virtual ranks."""
-        step: Any = getattr(self.trainer, "_step", None)
-        is_virtual = isinstance(step, VirtualStep)
-        return step if is_virtual and unwrap(step.model) is unwrap(self._model) else None
-
     def _batches(self) -> Iterable[Any]:
-        loader = self._own
+        loader = self._data_loader
         if self._num_iter is None and isinstance(loader, TrainLoader):
             return loader.every_image_once()
         if self._num_iter is None:
@@ -256,25 +196,20 @@ class DistributedPreciseBN(HookBase):
             if self._places and hasattr(loader, "load_state_dict"):  # as it is after a resume
                 loader.load_state_dict(copy.deepcopy(self._own_place()))
             return loader
-        if get_rank() not in self._running:
+        if self._running is None:
             with preserved_rng():  # a DataLoader draws its workers' seed here
-                self._running[get_rank()] = iter(loader)
-        return self._running[get_rank()]
+                self._running = iter(loader)
+        return self._running
 
     def _own_place(self) -> Any:
-        """The running rank's place in its loader. A resumed run may have more ranks than places."""
+        """This rank's place in its loader. A resumed run may have more ranks than places."""
         return self._places[get_rank() % len(self._places)]
-
-    def _on_each_rank(self, work: Callable[[], Any]) -> Any:
-        step = self._step()
-        return step.on_each_rank(lambda _: work())[0] if step else work()
 
     def _note_places(self) -> None:
         """Gather the places of users' loaders now, since one rank alone may call `state_dict`."""
-        if hasattr(self._own, "state_dict") and not isinstance(self._own, TrainLoader):
-            self._places = self._on_each_rank(
-                lambda: all_gather_objects(copy.deepcopy(self._own.state_dict()))
-            )
+        loader = self._data_loader
+        if hasattr(loader, "state_dict") and not isinstance(loader, TrainLoader):
+            self._places = all_gather_objects(copy.deepcopy(loader.state_dict()))
 
     def state_dict(self) -> dict[str, Any]:
         if isinstance(self._data_loader, TrainLoader):
@@ -286,10 +221,10 @@ class DistributedPreciseBN(HookBase):
         if isinstance(self._data_loader, TrainLoader):
             if "data_loader" in state_dict:
                 self._data_loader.load_state_dict(state_dict["data_loader"])
-        elif state_dict.get("data_loaders") and hasattr(self._own, "load_state_dict"):
+        elif state_dict.get("data_loaders") and hasattr(self._data_loader, "load_state_dict"):
             self._places = state_dict["data_loaders"]
-            self._running = {}
-            self._on_each_rank(lambda: self._own.load_state_dict(self._own_place()))
+            self._running = None
+            self._data_loader.load_state_dict(self._own_place())
 
 
 @HOOK_REGISTRY.register()

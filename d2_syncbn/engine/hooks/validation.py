@@ -12,19 +12,20 @@ from detectron2.utils.events import CommonMetricPrinter, EventStorage, get_event
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...compat import get_logger
+from ...compat import get_logger, local_group_of
 from ...core.batch_norm.kinds import unwrap
 from ...core.comm.collectives import broadcast_object, failing_together, get_rank
 from ...core.comm.gather import gather_samples
+from ...core.comm.groups import alone
 from ...core.errors import InputError, describe
 from ...core.sampling.seeds import derive_seed, on_device_of, seed_rng, seeded_rng
 from ...core.state.snapshot import Snapshot
-from ...core.virtual.scheduler import Scheduler
 from ...data.spec import image_key, without_part
 from ...data.test_loader import build_test_loader
 from ...progress import Progress
 from ...recipe import Recipe, recipe_of
 from ..parallel import unshard
+from ..virtual_step import repeatably
 from .schedule import hooks_of, move_before
 
 logger = get_logger(__name__)
@@ -62,14 +63,17 @@ class ValidationLoss(hooks.EvalHook):
         """The means over all images, and with several sets over each. Every rank must call this."""
         weights = _weights_of_rank_0(model)
         loader = self._build_loader()
-
-        def own_losses(_: object) -> dict[Any, dict[str, float]]:
+        with (
+            failing_together(),
+            alone() as group,
+            local_group_of(group),
+            self._recipe.repeatable_threads(),
+            on_device_of(model),
+            EventStorage(1),
+            repeatably(),
+        ):
             twin = self._recipe.complete_model(build)
-            return _losses(_filled(twin, weights), loader)
-
-        threads = self._recipe.repeatable_threads()
-        with failing_together(), threads, on_device_of(model), EventStorage(1):
-            [own] = Scheduler(1, alone=True).run(own_losses)
+            own = _losses(_filled(twin, weights), loader)
         losses = gather_samples(own)
         results: dict[str, Any] = {"val": _means(losses.values())}
         if len(self._sets) > 1:

@@ -1,11 +1,12 @@
 """Restoring an optimizer and its schedule, so that what the user has since changed takes effect."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from detectron2.solver import LRMultiplier
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from ...core.batch_norm.kinds import unwrap
 from ...core.errors import InputError
@@ -47,6 +48,20 @@ class OptimizerState:
         """In the order in which a state dict numbers them."""
         listed = [p for group in self._optimizer.param_groups for p in group["params"]]
         return {self._names.get(id(p), f"#{number}"): p for number, p in enumerate(listed)}
+
+    def states_of(self, names: Container[str]) -> dict[str, Any]:
+        """A copy of the state of these parameters, for a rank on which they are not rank 0's."""
+        states = self._optimizer.state
+        parameters = self._parameters().items()
+        own = {name: states[p] for name, p in parameters if name in names and p in states}
+        return tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), own)
+
+    def load_states(self, own: Mapping[str, Any]) -> None:
+        """Put what `states_of` gave in place of rank 0's, after `load`."""
+        state = self._optimizer.state_dict()
+        numbered = enumerate(self._parameters())
+        state["state"] |= {number: own[name] for number, name in numbered if name in own}
+        self._optimizer.load_state_dict(state)
 
     def describe(self, scheduler: Any) -> dict[str, Any]:
         """What `load` needs besides the optimizer's own state dict."""

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ...compat import get_logger
 from ...core.comm.collectives import broadcast_object, get_rank
-from ...core.precise_bn.audit import digest_of
+from ...core.precise_bn.audit import differing_parameters, digest_of
 from ...core.state.definition import is_shared, is_wrappers_own
 from ...core.state.values import overwrite, pickled
 from ..parallel import device_of
@@ -138,15 +138,19 @@ def load_own_state(model: nn.Module, state: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def with_buffers_of_rank_0(model: nn.Module) -> Iterator[None]:
-    """Give the model, for a while, the buffers that get saved. Every rank must call this."""
-    buffers = dict(model.named_buffers())
-    own = {name: buffer.data for name, buffer in buffers.items()}
+def as_on_rank_0(model: nn.Module, *, buffers: bool) -> Iterator[None]:
+    """Give the model rank 0's parameters for a while, and perhaps its buffers. All must call this.
+
+    Parameters differ if a forward writes to them, as an embedding with ``max_norm`` does.
+    """
+    tensors: dict[str, Tensor] = dict(model.named_buffers()) if buffers else {}
+    tensors |= {name: model.get_parameter(name) for name in differing_parameters(model)}
+    own = {name: tensor.data for name, tensor in tensors.items()}
     mine = {name: data.cpu() for name, data in own.items()} if get_rank() == 0 else {}
     try:
         for name, value in broadcast_object(mine).items():
-            buffers[name].data = value.to(own[name].device, copy=True)
+            tensors[name].data = value.to(own[name].device, copy=True)
         yield
     finally:
         for name, data in own.items():
-            buffers[name].data = data
+            tensors[name].data = data

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from ...compat import get_logger
 from ...core.comm.collectives import broadcast_object, failing_together, meet
-from ...core.errors import InputError, describe, some
-from ...core.precise_bn.audit import differing_parameters
+from ...core.errors import InputError, describe
 from ...launcher.failure import Preempted, StopRequest
 from ...recipe.settings import Settings
 from ...trust.pickles import load_torch
@@ -101,8 +100,6 @@ class Saver:
         """Write a checkpoint, and return when it is on disk. `Written` explains the options."""
         state = self._state
         checkpointer = self._checkpointer
-        if self._settings.virtual_ranks:
-            self._check_same_parameters()
         is_last_write = state.progress.phase in ("between", "ended")
         with checkpointer.while_writing():
             if is_last_write:
@@ -118,14 +115,6 @@ class Saver:
         if is_last_write:
             checkpointer.written.pop(name, None)
             self._count_as_saved(file or Written(name, {}, {}, resume_from))
-
-    def _check_same_parameters(self) -> None:
-        names = differing_parameters(self._checkpointer.model)
-        if names:
-            raise InputError(
-                f"The processes have different values of {some(names, 3)}, so the result would "
-                "depend on their number. A hook must change the weights alike in all processes."
-            )
 
     def _count_as_saved(self, file: Written) -> None:
         if file.resume_from and self._state.progress.is_complete:

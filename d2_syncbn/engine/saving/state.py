@@ -18,7 +18,6 @@ from ...core.comm import collectives as comm
 from ...core.errors import InputError, some
 from ...core.state.definition import own_state
 from ...data.classes import check_class_order
-from ...data.hosted import RankLoaders
 from ...data.stock import StockLoader, draw_and_drop, skip_in_sampler
 from ...data.train_loader import TrainLoader
 from ...recipe import Recipe
@@ -78,7 +77,7 @@ class RunState:
         self._built = digests(attributes)
         self._built_tensors = digest_of_tensors(attributes)
         self._warned: set[str] = set()
-        self._gathered: dict[str, Any] = {"ranks": [{}] * step.rank_count}
+        self._gathered: dict[str, Any] = {"ranks": [{}] * comm.get_world_size()}
         self._saved_kernels: Mapping[str, Any] | None = None
         self._earlier_retries = -_memory_retries()
         self.progress = RunProgress()
@@ -95,8 +94,7 @@ class RunState:
 
     def gather(self) -> None:
         """Bring the other ranks' part of `state_dict` up to date. Every rank must call this."""
-        of_ranks = self._step.on_each_rank(self._gather_from_rank)[0]  # all ranks return the same
-        ranks, loaders = zip(*of_ranks)
+        ranks, optimizers, loaders = zip(*self._gather_from_rank(unwrap(self._step.model)))
         own = (comm.to_bytes(self._own_hook_states()), kernels_in_use(), _memory_retries())
         pickled_hooks, kernels, retries = zip(*comm.all_gather_objects(own))
         hooks = [comm.from_bytes(data) for data in pickled_hooks]
@@ -105,6 +103,7 @@ class RunState:
             "data_loaders": {
                 rank: state for rank, state in enumerate(loaders) if state is not None
             },
+            "rank_optimizers": {rank: states for rank, states in enumerate(optimizers) if states},
             "rank_hooks": {rank: states for rank, states in enumerate(hooks) if states},
             "kernels": "both" if len(set(kernels)) > 1 else kernels[0],
             "memory_retries": max(retries) + self._earlier_retries,
@@ -124,7 +123,7 @@ class RunState:
         }
 
     def _gather_from_rank(self, model: nn.Module) -> list[Any]:
-        """Each rank's changed attributes, and its buffers and loader where not rank 0's."""
+        """Each rank's changed attributes, and what it has that rank 0 does not."""
         listed, others = own_state(model)
         loader = self._loader_state()
         sent: Any = (digests(listed), digest(loader)) if comm.get_rank() == 0 else None
@@ -132,7 +131,7 @@ class RunState:
         state = self._changed(model, others) | changes(listed, listed_of_rank_0, self._warned)
         if digest(loader) == loader_of_rank_0:
             loader = None
-        return comm.all_gather_objects((state, loader))
+        return comm.all_gather_objects((state, self._optimizer.states_of(state), loader))
 
     def _changed(self, model: nn.Module, others: Mapping[str, Any]) -> dict[str, Any]:
         if not model.training:  # it is being evaluated, and must not resume in that mode
@@ -143,12 +142,8 @@ class RunState:
             }
         return changes(others, self._built, self._warned)
 
-    def _loader(self) -> Any:
-        loader = self._step.data_loader
-        return loader.own if isinstance(loader, RankLoaders) else loader
-
     def _loader_state(self) -> Any:
-        loader = self._loader()
+        loader = self._step.data_loader
         return loader.state_dict() if hasattr(loader, "state_dict") else None
 
     def state_dict(self) -> dict[str, Any]:
@@ -162,7 +157,7 @@ class RunState:
             **progress,
             "seed": self.seed,
             "built_tensors": self._built_tensors,
-            "world_size": self._step.rank_count,
+            "world_size": comm.get_world_size(),
             "class_names": self._classes["thing"],
             "stuff_names": self._classes["stuff"],
             "data": self.data,
@@ -202,7 +197,11 @@ class RunState:
         if step.get("grad_scaler") and hasattr(self._runner(), "grad_scaler"):
             self._runner().grad_scaler.load_state_dict(step["grad_scaler"])
         self._optimizer.load(step.get("optimizer"), ours.get("optimizer"), self._scheduler(), steps)
-        self._step.on_each_rank(lambda model: self._load_rank(model, ours, steps))
+        own = ours.get("rank_optimizers", {}).get(comm.get_rank())
+        if own:
+            self._optimizer.load_states(own)
+        with self._step.as_own_rank():
+            self._load_rank(unwrap(self._step.model), ours, steps)
         self.gather()
         self._warn_if_inexact(ours, step)
 
@@ -221,7 +220,7 @@ class RunState:
         rank = comm.get_rank()
         states = ours.get("ranks") or [{}]
         load_own_state(model, copy.deepcopy(states[rank % len(states)]))
-        loader = self._loader()
+        loader = self._step.data_loader
         place = ours.get("data_loaders", {}).get(rank, ours.get("data_loader"))
         if place is not None and hasattr(loader, "load_state_dict"):
             loader.load_state_dict(place)
@@ -258,7 +257,7 @@ class RunState:
         """Refuse a saved state that this run cannot continue, and report what has changed."""
         ours = state["d2_syncbn"]
         key = self._recipe.key
-        self._check_rank_count(ours.get("world_size", self._step.rank_count))
+        self._check_rank_count(ours.get("world_size", comm.get_world_size()))
         steps = state["iteration"] + 1
         if steps > max_iter:
             raise InputError(
@@ -281,7 +280,7 @@ class RunState:
             logger.warning(f"The {' and the '.join(changed)} have changed since the run was saved.")
 
     def _check_rank_count(self, saved: int) -> None:
-        count = self._step.rank_count
+        count = comm.get_world_size()
         if saved == count:
             return
         key = self._recipe.key("virtual_ranks")

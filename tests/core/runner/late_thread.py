@@ -6,7 +6,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from d2_syncbn.core.exact.processes import fastest_group
+from d2_syncbn.core.exact.group import transport_of
 
 
 class SlowToFree:
@@ -20,7 +20,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     sys.setswitchinterval(100)
     size = 20_000_000  # the copy ends after the call has returned
-    carrier = fastest_group(torch.ones(1))
+    carrier = transport_of(dist.group.WORLD).carrier
     dist.all_gather([torch.empty(size)], torch.ones(size), carrier, async_op=True)
     end = time.monotonic() + 1
     while time.monotonic() < end:  # this holds the GIL

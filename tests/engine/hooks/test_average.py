@@ -62,7 +62,7 @@ def _run(rank, data, output, fail_at, *overrides):
     "world, options",
     [
         (1, ()),
-        (3, ("SOLVER.VIRTUAL_RANKS", 4)),
+        (2, ("SOLVER.VIRTUAL_RANKS", 2)),
         pytest.param(2, ("SOLVER.PARALLEL", "FSDP"), marks=needs_fsdp),
     ],
 )

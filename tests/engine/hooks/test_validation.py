@@ -2,10 +2,12 @@
 
 import re
 import shutil
+from functools import partial
 from statistics import fmean
 
 import pytest
 import torch
+import torch.distributed as dist
 from commands import train_command
 from detectors import (
     RETINANET_OPTIONS,
@@ -25,6 +27,7 @@ from detectors import (
 )
 from detectron2.data import DatasetCatalog, DatasetMapper
 from detectron2.data import transforms as T
+from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 from ranks import error_of, run_ranks
 from reference import bn_layers, identical
@@ -58,7 +61,7 @@ def _run(rank, data, output, *overrides):
 @pytest.mark.parametrize(
     "world, options",
     [
-        (1, ("SOLVER.VIRTUAL_RANKS", 2)),
+        (2, ("SOLVER.VIRTUAL_RANKS", 2)),
         (3, ("SOLVER.IMS_PER_BATCH", 3)),
         pytest.param(2, ("SOLVER.PARALLEL", "FSDP"), marks=needs_fsdp),
     ],
@@ -96,6 +99,34 @@ def test_the_bits_depend_on_the_weights_alone_also_with_more_ranks_than_images(s
     assert alone["val"].keys() > {"loss_cls", "loss_rpn_cls", "total_loss"}
     for world in (2, 3):
         assert identical(run_ranks(world, _measured, data, with_dropout), [alone] * world)
+
+
+def _normalised(group, model, args, losses):
+    """Divides by the mean number of objects over the ranks, as FCOS does."""
+    count = torch.tensor(float(len(args[0][0]["instances"])))
+    dist.all_reduce(count, group=group)
+    assert group or (comm.get_rank(), comm.get_local_rank(), comm.get_world_size()) == (0, 0, 1)
+    return {name: loss / (count / dist.get_world_size()) for name, loss in losses.items()}
+
+
+def with_normaliser(cfg, group=None):
+    model = QuietTrainer.build_model(cfg)
+    model.register_forward_hook(partial(_normalised, group))
+    return model
+
+
+def test_a_models_own_collectives_see_a_world_of_one(shapes):
+    alone = _measured(0, shapes, with_normaliser)
+    assert not dist.is_initialized() and alone != _measured(0, shapes, QuietTrainer.build_model)
+    assert identical(run_ranks(2, _measured, shapes, with_normaliser), [alone] * 2)
+
+
+def _with_a_stored_group(rank, data):
+    return error_of(_measured, rank, data, partial(with_normaliser, group=dist.group.WORLD))
+
+
+def test_a_collective_on_a_stored_group_is_refused(shapes):
+    assert all("Pass group=None" in e for e in run_ranks(5, _with_a_stored_group, shapes))
 
 
 def test_it_is_logged_once_across_a_failure_and_the_lowest_is_the_best(shapes, tmp_path):

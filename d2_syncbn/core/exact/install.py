@@ -1,0 +1,86 @@
+"""Installing the exact backend. This is the one module that changes torch's tables of groups."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from ..comm.collectives import PLAIN, get_world_size, hand_job_to, quiet_gloo
+from ..errors import InputError, NeedsProcesses
+from .group import ExactGroup, is_exact, transport_of
+from .transport import has_nccl
+
+# Decides, when the default group is made, whether NCCL may carry it. Only `run` has one.
+WorldPolicy = Callable[[dist.Store, int, int], bool]
+
+
+def _make_exact(carrier: Any, name: str) -> Any:
+    """Put an exact group in the carrier's place in torch's tables, under the backend ``name``."""
+    group = ExactGroup(carrier)
+    tables: Any = c10d._world
+    for table in ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag"):
+        entries = getattr(tables, table)
+        if carrier in entries:
+            entries[group] = entries.pop(carrier)
+    _, store = tables.pg_map[group]
+    tables.pg_map[group] = (name, store)
+    for listed in tables.tags_to_pg.values():
+        listed[:] = [group if other is carrier else other for other in listed]
+    c10d._unregister_process_group(tables.pg_names[group])
+    c10d._register_process_group(tables.pg_names[group], group)
+    return group
+
+
+@functools.cache
+def make_new_groups_exact(may_use_nccl: WorldPolicy | None) -> None:
+    """``init_process_group`` and ``new_group`` both pass through this helper."""
+    original: Any = c10d._new_process_group_helper
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def new_group(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        asked = given["backend"]
+        world: Any = dist.group.WORLD
+        if world is None and may_use_nccl is not None and asked != "mpi":
+            on_nccl = may_use_nccl(given["store"], given["group_rank"], given["group_size"])
+        elif is_exact(world) and given.get("group_desc") != PLAIN:
+            on_nccl = has_nccl(transport_of(world).carrier)
+        else:
+            return original(*args, **kwargs)
+        if not on_nccl:
+            given["backend"] = dist.Backend("gloo")
+            given.pop("backend_options", None)
+            given.pop("pg_options", None)  # their name in older versions of torch
+        given.pop("device_id", None)  # it would make later groups split off NCCL's communicator
+        with quiet_gloo():
+            group, store = original(**given)
+        if isinstance(group, dist.ProcessGroup) and not is_exact(group):
+            group = _make_exact(group, asked)
+        return group, store
+
+    c10d._new_process_group_helper = new_group
+
+
+def use_exact_backend() -> None:
+    """Make the default process group exact, and all groups that are made from now on."""
+    if dist.is_initialized() and not is_exact(dist.group.WORLD):
+        make_new_groups_exact(None)
+        group = _make_exact(dist.group.WORLD, dist.get_backend())
+        hand_job_to(group)
+        dist.group.WORLD = group
+
+
+def require_virtual_ranks(count: int) -> None:
+    """Raise `NeedsProcesses` unless the job is ``count`` ranks on the exact backend. 0 is any."""
+    size = get_world_size()
+    if 0 < count < size:
+        raise InputError(
+            f"The config has {count} virtual rank(s), and the job has {size} processes, each of "
+            f"which needs one. Use at most {count} GPU(s)."
+        )
+    if count > size or (count > 1 and not is_exact(dist.group.WORLD)):
+        raise NeedsProcesses(count)
