@@ -19,7 +19,6 @@ PARTS = {
     "core-tests": [*_TEST, "tests/core"],
     "trainer-tests": [*_TEST, "--ignore", "tests/core"],
     "layer": ["-c", "from benchmarks import gpu_layer; gpu_layer.run(None, tiny={tiny})"],
-    "step-virtual": ["-c", _RECIPE + "time_step('virtual', {tiny})"],
     "step-shared": ["-c", _RECIPE + "time_step('shared', {tiny})"],
     "step-accumulated": ["-c", _RECIPE + "time_step('accumulated', {tiny})"],
     "repeat": ["-c", _RECIPE + "repeat(False, {tiny})"],

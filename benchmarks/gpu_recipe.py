@@ -1,6 +1,5 @@
-"""The VOC recipe on one GPU: a step in three ways, and whether a longer run repeats its bits."""
+"""The VOC recipe on one GPU: a step in two ways, and whether a longer run repeats its bits."""
 
-import gc
 import itertools
 import logging
 import statistics
@@ -26,7 +25,7 @@ from d2_syncbn.engine.saving.checkpoint import fingerprint
 from .common import changed, load_config, now, show
 
 GIB = 2**30
-CAP_GIB = 4.5  # a little over what the tensors of two ranks take, so that workspaces run short
+CAP_GIB = 2.8  # a little over what the tensors of a rank take, so that workspaces run short
 
 
 @contextmanager
@@ -75,11 +74,8 @@ def _measure(cfg: CfgNode, way: str, passes: int) -> None:
     with EventStorage(), trainer.recipe.applied():
         for _ in range(7):
             start = now()
-            if passes == 1:
-                step.forward_and_backward()
-            else:
-                for batch in itertools.islice(step.data_loader, passes):
-                    step.scaled_total(step.forward(batch)).backward()
+            for batch in itertools.islice(step.data_loader, passes):
+                step.backward(step.forward(batch))
             step.update_weights()
             step.optimizer.zero_grad()
             times.append(now() - start)
@@ -106,32 +102,16 @@ def _host_syncs(trainer: SyncBNTrainer) -> int:
     return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 
-def peak_of_a_step(count: int, size: tuple[int, int], rois: int, *, recompute: bool) -> int:
-    """The peak of allocated bytes in a float32 step of ``count`` threads, once momentum exists."""
-    with _recipe(tiny=False) as cfg:
-        cfg.SOLVER.update(VIRTUAL_RANKS=count, IMS_PER_BATCH=2 * count, RECOMPUTE=recompute)
-        cfg.SOLVER.AMP.ENABLED = False
-        cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = rois
-        gc.collect()
-        trainer = type("Sized", (_Trainer,), {"size": size})(cfg)
-        with EventStorage():
-            for _ in range(2):
-                torch.cuda.reset_peak_memory_stats()
-                trainer._trainer.run_step()
-    return torch.cuda.max_memory_allocated()
-
-
 def _on_gpu() -> bool:
     return torch.cuda.is_initialized()
 
 
 def time_step(way: str, tiny: bool) -> None:
-    """``way`` is "virtual", "shared" or "accumulated". Sizes are sums over the processes."""
+    """``way`` is "shared" or "accumulated". Sizes are sums over the processes."""
     count = 2 if tiny else 8
     virtual = ("SOLVER.VIRTUAL_RANKS", count)
     title, ranks, passes, overrides = {
-        "virtual": ("virtual ranks as threads", 1, 1, virtual),
-        "shared": ("virtual ranks as processes", count, 1, virtual),
+        "shared": ("virtual ranks", count, 1, virtual),
         "accumulated": ("accumulated batches", 1, count, ("SOLVER.IMS_PER_BATCH", 2)),
     }[way]
     with _recipe(tiny) as cfg:
@@ -139,21 +119,27 @@ def time_step(way: str, tiny: bool) -> None:
         launch(_measure, 1, args=arguments, device=cfg.MODEL.DEVICE, num_ranks=ranks)
 
 
-def repeat(capped: bool, tiny: bool) -> None:
-    """Train two virtual ranks with the recipe's multi-scale loader, under DETERMINISTIC."""
-    if capped and not tiny:
+def _repeat(cfg: CfgNode, capped: bool) -> None:
+    logging.disable(logging.INFO)
+    if capped and _on_gpu():
         total = torch.cuda.get_device_properties(0).total_memory
         torch.cuda.set_per_process_memory_fraction(min(CAP_GIB * GIB / total, 1.0))
+    trainer = SyncBNTrainer(cfg)
+    start = now()
+    trainer.train()
+    ours = trainer.state_dict()["d2_syncbn"]
+    seconds = f"{now() - start:.0f}"
+    weights = fingerprint(trainer.model.module.state_dict())
+    row = [weights, ours["kernels"], ours["memory_retries"], seconds]
+    cap = f", with each rank's memory capped at {CAP_GIB} GiB" if capped else ""
+    if comm.is_main_process():
+        headers = ["fingerprint", "kernels", "allocations that failed", "s"]
+        show(f"{trainer.max_iter} steps{cap}", headers, [row])
+
+
+def repeat(capped: bool, tiny: bool) -> None:
+    """Train two virtual ranks with the recipe's multi-scale loader, under DETERMINISTIC."""
     with _recipe(tiny) as cfg:
         cfg.SOLVER.update(MAX_ITER=2 if tiny else 200, STEPS=(), IMS_PER_BATCH=4)
         cfg.SOLVER.update(VIRTUAL_RANKS=2, DETERMINISTIC=True)
-        trainer = SyncBNTrainer(cfg)
-        start = now()
-        trainer.train()
-    ours = trainer.state_dict()["d2_syncbn"]
-    seconds = f"{now() - start:.0f}"
-    host = f"{psutil.Process().memory_info().rss / GIB:.1f}"
-    row = [fingerprint(trainer.model.state_dict()), ours["kernels"], ours["memory_retries"]]
-    headers = ["fingerprint", "kernels", "allocations that failed", "s", "host GiB"]
-    cap = f", with memory capped at {CAP_GIB} GiB" if capped else ""
-    show(f"{trainer.max_iter} steps{cap}", headers, [[*row, seconds, host]])
+        launch(_repeat, 1, args=(cfg, capped), device=cfg.MODEL.DEVICE, num_ranks=2)

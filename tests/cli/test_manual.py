@@ -87,6 +87,8 @@ def follow(lines, folder, device="cpu"):
             words += [*tiny_options(folder / "voc", "")[2:], *SMALL]
         elif "bccd" in line:
             words += SHORT
+        if words[0] == "verify":  # its ranks are new interpreters
+            words[1:1] = ["--import", ROOT / "tests/detectors.py"]
         if words[0] == "run":
             words = ["2" if word == "8" else word for word in words]
         if device == "cuda" and words[0] == "train":
