@@ -7,7 +7,17 @@ from pathlib import Path
 import torch
 
 NAMES = ("sync_bn", "accuracy", "budget", "precise_bn", "train_step", "data", "evaluation")
-NAMES += ("parallel", "virtual", "recompute", "gpu_cost", "bccd", "elastic", "demo_seeds")
+NAMES += (
+    "parallel",
+    "virtual",
+    "sums",
+    "fit",
+    "recompute",
+    "gpu_cost",
+    "bccd",
+    "elastic",
+    "demo_seeds",
+)
 ON_REQUEST = ("soak", "averaging", "gpu_layer")
 
 
@@ -29,9 +39,7 @@ def main() -> None:
     if unknown:
         parser.error(f"unknown benchmarks: {', '.join(sorted(unknown))}")
     if "gpu_layer" in args.names and not torch.cuda.is_available():
-        parser.error(
-            "that benchmark needs a GPU; gpu_cost and recompute count its work without one"
-        )
+        parser.error("that benchmark needs a GPU; gpu_cost and fit count its work without one")
     if args.device == "cuda" and (gpus := torch.cuda.device_count()) < args.ranks:
         parser.error(f"found {gpus} GPUs for {args.ranks} ranks; change --ranks or --device")
     args.output_dir.mkdir(parents=True, exist_ok=True)

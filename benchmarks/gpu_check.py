@@ -20,9 +20,11 @@ PARTS = {
     "trainer-tests": [*_TEST, "--ignore", "tests/core"],
     "layer": ["-c", "from benchmarks import gpu_layer; gpu_layer.run(None, tiny={tiny})"],
     "step-shared": ["-c", _RECIPE + "time_step('shared', {tiny})"],
+    "step-parked": ["-c", _RECIPE + "time_step('parked', {tiny})"],
+    "step-turns": ["-c", _RECIPE + "time_step('turns', {tiny})"],
     "step-accumulated": ["-c", _RECIPE + "time_step('accumulated', {tiny})"],
     "repeat": ["-c", _RECIPE + "repeat(False, {tiny})"],
-    "repeat-capped": ["-c", _RECIPE + "repeat(True, {tiny})"],
+    "repeat-crowded": ["-c", _RECIPE + "repeat(True, {tiny})"],
 }
 
 

@@ -1,7 +1,8 @@
-"""The VOC recipe on one GPU: a step in two ways, and whether a longer run repeats its bits."""
+"""The VOC recipe on one GPU: a step in several ways, and whether a longer run repeats its bits."""
 
 import itertools
 import logging
+import math
 import statistics
 import tempfile
 import warnings
@@ -25,7 +26,14 @@ from d2_syncbn.engine.saving.checkpoint import fingerprint
 from .common import changed, load_config, now, show
 
 GIB = 2**30
-CAP_GIB = 2.8  # a little over what the tensors of a rank take, so that workspaces run short
+
+
+def _leave_free(gib: float) -> torch.Tensor | None:
+    """A tensor that makes a large GPU stand for a small one, for as long as it lives."""
+    if not torch.cuda.is_available():
+        return None
+    free, _ = torch.cuda.mem_get_info()
+    return torch.empty(int(max(free - gib * GIB, 0)), dtype=torch.uint8, device="cuda")
 
 
 @contextmanager
@@ -107,39 +115,41 @@ def _on_gpu() -> bool:
 
 
 def time_step(way: str, tiny: bool) -> None:
-    """``way`` is "shared" or "accumulated". Sizes are sums over the processes."""
+    """Sizes are sums over the processes."""
     count = 2 if tiny else 8
     virtual = ("SOLVER.VIRTUAL_RANKS", count)
-    title, ranks, passes, overrides = {
-        "shared": ("virtual ranks", count, 1, virtual),
-        "accumulated": ("accumulated batches", 1, count, ("SOLVER.IMS_PER_BATCH", 2)),
+    local_bn = ("MODEL.RESNETS.NORM", "BN")
+    title, ranks, gib, overrides = {
+        "shared": ("virtual ranks on the whole GPU", count, math.inf, virtual),
+        "parked": ("virtual ranks in 16 GiB, which park", count, 16, virtual),
+        "turns": ("virtual ranks with local BN in 12 GiB", count, 12, virtual + local_bn),
+        "accumulated": ("accumulated batches", 1, math.inf, ("SOLVER.IMS_PER_BATCH", 2)),
     }[way]
     with _recipe(tiny) as cfg:
-        arguments = changed(cfg, *overrides), f"A step as {count} {title}", passes
+        _ballast = _leave_free(gib)
+        arguments = changed(cfg, *overrides), f"A step as {count} {title}", count // ranks
         launch(_measure, 1, args=arguments, device=cfg.MODEL.DEVICE, num_ranks=ranks)
 
 
-def _repeat(cfg: CfgNode, capped: bool) -> None:
+def _repeat(cfg: CfgNode, is_crowded: bool) -> None:
     logging.disable(logging.INFO)
-    if capped and _on_gpu():
-        total = torch.cuda.get_device_properties(0).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(CAP_GIB * GIB / total, 1.0))
     trainer = SyncBNTrainer(cfg)
     start = now()
     trainer.train()
     ours = trainer.state_dict()["d2_syncbn"]
     seconds = f"{now() - start:.0f}"
     weights = fingerprint(trainer.model.module.state_dict())
-    row = [weights, ours["kernels"], ours["memory_retries"], seconds]
-    cap = f", with each rank's memory capped at {CAP_GIB} GiB" if capped else ""
+    row = [weights, ours["kernels"], seconds]
+    cap = " in 6 GiB" if is_crowded else ""
     if comm.is_main_process():
-        headers = ["fingerprint", "kernels", "allocations that failed", "s"]
+        headers = ["fingerprint", "kernels", "s"]
         show(f"{trainer.max_iter} steps{cap}", headers, [row])
 
 
-def repeat(capped: bool, tiny: bool) -> None:
+def repeat(is_crowded: bool, tiny: bool) -> None:
     """Train two virtual ranks with the recipe's multi-scale loader, under DETERMINISTIC."""
     with _recipe(tiny) as cfg:
         cfg.SOLVER.update(MAX_ITER=2 if tiny else 200, STEPS=(), IMS_PER_BATCH=4)
         cfg.SOLVER.update(VIRTUAL_RANKS=2, DETERMINISTIC=True)
-        launch(_repeat, 1, args=(cfg, capped), device=cfg.MODEL.DEVICE, num_ranks=2)
+        _ballast = _leave_free(6 if is_crowded else math.inf)
+        launch(_repeat, 1, args=(cfg, is_crowded), device=cfg.MODEL.DEVICE, num_ranks=2)

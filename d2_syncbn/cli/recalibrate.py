@@ -16,6 +16,7 @@ from ..core.batch_norm.moments import distance
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.errors import InputError
 from ..core.files import write_atomically
+from ..core.memory.running_out import check_swallowed
 from ..data.samplers import PaddedTrainingSampler, aspect_ratio_groups
 from ..data.spec import without_part
 from ..data.train_loader import TrainLoader
@@ -108,6 +109,8 @@ def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
     with repeatably("precise_bn") if recipe.settings.virtual_ranks else nullcontext():
         report = recalibrate(model, batches, None)
 
+    with failing_together():
+        check_swallowed()
     output = Path(args.output)
     new = running_stats(model)
     plot = output.with_suffix(".png")

@@ -13,6 +13,7 @@ from ..compat import get_logger, period_of, registered_hooks, write_now
 from ..core.batch_norm.debug import HookCheck
 from ..core.comm.collectives import Running
 from ..core.errors import InputError
+from ..core.memory.running_out import check_swallowed
 from ..recipe import Recipe
 from ..recipe.settings import Settings
 from .hooks.average import AverageWeights
@@ -100,6 +101,7 @@ class Loop(TrainerBase):
         self.before_step()
         with self._step.stepping():
             self.run_step()
+        check_swallowed()
         self._record_loss(number)
         state.note(iteration=number, phase="hooks")
         state.check_kernels()
@@ -212,6 +214,7 @@ class Loop(TrainerBase):
                 Running.hook = type(hook).__name__
                 try:
                     getattr(hook, method)()
+                    check_swallowed()
                 except BaseException as error:
                     vars(error).setdefault("d2_syncbn_hook", Running.hook)  # for the launcher
                     raise

@@ -56,7 +56,7 @@ def parallelize(
         return model
     if mode == "FSDP":
         return _shard(model)
-    defaults = {
+    defaults: dict[str, Any] = {
         "broadcast_buffers": False,
         "device_ids": None if device.type == "cpu" else [device],
     }
@@ -64,6 +64,7 @@ def parallelize(
         return create_ddp_model(model, **{**defaults, **ddp_options})
     _spend_unused_parameters_warning(device)
     ours = {"find_unused_parameters": True, "fp16_compression": False}
+    defaults["gradient_as_bucket_view"] = True  # which saves each rank a copy of the gradients
     wrapped = create_ddp_model(model, **{**defaults, **ddp_options, **ours})
     wrapped.register_comm_hook([], _average_at_the_end)
     return wrapped

@@ -18,6 +18,7 @@ from ..compat import restart_loader
 from ..core.batch_norm.identity import check_meetings
 from ..core.comm import collectives as comm
 from ..core.errors import Diverged
+from ..core.memory.running_out import check_swallowed
 from ..core.sampling.seeds import derive_seed, seed_rng
 from .parallel import device_of
 
@@ -122,6 +123,7 @@ class Step(SimpleTrainer):
         losses = self.forward(batch)
         self.optimizer.zero_grad()
         self.backward(losses)
+        check_swallowed()
         # This raises on every rank if the step went wrong on one, before the weights change.
         get_event_storage().put_scalars(**mean_over_ranks(losses, data_time, self.iter))
         self.update_weights()

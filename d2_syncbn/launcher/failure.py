@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import InputError, NeedsProcesses, PeerError
+from ..core.memory.running_out import add_advice
 
 REQUEUE_STATUS = 75  # EX_TEMPFAIL of sysexits.h
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -67,6 +68,7 @@ class Failure:
         if isinstance(error, InputError):
             cause = message_of(error)
             return cls(rank, f"Error on rank {rank}: {cause}", cause=cause, evidence=evidence)
+        add_advice(error)
         status = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
         cause = f"{type(error).__name__}: {' '.join(message_of(error).split())}"
         hook = vars(error).get("d2_syncbn_hook")

@@ -20,11 +20,13 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from ..compat import forget_groups, gpu_uuid, set_local_group
+from ..compat import forget_groups, set_local_group
 from ..core.comm.collectives import current_job, quiet_gloo
 from ..core.comm.groups import new_sync_group, ranks_by_machine
+from ..core.devices import gpu_uuid
 from ..core.errors import NeedsProcesses
 from ..core.exact.install import use_exact_backend
+from ..core.memory.host import free_by_the_page
 from .board import POLL_SECONDS, FailureBoard
 from .cluster import Place, rank_variables
 from .failure import STOP_SIGNALS, Evidence, Failure, handling, other_errors, tell_torchrun
@@ -43,6 +45,7 @@ class Task:
     timeout: timedelta
     gpus: int = 0  # how many GPUs a machine's ranks share; 0 means all of them
     is_exact: bool = False  # whether the exact backend also serves where NCCL could
+    shares_gpus: bool = False  # whether this launcher starts more ranks than it has GPUs
 
 
 def _die_with(parent: int) -> None:
@@ -99,6 +102,8 @@ def run_supervised(task: Task, place: Place, local_size: int, pipe: Connection) 
     if one_machine and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.update(rank_variables(place, _gpu_number(task, place)))
+    if task.shares_gpus:
+        free_by_the_page(os.environ)
     sending = threading.Lock()
 
     def send(failure: Failure) -> None:

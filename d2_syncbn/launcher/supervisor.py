@@ -8,6 +8,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from ..core.errors import NeedsProcesses, some
+from ..core.memory import host
 from .board import POLL_SECONDS
 from .cluster import Place
 from .failure import (
@@ -23,6 +24,8 @@ from .failure import (
 )
 from .rank import Task, run_supervised
 
+_LEAST_RANK_BYTES = 64 << 20  # even a forked rank that trains a tiny model takes more
+
 
 def _is_sentinel(watched: object) -> bool:
     """Whether this is the handle that tells of a process's end, and not its pipe."""
@@ -33,7 +36,8 @@ class Supervisor:
     """`run` starts a process for each place, and raises the first failure after ending all."""
 
     def __init__(self, task: Task, places: list[Place], start_method: str) -> None:
-        self._task = task
+        gpus = min(task.gpus or len(places), len({place.local_rank for place in places}))
+        self._task = replace(task, shares_gpus=gpus < len(places))
         self._places = places
         self._has_all_ranks = len(places) == places[0].world_size
         self._context: Any = multiprocessing.get_context(start_method)
@@ -48,7 +52,9 @@ class Supervisor:
             self._start()
             with handling((*STOP_SIGNALS, signal.SIGINT), self._on_signal):
                 while not self._failures and any(map(_is_sentinel, self._watched)):
-                    self._collect(None)
+                    self._collect(POLL_SECONDS / 2)
+                    if self._task.shares_gpus:
+                        host.check_not_exhausted(len(self._places))
                 self._collect_late_reports()
         finally:
             for process in self._processes.values():
@@ -66,6 +72,8 @@ class Supervisor:
             self._collect(deadline - time.monotonic())
 
     def _start(self) -> None:
+        if self._task.shares_gpus:
+            host.require(len(self._places) * _LEAST_RANK_BYTES, f"{len(self._places)} ranks")
         for place in self._places:
             ours, theirs = self._context.Pipe(duplex=False)
             arguments = (self._task, place, len(self._places), theirs)
@@ -82,7 +90,7 @@ class Supervisor:
         for process in self._processes.values():
             process.terminate()
 
-    def _collect(self, timeout: float | None) -> None:
+    def _collect(self, timeout: float) -> None:
         events: list[Any] = wait(list(self._watched), timeout)
         # Pipes go first, so that what a rank reported is known before its death is.
         for ready in sorted(events, key=_is_sentinel):

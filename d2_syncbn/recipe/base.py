@@ -23,6 +23,7 @@ from ..core.batch_norm.paths import pinned
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.errors import Check, InputError, describe, problems_of
 from ..core.files import write_atomically
+from ..core.memory.running_out import refusing_swallowed_errors
 from ..data.catalog import Datasets
 from ..data.checks import DataCheck
 from ..data.needs import Needs
@@ -171,6 +172,7 @@ class Recipe(ABC):
                 cudnn.allow_tf32 = settings.float32_precision != "highest"
             if settings.deterministic:
                 stack.enter_context(deterministic_kernels())
+                stack.enter_context(refusing_swallowed_errors())
             if settings.virtual_ranks:
                 stack.enter_context(self.repeatable_threads())
             yield

@@ -1,7 +1,6 @@
 """Which real GPU stands for each GPU that the command believes in."""
 
 import json
-import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -67,14 +66,3 @@ class GPUs:
         if index is None:
             return device
         return index % real_count if is_number else torch.device("cuda", index % real_count)
-
-    def memory_advice(self) -> str:
-        sharing = math.ceil(self.count() / max(self.real_count(), 1))
-        held = torch.cuda.memory_allocated() / 2**30
-        reserved = torch.cuda.memory_reserved() / 2**30
-        return (
-            f"Under `d2-syncbn run`, up to {sharing} ranks share this GPU. Each holds a CUDA "
-            "context, the weights, the optimizer's state and its own activations. This one has "
-            f"{held:.2f} GiB in tensors and has reserved {reserved:.2f} GiB. Use more GPUs, or the "
-            "command's own switches for mixed precision or checkpointing."
-        )

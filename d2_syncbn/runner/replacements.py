@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..core.batch_norm.convert import convert_layers
 from ..core.exact.install import make_new_groups_exact
+from ..core.memory.running_out import add_advice, exit_when_out_of_memory
 from .gpus import GPUs
 from .repeatable import REPEATABLE
 from .request import RunRequest
@@ -78,8 +79,7 @@ class _RealDevices(TorchFunctionMode):
         try:
             return self._forms.get(func, func)(*args, **kwargs)
         except torch.cuda.OutOfMemoryError as error:
-            if "d2-syncbn run" not in str(error):
-                error.args = (f"{error}\n{self._gpus.memory_advice()}",)
+            add_advice(error)
             raise
 
 
@@ -246,6 +246,7 @@ def _after_torch(request: RunRequest) -> None:
         seeder.seed_process()
     if request.deterministic:
         _keep_deterministic()
+        exit_when_out_of_memory()
 
     def may_use_nccl(store: dist.Store, rank: int, size: int) -> bool:
         """NCCL needs a GPU for each rank, on every machine."""

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from ..core.memory.host import free_by_the_page
+
 VARIABLE = "D2_SYNCBN_RUN"
 SITE = Path(__file__).resolve().parent / "site"
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -45,6 +47,8 @@ class RunRequest:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), env.get("PYTHONPATH")]))
         if VISIBLE in env:
             env |= visible_gpus(self.gpus, self.ranks)
+        if len(self.gpus) < self.ranks:
+            free_by_the_page(env)
         if self.seed is not None:
             env.setdefault("PYTHONHASHSEED", str(self.seed % 2**32))
         if self.deterministic:

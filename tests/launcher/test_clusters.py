@@ -14,7 +14,7 @@ from commands import Command, free_port, torchrun
 from detectors import ROOT
 from ranks import error_of
 
-from d2_syncbn.compat import gpu_uuid
+from d2_syncbn.core.devices import gpu_uuid
 from d2_syncbn.engine.parallel import check_own_gpus
 from d2_syncbn.launcher.launch import launch_problems
 from d2_syncbn.launcher.rank import local_groups

@@ -1,4 +1,5 @@
 // The collectives of the device, on top of gloo, and the bindings for the Python half.
+#include <pybind11/functional.h>
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -159,7 +160,9 @@ PYBIND11_MODULE(_simulated_cuda, m) {
   namespace py = pybind11;
   using simulated::state;
   py::class_<c10d::Relay, c10d::Backend, c10::intrusive_ptr<c10d::Relay>>(m, "Relay")
-      .def(py::init<c10::intrusive_ptr<c10d::Backend>, bool>());
+      .def(py::init<c10::intrusive_ptr<c10d::Backend>, bool>())
+      .def_property_readonly(
+          "options", [](c10d::Relay& relay) { return py::object(py::cast(relay.gloo).attr("options")); });
   m.def("visible", [] { return simulated::visible(); });
   m.def("current_device", [] { return int(simulated::current); });
   m.def("set_device", [](int index) {
@@ -169,14 +172,28 @@ PYBIND11_MODULE(_simulated_cuda, m) {
   m.def("resize_storage", [](py::object storage, size_t bytes) {
     simulated::resize_storage(torch::createStorage(storage.ptr()), bytes);
   });
+  m.def("set_up", [](int64_t capacity, bool is_dry) {
+    state().capacity = state().limit = capacity;
+    state().is_dry = is_dry;
+  });
+  m.def("on_oom", [](std::function<void(int, int64_t)> call) { state().on_oom = call; });
+  m.def("on_host", simulated::on_host);
+  m.def("empty_cache", simulated::empty_cache);
+  m.def("memory_on", [](int index) {
+    return std::pair(state().allocated_on[index].load(), simulated::reserved_on(index));
+  });
+  m.def("used_on", [](int index) { return simulated::used_on(index); });
   m.def("set_limit", [](int64_t bytes) { state().limit = bytes; });
   m.def("reset_peak", [] { state().peak = state().allocated.load(); });
   m.def("set_sync_debug_mode", [](int mode) { state().sync_debug_mode = mode; });
   m.def("counters", [] {
     auto& s = state();
     return std::map<std::string, int64_t>{
-        {"allocated", s.allocated}, {"peak", s.peak},
-        {"ooms", s.ooms},           {"host_syncs", s.host_syncs},
-        {"launches", s.launches},   {"sync_debug_mode", s.sync_debug_mode}};
+        {"allocated", s.allocated},   {"peak", s.peak},
+        {"allocations", s.allocations}, {"ooms", s.ooms},
+        {"emptied", s.emptied},       {"host_syncs", s.host_syncs},
+        {"launches", s.launches},     {"copies", s.copies},
+        {"to_host", s.to_host},       {"from_host", s.from_host},
+        {"sync_debug_mode", s.sync_debug_mode}};
   });
 }

@@ -53,12 +53,14 @@ void host_sync() {
   if (state().sync_debug_mode == 1) TORCH_WARN("called a synchronizing CUDA operation");
 }
 
-// Memory. Each block starts with its size, and is filled with NaN, as fresh GPU memory is not zero.
+// Memory. Each block starts with its size and its device, and is filled with NaN, as fresh GPU
+// memory is not zero.
 struct Allocator final : c10::Allocator {
   static void release(void* data) {
     if (!data) return;
     auto* block = static_cast<int64_t*>(data) - 8;
-    state().allocated -= *block;
+    state().allocated -= block[0];
+    state().allocated_on[block[1]] -= block[0];
     c10::free_cpu(block);
   }
   c10::DataPtr allocate(size_t bytes) override {
@@ -66,15 +68,18 @@ struct Allocator final : c10::Allocator {
     auto& s = state();
     void* data = nullptr;
     if (bytes) {
-      if (s.limit && s.allocated + int64_t(bytes) > s.limit) {
+      if (s.allocated + int64_t(bytes) > s.limit || !reserve(current, bytes)) {
         s.ooms++;
+        if (s.on_oom) s.on_oom(current, bytes);
         C10_THROW_ERROR(OutOfMemoryError, "CUDA out of memory.");
       }
       auto* block = static_cast<int64_t*>(c10::alloc_cpu(bytes + 64));
-      *block = bytes;
-      s.allocated += bytes;
-      s.peak = std::max<int64_t>(s.peak, s.allocated);
-      data = memset(block + 8, 0xFF, bytes);
+      block[0] = bytes;
+      block[1] = current;
+      s.allocations++;
+      s.peak = std::max<int64_t>(s.peak, s.allocated += bytes);
+      data = block + 8;
+      if (!s.is_dry || bytes < DRY_BYTES) memset(data, s.is_dry ? 0 : 0xFF, bytes);
     }
     return {data, data, release, Device(CUDA, current)};
   }
@@ -135,7 +140,7 @@ bool is_device_generator(const at::Generator& generator) {
 const at::Generator& default_generator(DeviceIndex index) {
   static auto* all = new std::vector<at::Generator>([] {
     std::vector<at::Generator> made;
-    for (int n = 0; n < 16; n++) made.push_back(new_generator());
+    for (int n = 0; n < MOST_CARDS; n++) made.push_back(new_generator());
     return made;
   }());
   return all->at(index < 0 ? current : index);

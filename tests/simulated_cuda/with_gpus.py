@@ -77,6 +77,10 @@ def main() -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     os.environ["SIMULATED_CUDA_GPUS"] = count
     os.environ["SIMULATED_CUDA_LIBRARY"] = str(library)
+    cards, name = tempfile.mkstemp()  # a file that lasts as long as this process
+    os.unlink(name)
+    os.set_inheritable(cards, True)
+    os.environ.setdefault("SIMULATED_CUDA_CARDS", f"/proc/{os.getpid()}/fd/{cards}")
     os.execv(sys.executable, [sys.executable, *sys.argv[2:]])
 
 

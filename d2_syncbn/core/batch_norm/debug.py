@@ -38,7 +38,7 @@ def debug_sync_batchnorm(model: nn.Module, *, timeout: float = 60.0) -> None:
     limit = timedelta(seconds=timeout)
     groups = {}
     for ranks in sorted(ranks_of_groups):  # the groups are new, because a group has one timeout
-        groups[ranks] = dist.new_group(list(ranks), limit, backend="gloo", group_desc=comm.PLAIN)
+        groups[ranks] = dist.new_group(list(ranks), limit, backend="gloo")
     for name, layer in layers.items():
         layer._monitor = _Monitor(name, groups[members[name]])
 

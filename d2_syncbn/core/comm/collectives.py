@@ -17,12 +17,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..errors import InputError, PeerError, PeerInputError, describe, some
-from ..exact.group import is_exact, transport_of
+from ..exact.group import all_reduce_in_order, is_exact
 
 T = TypeVar("T")
 
 _SMALL_GROUP = 8
-# A group with this description stays on plain gloo, whose waits can time out and be repeated.
+# A group with this description does not get the exact backend, so that benchmarks can compare.
 PLAIN = "d2_syncbn_plain"
 
 # torch 2.14 deprecates the older name.
@@ -56,6 +56,7 @@ def current_job() -> Job:
 def hand_job_to(group: ProcessGroup) -> None:
     """Call this before ``group`` takes the default group's place."""
     _JOBS[group] = current_job()
+    current_job().groups.pop("host", None)  # the next one is of the new backend
 
 
 def is_distributed() -> bool:
@@ -81,9 +82,7 @@ def host_group(group: ProcessGroup | None = None) -> ProcessGroup:
     job = current_job()
     if "host" not in job.groups:
         with quiet_gloo():
-            job.groups["host"] = dist.new_group(
-                backend="gloo", timeout=job.timeout, group_desc=PLAIN
-            )
+            job.groups["host"] = dist.new_group(backend="gloo", timeout=job.timeout)
     return job.groups["host"]
 
 
@@ -123,7 +122,7 @@ def sum_over(values: Tensor, group: ProcessGroup | None) -> Tensor:
     assert group is not None
     # Latency dominates for small tensors, and an all-gather needs half of gloo's round trips.
     if is_exact(group) or (values.is_cpu and group.size() <= _SMALL_GROUP):
-        transport_of(group).all_reduce(values, "SUM")
+        all_reduce_in_order(values, "SUM", group)
     else:
         dist.all_reduce(values, group=group)
     return values
@@ -134,7 +133,7 @@ def all_reduce_host(values: Tensor, op: str = "SUM", group: ProcessGroup | None 
     values = values.to("cpu", copy=True)
     if get_world_size(group) == 1:
         return values
-    transport_of(host_group(group)).all_reduce(values, op)
+    all_reduce_in_order(values, op, host_group(group))
     return values
 
 

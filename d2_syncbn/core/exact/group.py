@@ -2,8 +2,10 @@
 
 import atexit
 import time
-from collections.abc import Sequence
-from functools import cache
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,11 +13,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ..memory import sharing
 from .operations import Collectives
+from .queue import Handle, Queue
 from .transport import Transport, fill
 
 # An old torch holds the GIL while it destroys a gloo group, whose threads may be waiting for it.
 _never_destroyed: list[Any] = []
+# It also lets a Python handle die while DDP still holds it.
+_recent_handles: deque[Handle] = deque(maxlen=32)
+_BLOCKING = SimpleNamespace(asyncOp=False)
 
 
 @cache
@@ -28,19 +35,27 @@ def _pause_at_exit() -> None:
     atexit.register(time.sleep, 0.1)
 
 
-class _Arriving(dist.Work):
-    """A receive into host memory, whose values go on to the GPU when it is waited for."""
+class _Message(dist.Work):
+    """A send or a receive through the host.
 
-    def __init__(self, work: Any, tensor: Tensor, values: Tensor) -> None:
+    Args:
+        arrive: copies what was received on to the GPU.
+    """
+
+    def __init__(self, work: Any, arrive: Callable[[], None] | None = None) -> None:
         super().__init__()
         self._work = work
-        self._tensor = tensor
-        self._values = values
+        self._arrive = arrive
 
     def wait(self, *timeout: Any) -> bool:
-        self._work.wait(*timeout)
-        fill(self._tensor, self._values)
+        with sharing.waiting():
+            self._work.wait(*timeout)
+        if self._arrive is not None:
+            self._arrive()
         return True
+
+    def is_completed(self) -> bool:
+        return self._work.is_completed()
 
     def _source_rank(self) -> int:
         return self._work._source_rank()
@@ -52,6 +67,7 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
     def __init__(self, carrier: Any) -> None:
         ProcessGroup.__init__(self, carrier.rank(), carrier.size())  # type: ignore[call-arg]
         self.transport = Transport(carrier)
+        self._queue = Queue()
         _pause_at_exit()
         if torch.__version__ < "2.7":
             _never_destroyed.append(carrier)
@@ -61,25 +77,41 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
             kind = kinds.NCCL if backend.name() == "nccl" else kinds.GLOO
             self._register_backend(device, kind, backend)
 
-    def _done(self, outputs: Sequence[Tensor] = (), values: Any = ()) -> Any:
-        done = super()._done(outputs, values)
-        if torch.__version__ >= "2.7":
-            return done
-        # Older versions let a Python handle die while DDP still holds it.
-        native: Any = torch._C._distributed_c10d
-        return native._create_work_from_future(done.get_future())
+    def _start(
+        self,
+        work: Callable[[], object],
+        opts: Any,
+        outputs: Sequence[Tensor] = (),
+        inputs: Sequence[Tensor] = (),
+    ) -> Handle:
+        handle = Handle(outputs, inputs)
+        if torch.__version__ < "2.7":
+            _recent_handles.append(handle)
+        if any(map(self.transport.is_on_nccl, (*outputs, *inputs))):
+            work()  # which only adds to the stream
+            handle.finish()
+            return handle
+        is_async = getattr(opts, "asyncOp", True)
+        sharing.note_collective((*outputs, *inputs), is_async=is_async)
+        self._queue.submit(handle, work, is_async=is_async)
+        return handle
 
     def barrier(self, opts: Any = None) -> Any:
-        self.transport.stack(torch.zeros(1, device="cpu")).cpu()  # the host waits too
-        return self._done()
+        if self.transport.has_nccl:
+            return self.transport.carrier.barrier(opts or dist.BarrierOptions())
+        return super().barrier(opts)
 
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Any:
-        return self.transport.carrier.send([self.transport.carried(tensors[0])], peer, tag)
+        work = self.transport.carrier.send([self.transport.carried(tensors[0])], peer, tag)
+        return work if self.transport.is_on_nccl(tensors[0]) else _Message(work)
 
     def _receive(self, method: str, tensor: Tensor, *where: int) -> Any:
+        sharing.note_collective([tensor], is_async=False)
         values = self.transport.carried(tensor)
         work = getattr(self.transport.carrier, method)([values], *where)
-        return work if values.device == tensor.device else _Arriving(work, tensor, values)
+        if values.device != tensor.device:
+            return _Message(work, partial(fill, tensor, values))
+        return work if tensor.is_cuda else _Message(work)
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Any:
         return self._receive("recv", tensors[0], peer, tag)
@@ -91,7 +123,9 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
         return self.transport.carrier.name()
 
     def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
-        self.transport.carrier.monitored_barrier(*args, **kwargs)
+        self._queue.drain()
+        with sharing.waiting():
+            self.transport.carrier.monitored_barrier(*args, **kwargs)
 
     def get_group_store(self) -> dist.Store:
         return self.transport.carrier.get_group_store()
@@ -113,5 +147,10 @@ def is_exact(group: object) -> bool:
     return isinstance(group, ExactGroup)
 
 
-def transport_of(group: ProcessGroup) -> Transport:
-    return group.transport if isinstance(group, ExactGroup) else Transport(group)
+def all_reduce_in_order(values: Tensor, op: str, group: ProcessGroup) -> None:
+    """Reduce in the tree's order and wait for that, on a group of any backend."""
+    if isinstance(group, ExactGroup):
+        work = partial(group.transport.all_reduce, values, op)
+        group._start(work, _BLOCKING, [values])
+    else:
+        Transport(group).all_reduce_by_rows(values, op)

@@ -1,5 +1,6 @@
 """Installing the exact backend. This is the one module that changes torch's tables of groups."""
 
+import ctypes
 import functools
 import inspect
 from collections.abc import Callable
@@ -10,14 +11,16 @@ from torch.distributed import distributed_c10d as c10d
 
 from ..comm.collectives import PLAIN, get_world_size, hand_job_to, quiet_gloo
 from ..errors import InputError, NeedsProcesses
-from .group import ExactGroup, is_exact, transport_of
-from .transport import has_nccl
+from ..memory.ledger import Ledger, Row
+from ..memory.sharing import share_gpus
+from .group import ExactGroup, is_exact
+from .shared import share_memory
 
 # Decides, when the default group is made, whether NCCL may carry it. Only `run` has one.
 WorldPolicy = Callable[[dist.Store, int, int], bool]
 
 
-def _make_exact(carrier: Any, name: str) -> Any:
+def _make_exact(carrier: Any, name: str) -> ExactGroup:
     """Put an exact group in the carrier's place in torch's tables, under the backend ``name``."""
     group = ExactGroup(carrier)
     tables: Any = c10d._world
@@ -34,6 +37,17 @@ def _make_exact(carrier: Any, name: str) -> Any:
     return group
 
 
+def _share_gpus_in(world: ExactGroup) -> None:
+    """Let the ranks of each machine take turns on its GPUs. Under NCCL each has its own."""
+    ledger = None
+    if not world.transport.has_nccl:
+        rank = world.rank()
+        shared = share_memory(world.transport.stack, rank, world.size() * ctypes.sizeof(Row))
+        if shared is not None and len(shared.ranks) > 1:
+            ledger = Ledger(shared.memory, len(shared.ranks), shared.ranks.index(rank))
+    share_gpus(ledger)
+
+
 @functools.cache
 def make_new_groups_exact(may_use_nccl: WorldPolicy | None) -> None:
     """``init_process_group`` and ``new_group`` both pass through this helper."""
@@ -48,7 +62,7 @@ def make_new_groups_exact(may_use_nccl: WorldPolicy | None) -> None:
         if world is None and may_use_nccl is not None and asked != "mpi":
             on_nccl = may_use_nccl(given["store"], given["group_rank"], given["group_size"])
         elif is_exact(world) and given.get("group_desc") != PLAIN:
-            on_nccl = has_nccl(transport_of(world).carrier)
+            on_nccl = world.transport.has_nccl
         else:
             return original(*args, **kwargs)
         if not on_nccl:
@@ -60,6 +74,8 @@ def make_new_groups_exact(may_use_nccl: WorldPolicy | None) -> None:
             group, store = original(**given)
         if isinstance(group, dist.ProcessGroup) and not is_exact(group):
             group = _make_exact(group, asked)
+            if world is None:
+                _share_gpus_in(group)
         return group, store
 
     c10d._new_process_group_helper = new_group
@@ -72,6 +88,7 @@ def use_exact_backend() -> None:
         group = _make_exact(dist.group.WORLD, dist.get_backend())
         hand_job_to(group)
         dist.group.WORLD = group
+        _share_gpus_in(group)
 
 
 def require_virtual_ranks(count: int) -> None:

@@ -1,13 +1,20 @@
 """How the ranks of the exact backend reach each other. gloo or NCCL only moves bytes."""
 
-from collections.abc import Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from functools import cached_property
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions
 
+from ..memory.sharing import current_ledger
 from ..state.values import as_bytes
+from .shared import SharedSums
 from .tree import reduce_rows, reduced
 
 # Up to this many bytes from all ranks together, one all-gather is faster than two rounds of shards.
@@ -16,10 +23,20 @@ _GATHER_BYTES = 1 << 20
 _HOST_CHUNK_BYTES = 32 << 20
 # It keeps our single messages apart from those that users send.
 _TAG = 2**31 - 2
+_FOREVER = timedelta(days=7)
 
 
 def fill(output: Tensor, value: Tensor) -> None:
     output.data.copy_(value.reshape(output.shape))  # unseen by autograd, as real collectives are
+
+
+def _fill_each(outputs: Sequence[Tensor], values: Tensor) -> None:
+    """Fill each output with its part of ``values``. Small ones reach a GPU in one copy."""
+    if values.nbytes <= _GATHER_BYTES:
+        values = values.to(outputs[0].device)
+    parts = values.flatten().split([output.numel() for output in outputs])
+    for output, part in zip(outputs, parts):
+        fill(output, part)
 
 
 def has_nccl(group: Any) -> bool:
@@ -34,7 +51,7 @@ class Transport:
     def __init__(self, carrier: Any) -> None:
         self.carrier = carrier
         self.size = carrier.size()
-        self._has_nccl = has_nccl(carrier)
+        self.has_nccl = has_nccl(carrier)
         self._has_host = torch.device("cpu") in carrier._device_types
         # torch 2.14 has renamed these.
         self._all_gather = getattr(carrier, "all_gather_single", None) or carrier._allgather_base
@@ -45,7 +62,10 @@ class Transport:
 
     def serves(self, tensor: Tensor) -> bool:
         """Whether the carrier takes tensors on that device."""
-        return self._has_nccl if tensor.is_cuda else self._has_host
+        return self.has_nccl if tensor.is_cuda else self._has_host
+
+    def is_on_nccl(self, tensor: Tensor) -> bool:
+        return self.has_nccl and (tensor.is_cuda or not self._has_host)
 
     def carried(self, tensor: Tensor) -> Tensor:
         """The tensor on a device that the carrier serves, which is its own if possible."""
@@ -53,44 +73,105 @@ class Transport:
             return tensor.detach()
         return tensor.detach().to("cpu" if tensor.is_cuda else "cuda")
 
+    def _carry(self, start: Callable[..., Any], *arguments: Any, options: Any) -> None:
+        """Do a collective of the carrier. Its timeout does not run while ranks take turns."""
+        ledger = current_ledger()
+        if ledger is None or self.has_nccl:
+            start(*arguments, options).wait()
+            return
+        options.timeout = _FOREVER
+        work = start(*arguments, options)
+        while not work.is_completed():
+            with suppress(RuntimeError):  # this wait has timed out, or the collective has failed
+                work.wait(self._timeout)
+            quiet = time.monotonic() - ledger.last_held_up()
+            if not work.is_completed() and quiet > self._timeout.total_seconds():
+                self._give_up()
+        work.wait()
+
+    @cached_property
+    def _timeout(self) -> timedelta:
+        backend = self.carrier._get_backend(torch.device("cpu"))
+        return getattr(
+            backend, "wrapped_pg", backend
+        ).options._timeout  # torch's debug mode wraps it
+
+    def _give_up(self) -> NoReturn:
+        # A receive that times out closes gloo's connections, which ends the collective too.
+        peer = (self.rank() + 1) % self.size
+        with suppress(RuntimeError):
+            work = self.carrier.recv([torch.zeros(1, device="cpu")], peer, _TAG + 1)
+            work.wait(timedelta(milliseconds=1))
+        limit = round(1000 * self._timeout.total_seconds())
+        raise RuntimeError(f"Timed out waiting {limit}ms for the other ranks of a collective.")
+
     def stack(self, tensor: Tensor) -> Tensor:
         """All ranks' tensors, which have one shape, as the rows of one."""
         own = self.carried(tensor)
         rows = own.new_empty(self.size, *own.shape)
         if own.numel():
-            self._all_gather(as_bytes(rows), as_bytes(own)).wait()
+            self._carry(self._all_gather, as_bytes(rows), as_bytes(own), options=AllgatherOptions())
         return rows
 
-    def exchange(self, parts: Sequence[Tensor], like: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Send ``parts[n]`` to rank n, and return what arrives, which has the sizes of ``like``."""
+    def _exchange(self, parts: Sequence[Tensor], like: Sequence[Tensor]) -> Tensor:
+        """Send ``parts[n]`` to rank n. What arrives has the sizes of ``like``, and is joined."""
         outgoing = self.carried(torch.cat([as_bytes(part) for part in parts]))
         sizes = [part.nbytes for part in like]
         incoming = outgoing.new_empty(sum(sizes))
-        self._all_to_all(incoming, outgoing, sizes, [part.nbytes for part in parts]).wait()
-        return incoming.view(like[0].dtype).split([part.numel() for part in like])
+        arguments = incoming, outgoing, sizes, [part.nbytes for part in parts]
+        self._carry(self._all_to_all, *arguments, options=dist.AllToAllOptions())
+        return incoming.view(like[0].dtype)
+
+    def all_to_all(self, outputs: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+        _fill_each(outputs, self._exchange(parts, outputs))
+
+    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+        if len({output.numel() for output in outputs}) == 1:
+            _fill_each(outputs, self.stack(tensor))
+        else:
+            self.all_to_all(outputs, [tensor] * self.size)
+
+    def reduce_scatter(self, output: Tensor, parts: Sequence[Tensor], op: str) -> None:
+        rows = self._exchange(parts, [output] * self.size).view(self.size, output.numel())
+        fill(output, reduced(rows, op))
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         if tensor.numel():
             values = self.carried(tensor).contiguous()
             options = dist.BroadcastOptions()
             options.rootRank = root
-            self.carrier.broadcast([as_bytes(values)], options).wait()
+            self._carry(self.carrier.broadcast, [as_bytes(values)], options=options)
             _put_back(tensor, values)
+
+    @cached_property
+    def _shared_sums(self) -> SharedSums | None:
+        return None if self.has_nccl else SharedSums.among(self.stack, self.rank(), self.size)
+
+    def all_reduce_by_rows(self, tensor: Tensor, op: str) -> None:
+        fill(tensor, reduced(self.stack(tensor), op))
 
     def all_reduce(self, tensor: Tensor, op: str) -> None:
         if tensor.nbytes * self.size <= _GATHER_BYTES:
-            fill(tensor, reduced(self.stack(tensor), op))
-            return
+            self.all_reduce_by_rows(tensor, op)
+        elif self._shared_sums is not None:
+            values = tensor.data.contiguous()
+            self._shared_sums.all_reduce(values.view(-1), op, self.stack)
+            _put_back(tensor, values)
+        else:
+            self._all_reduce_by_messages(tensor, op)
+
+    def _all_reduce_by_messages(self, tensor: Tensor, op: str) -> None:
         values = self.carried(tensor).contiguous()
         flat = values.view(-1)
         whole = len(flat) - len(flat) % self.size
         if flat.is_cpu:
+            self.stack(flat[:1])  # a wait for single messages cannot allow for turns
             step = max(_HOST_CHUNK_BYTES // flat.element_size() // self.size, 1) * self.size
             for chunk in flat[:whole].split(step):
                 self._reduce_on_host(chunk, op)
         else:
             self._reduce_in_shards(flat[:whole], op)
-        fill(flat[whole:], reduced(self.stack(flat[whole:]), op))
+        self.all_reduce_by_rows(flat[whole:], op)
         _put_back(tensor, values)
 
     def _reduce_in_shards(self, values: Tensor, op: str) -> None:

@@ -101,6 +101,7 @@ class Saver:
         state = self._state
         checkpointer = self._checkpointer
         is_last_write = state.progress.phase in ("between", "ended")
+        meet()  # rank 0 must not write what a rank that has just failed has had a part in
         with checkpointer.while_writing():
             if is_last_write:
                 state.gather()

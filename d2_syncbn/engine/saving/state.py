@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-import torch
 from detectron2.engine import HookBase, SimpleTrainer
 from torch import nn
 
@@ -79,7 +78,6 @@ class RunState:
         self._warned: set[str] = set()
         self._gathered: dict[str, Any] = {"ranks": [{}] * comm.get_world_size()}
         self._saved_kernels: Mapping[str, Any] | None = None
-        self._earlier_retries = -_memory_retries()
         self.progress = RunProgress()
         self.seed = recipe.settings.seed
         self.loss_hash = ""
@@ -95,8 +93,8 @@ class RunState:
     def gather(self) -> None:
         """Bring the other ranks' part of `state_dict` up to date. Every rank must call this."""
         ranks, optimizers, loaders = zip(*self._gather_from_rank(unwrap(self._step.model)))
-        own = (comm.to_bytes(self._own_hook_states()), kernels_in_use(), _memory_retries())
-        pickled_hooks, kernels, retries = zip(*comm.all_gather_objects(own))
+        own = (comm.to_bytes(self._own_hook_states()), kernels_in_use())
+        pickled_hooks, kernels = zip(*comm.all_gather_objects(own))
         hooks = [comm.from_bytes(data) for data in pickled_hooks]
         self._gathered = {
             "ranks": list(ranks),
@@ -106,7 +104,6 @@ class RunState:
             "rank_optimizers": {rank: states for rank, states in enumerate(optimizers) if states},
             "rank_hooks": {rank: states for rank, states in enumerate(hooks) if states},
             "kernels": "both" if len(set(kernels)) > 1 else kernels[0],
-            "memory_retries": max(retries) + self._earlier_retries,
         }
 
     def _own_hook_states(self) -> dict[str, Any]:
@@ -189,7 +186,6 @@ class RunState:
         self.seed = ours.get("seed", self.seed)
         self.loss_hash = ours.get("loss_hash", "")
         self._built_tensors = ours.get("built_tensors", self._built_tensors)
-        self._earlier_retries += ours.get("memory_retries", 0)
         steps = self.progress.iteration + 1
         self._saved_kernels = ours if steps and "kernels" in ours else None
         self.unclaimed = state["hooks"] | ours.get("rank_hooks", {}).get(comm.get_rank(), {})
@@ -298,7 +294,7 @@ class RunState:
         )
 
     def check_kernels(self) -> None:
-        """Warn once if other kernels or a lack of GPU memory may change the bits."""
+        """Warn once if other kernels may change the bits."""
         saved = self._saved_kernels
         self._saved_kernels = None
         if saved is not None and saved["kernels"] != kernels_in_use():
@@ -306,19 +302,3 @@ class RunState:
                 f"The saved run's SyncBN layers used the kernels {saved['kernels']!r}, and now use "
                 f"{kernels_in_use()!r}, which round differently. MODEL.SYNC_BN.KERNELS pins them."
             )
-        if saved is not None or self.progress.iteration % 20 == 0:  # reading the counter takes time
-            self._check_memory()
-
-    def _check_memory(self) -> None:
-        if not self._recipe.settings.deterministic or "memory" in self._warned:
-            return
-        if _memory_retries() + self._earlier_retries:
-            self._warned.add("memory")
-            logger.warning(
-                "The GPU's memory has been short in this run. cuDNN then takes other algorithms, "
-                "so the bits may not repeat. SOLVER.RECOMPUTE frees memory."
-            )
-
-
-def _memory_retries() -> int:
-    return torch.cuda.memory_stats().get("num_ooms", 0) if torch.cuda.is_initialized() else 0

@@ -6,8 +6,6 @@ import time
 import torch
 import torch.distributed as dist
 
-from d2_syncbn.core.exact.group import transport_of
-
 
 class SlowToFree:
     """Lets other threads run while Python shuts down."""
@@ -20,7 +18,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     sys.setswitchinterval(100)
     size = 20_000_000  # the copy ends after the call has returned
-    carrier = transport_of(dist.group.WORLD).carrier
+    carrier = dist.group.WORLD.transport.carrier
     dist.all_gather([torch.empty(size)], torch.ones(size), carrier, async_op=True)
     end = time.monotonic() + 1
     while time.monotonic() < end:  # this holds the GIL

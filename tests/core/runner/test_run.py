@@ -66,7 +66,22 @@ def test_the_weights_do_not_depend_on_the_real_gpus(tmp_path, way):
 def test_out_of_memory_says_what_a_rank_holds():
     code = "import torch; torch.empty(2**42, device='cuda:2')"
     output = finish(start(sys.executable, "-c", code, CUDA_VISIBLE_DEVICES="0"), 1)
-    assert "up to 3 ranks share this GPU" in output and "GiB in tensors" in output
+    assert "This process holds" in output and "mixed precision" in output
+
+
+@pytest.mark.gpu
+def test_a_swallowed_out_of_memory_error_ends_a_deterministic_run(tmp_path):
+    code = f"""
+import torch
+try:
+    torch.empty(2**42, device="cuda")
+except:
+    pass
+torch.save(1, "{tmp_path}/saved")"""
+    output = finish(start(sys.executable, "-c", code, flags=["--deterministic"]), 1)
+    assert "changes the bits" in output and not (tmp_path / "saved").exists()
+    finish(start(sys.executable, "-c", code))
+    assert (tmp_path / "saved").exists()
 
 
 @pytest.mark.slow

@@ -13,11 +13,7 @@ class ProcessGroupGloo(native.Relay):
     Options = _Gloo._Options
 
     def __init__(self, store, rank, size, timeout):
-        gloo = _Gloo(store, rank, size, timeout=timeout)
-        super().__init__(gloo, False)
-        self.__dict__["gloo"] = gloo
-
-    options = property(lambda self: self.gloo.options)
+        super().__init__(_Gloo(store, rank, size, timeout=timeout), False)
 
 
 class ProcessGroupNCCL(native.Relay):

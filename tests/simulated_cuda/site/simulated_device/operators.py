@@ -1,12 +1,37 @@
 """Operators that the CPU lacks, or that must draw from the device's generator."""
 
+from functools import wraps
+
+import _simulated_cuda as native
 import torch
+from torch.utils._pytree import tree_map_only
 
 _aten = torch.library.Library("aten", "IMPL")
 
 
 def operator(function):
     _aten.impl(function.__name__, function, "CUDA")
+
+
+def single_kernel(function):
+    """CUDA does this without temporary tensors, so ours take no room on the card."""
+
+    def on_device(result, like):
+        made = torch.empty_like(result, device=like.device)
+        native.on_host(made, True).copy_(result)
+        return made
+
+    @wraps(function)
+    def on_host(x, *args):
+        aliases = tree_map_only(torch.Tensor, lambda t: native.on_host(t, True), (x, *args))
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        with torch.autocast("cpu", enabled=False):
+            results = function(*aliases)
+        torch.set_num_threads(threads)
+        return tree_map_only(torch.Tensor, lambda result: on_device(result, x), results)
+
+    operator(on_host)
 
 
 def wide(x):
@@ -28,7 +53,7 @@ def native_dropout(x, p, train):
     return x * keep / share, keep.bool()
 
 
-@operator
+@single_kernel
 def batch_norm_update_stats(x, running_mean, running_var, momentum):
     """CUDA's kernel is accurate, and the CPU's is not."""
     moments = torch.var_mean(x.double(), others(x), correction=0)
@@ -40,13 +65,13 @@ def batch_norm_update_stats(x, running_mean, running_var, momentum):
     return mean, var
 
 
-@operator
+@single_kernel
 def batch_norm_stats(x, eps):
     var, mean = torch.var_mean(wide(x), others(x), correction=0)
     return mean, (var + eps).rsqrt()
 
 
-@operator
+@single_kernel
 def batch_norm_gather_stats_with_counts(
     x, means, invstds, running_mean, running_var, momentum, eps, counts
 ):
@@ -60,20 +85,20 @@ def batch_norm_gather_stats_with_counts(
     return mean, (var + eps).rsqrt()
 
 
-@operator
+@single_kernel
 def batch_norm_elemt(x, weight, bias, mean, invstd, eps):
     y = (x - per_channel(mean, x)) * per_channel(invstd if weight is None else invstd * weight, x)
     return (y if bias is None else y + per_channel(bias, x)).to(x.dtype)
 
 
-@operator
+@single_kernel
 def batch_norm_backward_reduce(dy, x, mean, invstd, weight, input_g, weight_g, bias_g):
     sum_dy = wide(dy).sum(others(x))
     sum_dy_xmu = (dy * (x - per_channel(mean, x))).sum(others(x))
     return sum_dy, sum_dy_xmu, sum_dy_xmu * invstd, sum_dy.clone()
 
 
-@operator
+@single_kernel
 def batch_norm_backward_elemt(dy, x, mean, invstd, weight, sum_dy, sum_dy_xmu, counts):
     total = counts.sum()
     slope = per_channel(invstd**2 * sum_dy_xmu / total, x)

@@ -5,12 +5,20 @@ import time
 import types
 
 import _simulated_cuda as native
+import numpy as np
 import torch
 
-MEMORY = int(float(os.environ.get("SIMULATED_CUDA_GIB", 80)) * 2**30)
 counters = native.counters
 cuda = torch.cuda
-native.set_limit(MEMORY)
+
+
+def card_bytes():
+    return int(float(os.environ.get("SIMULATED_CUDA_GIB", 80)) * 2**30)
+
+
+def start():
+    """The variables are read when CUDA starts, so that a forked process can have its own."""
+    native.set_up(card_bytes(), "SIMULATED_CUDA_DRY" in os.environ)
 
 
 def nothing(*args, **kwargs):
@@ -69,7 +77,7 @@ def properties(device=None):
     found = {"name": "Simulated GPU", "major": 8, "minor": 0, "multi_processor_count": 108}
     if "SIMULATED_CUDA_LIKE_TORCH_2_4" not in os.environ:
         found["uuid"] = card_uuids()[native.visible()[index]]
-    return types.SimpleNamespace(total_memory=MEMORY, **found)
+    return types.SimpleNamespace(total_memory=card_bytes(), **found)
 
 
 def card_uuids():
@@ -80,13 +88,28 @@ def card_uuids():
 
 def memory_stats(device=None):
     now = counters()
-    sizes = {"all": {"current": now["allocated"], "peak": now["peak"]}}
+    allocated, reserved = native.memory_on(index_of(device))
     return {
-        "allocated_bytes": sizes,
-        "reserved_bytes": sizes,
+        "allocation": {"all": {"allocated": now["allocations"]}},
+        "allocated_bytes": {"all": {"current": allocated, "peak": now["peak"]}},
+        "reserved_bytes": {"all": {"current": reserved, "peak": now["peak"]}},
         "num_ooms": now["ooms"],
         "num_alloc_retries": 0,
     }
+
+
+def free_and_total(device=None):
+    cuda._lazy_init()
+    return card_bytes() - native.used_on(index_of(device)), card_bytes()
+
+
+def peaks(path):
+    """The most bytes that all processes together have held on each card, from the cards' file."""
+    return np.fromfile(path, np.int64).reshape(16, -1)[:, 0].tolist()
+
+
+def attach_observer(observer):
+    native.on_oom(lambda index, size: observer(index, size, card_bytes(), free_and_total(index)[0]))
 
 
 def mark_fork():
@@ -94,11 +117,12 @@ def mark_fork():
         cuda._is_in_bad_fork = lambda: True
 
 
+start()
 os.register_at_fork(after_in_child=mark_fork)
 vars(torch._C).update(
     _nccl_version=lambda: 0,
     _nccl_version_suffix=lambda: b"",
-    _cuda_init=nothing,
+    _cuda_init=start,
     _cuda_getDeviceCount=device_count,
     _cuda_getDevice=native.current_device,
     _cuda_setDevice=native.set_device,
@@ -107,10 +131,11 @@ vars(torch._C).update(
     _cuda_getCurrentRawStream=lambda index: 0,
     _cuda_setStream=nothing,
     _cuda_synchronize=nothing,
-    _cuda_emptyCache=nothing,
+    _cuda_emptyCache=native.empty_cache,
+    _cuda_attach_out_of_memory_observer=attach_observer,
     _cuda_memoryStats=memory_stats,
     _cuda_resetPeakMemoryStats=lambda device: native.reset_peak(),
-    _cuda_setMemoryFraction=lambda fraction, device: native.set_limit(int(fraction * MEMORY)),
+    _cuda_setMemoryFraction=lambda fraction, device: native.set_limit(int(fraction * card_bytes())),
     _cuda_set_sync_debug_mode=native.set_sync_debug_mode,
     _cuda_get_sync_debug_mode=lambda: counters()["sync_debug_mode"],
     _cuda_getArchFlags=lambda: "sm_80",
@@ -127,7 +152,7 @@ vars(cuda).update(
     get_device_properties=properties,
     is_current_stream_capturing=lambda: False,
     is_bf16_supported=lambda *args, **kwargs: True,
-    mem_get_info=lambda device=None: (MEMORY - counters()["allocated"], MEMORY),
+    mem_get_info=free_and_total,
     Stream=Stream,
     Event=Event,
 )

@@ -1,0 +1,314 @@
+"""One rank's use of a GPU that it shares.
+
+The rank learns what each kind of work needs by watching its allocator. While that fits for all
+ranks at once, it does nothing. Otherwise it runs only with the turn, and hands over with no more
+than leaves room for the next. Ranks that meet in mid-step would hand over too often, so each of
+them parks activations to stay within its share, and they take turns only if that is not enough.
+
+A turn is only advice: no result depends on it, and a rank that is idle loses it.
+"""
+
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from ..devices import gpu_uuid
+from .host import gib
+from .ledger import Ledger
+from .parking import Parking
+
+_MARGIN = 1.1  # on what has been seen, since the next images may be larger
+# These are fractions of a rank's equal share of the card.
+_HARMLESS = 1 / 8  # no rank needs care for that much
+_FILLING = 1 / 4  # from here on, activations are saved so that they can be parked
+_FIRST_BUDGET = 3 / 4  # what ranks in lockstep use until they have seen all their layers
+_BUDGET = 1 / 1.15  # what they use from then on
+_WORTH_EMPTYING = 1 / 32
+
+_SLICE_SECONDS = 0.5  # a rank that never has to wait hands over after that time
+_PATIENCE_SECONDS = 2.0  # for the others to make room
+
+
+@dataclass
+class _Work:
+    """What is known of one kind of work, such as training or evaluation. Sizes are in bytes."""
+
+    need: float = 0  # the most that it has taken, with what was parked
+    peak: float = 0  # the most that it has taken of the card
+    leap: float = 0  # the most that it has grown between two looks
+    known_need: float = 0  # the need when the learning last ended
+    is_known: bool = False
+    is_learning: bool = False
+    is_lockstep: bool = False  # whether it waits for other ranks while it holds activations
+
+    def wanted(self) -> float:
+        """What a rank may need while it runs."""
+        if not self.is_lockstep:
+            return _MARGIN * self.need
+        return _MARGIN * self.peak + (self.leap if self.is_learning else 0)  # more may be to come
+
+
+class Card:
+    """Decides when the rank runs, and how much of the card it holds.
+
+    Attributes:
+        turns: how many the rank has taken.
+        in_forward: whether a module is running, which the caller keeps up to date.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.parking = Parking()
+        self.device: torch.device | None = None
+        self.has_turn = False
+        self.turns = 0
+        self.in_forward = False
+        self._lock = self.parking.lock
+        self._works: dict[object, _Work] = defaultdict(_Work)
+        self._work = _Work()
+        self._first_module = 0  # the id of the module with which a pass of that work begins
+        self._in_step = False  # from a forward with gradients to the optimizer's step
+        self._allocations = 0
+        self._allocated = 0
+        self._reserved = 0
+        self._pinned_cache = 0  # what emptying the cache could not free
+        self._room = 0  # the card without the CUDA contexts and other programs
+        self._was_short = False
+        self._asks_for_all = False
+        self._turn_began = 0.0
+
+    # The figures.
+
+    def use(self, device: torch.device) -> None:
+        """Say which GPU the rank works on."""
+        if device != self.device:
+            self.device = device
+            self.ledger.own.card = 1 + zlib.crc32(gpu_uuid(device.index).encode())
+            self._look()
+            self._measure_room()
+
+    def _measure_room(self) -> None:
+        self.ledger.find_mates()
+        free, _ = torch.cuda.mem_get_info(self.device)
+        self._room = free + self._reserved + self._of_mates()
+
+    def _of_mates(self) -> int:
+        return sum(row.reserved for row in self.ledger.mates)
+
+    def _share(self) -> float:
+        return self._room / (1 + len(self.ledger.mates))
+
+    def _wanted(self) -> int:
+        """What the next rank to run may need. Ranks are alike, so it is the most that any has."""
+        return max(row.wanted for row in (self.ledger.own, *self.ledger.mates))
+
+    def _keep(self) -> float:
+        """What a rank may hold while another runs."""
+        return (self._room - self._wanted()) / max(len(self.ledger.mates), 1)
+
+    def _limit(self) -> float:
+        """What this rank may have allocated at a look, so that it gets to the next."""
+        work = self._work
+        if not work.is_lockstep:
+            return self._room - self._of_mates() - _MARGIN * work.leap
+        budget = _FIRST_BUDGET if work.is_learning and self.in_forward else _BUDGET
+        return min(budget * self._share(), self._keep()) - work.leap
+
+    def _is_short(self) -> bool:
+        return max(self._wanted(), _MARGIN * self._work.need) > self._share()
+
+    def needs_turn(self) -> bool:
+        is_over_share = self._wanted() > self._share()
+        return bool(self.ledger.mates) and (self._work.is_learning or is_over_share)
+
+    def may_park(self, *, is_last_look: bool = False) -> bool:
+        """Whether the activations that are saved from now on may have to move."""
+        is_filling = is_last_look or self._allocated > _FILLING * self._share()
+        is_unsure = self._work.is_learning and is_filling
+        return bool(self.ledger.mates) and (is_unsure or self._is_short())
+
+    def _look(self) -> None:
+        """Read the allocator, learn from it, and tell the others."""
+        stats = torch.cuda.memory_stats_as_nested_dict(self.device)
+        reserved = stats["reserved_bytes"]["all"]["current"]
+        allocations = stats["allocation"]["all"]["allocated"]
+        work = self._work
+        own = self.ledger.own
+        if reserved > self._reserved:  # otherwise it may be the cache of other work
+            work.peak = max(work.peak, reserved)
+            work.leap = max(work.leap, reserved - self._allocated)
+        if reserved > self._reserved or self.parking.parked:
+            work.need = max(work.need, reserved + self.parking.parked)
+        if allocations != self._allocations:
+            own.is_lean = False
+        self._allocations = allocations
+        self._allocated = stats["allocated_bytes"]["all"]["current"]
+        self._reserved = reserved
+        own.reserved = reserved
+        own.wanted = self._room if self._asks_for_all else int(work.wanted())
+
+    def progress(self) -> object:
+        """A value that changes when the rank allocates or gets the turn."""
+        stats = torch.cuda.memory_stats_as_nested_dict(self.device)
+        return stats["allocation"]["all"]["allocated"], self.turns
+
+    # The rank's progress.
+
+    def begin(self, module: torch.nn.Module) -> None:
+        """The forward of an outermost module begins."""
+        with self._lock:
+            self._look()
+            self._measure_room()
+            is_again = id(module) == self._first_module
+            if not self._in_step:
+                self._choose_work(module, is_again)
+            is_overdue = time.monotonic() > self._turn_began + _SLICE_SECONDS
+            if is_again and is_overdue:
+                self.hand_over_between_steps()
+
+    def _choose_work(self, module: torch.nn.Module, is_again: bool) -> None:
+        work = self._works[torch.is_grad_enabled(), module.training]
+        if is_again or work is not self._work:
+            self._end_pass()
+        if work is not self._work:
+            self._work = work
+            self._first_module = 0
+            if not work.is_known:
+                self._begin_learning(needs_room=self._was_short)
+        self._first_module = self._first_module or id(module)
+        self._in_step = torch.is_grad_enabled()
+
+    def _begin_learning(self, *, needs_room: bool) -> None:
+        self._work.is_learning = True
+        self._asks_for_all = needs_room and not self.has_turn
+
+    def _end_pass(self) -> None:
+        work = self._work
+        work.is_learning = False
+        work.is_known = True
+        work.known_need = work.need
+        self._was_short |= _MARGIN * work.need > self._share()
+        self._look()
+
+    def stepped(self) -> None:
+        """An optimizer has taken its step."""
+        with self._lock:
+            self._look()
+            self._end_pass()
+            self._in_step = False
+            self._first_module = 0
+            self.hand_over_between_steps()
+
+    def proceed(self) -> None:
+        """Call this before the rank allocates more. It waits for the turn, and makes room."""
+        with self._lock:
+            self._look()
+            work = self._work
+            expected = max(_MARGIN * work.known_need, _HARMLESS * self._share())
+            if work.need > expected and not work.is_learning and self.ledger.mates:
+                is_crowded = self._reserved + self._of_mates() > self._room / 2
+                self._begin_learning(needs_room=is_crowded)
+            if self.has_turn and not self.needs_turn():
+                self.hand_over()
+        if self.needs_turn() and not self.has_turn:
+            self._take_turn()
+        if self.parking.saved:
+            with self._lock:
+                self.parking.park_saved(self._allocated - self._limit())
+                self._look()
+
+    # The turns.
+
+    def _take_turn(self) -> None:
+        self.give_back()
+        try:
+            self.ledger.wait_for_turn()
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            while time.monotonic() < deadline and self._others_hold_more():
+                time.sleep(0.002)
+        finally:
+            with self._lock:
+                self.has_turn = True
+                self.turns += 1
+                self._turn_began = time.monotonic()
+                self._asks_for_all = False
+                self._look()
+                self._measure_room()
+
+    def _others_hold_more(self) -> bool:
+        keep = self._keep()
+        return any(row.reserved > keep and not row.is_lean for row in self.ledger.mates)
+
+    def give_back(self) -> None:
+        """Shrink as far as is needed for another rank to run, and as is possible."""
+        with self._lock:
+            self._look()
+            if self._reserved > self._keep():
+                self.parking.park_saved(self._allocated - self._keep())
+                self._look()
+                cache = self._reserved - self._allocated
+                if cache - self._pinned_cache > _WORTH_EMPTYING * self._share():
+                    self._empty_cache()
+                self.ledger.own.is_lean = True
+
+    def _empty_cache(self) -> None:
+        with torch.cuda.device(self.device):
+            torch.cuda.empty_cache()
+        self._look()
+        self._pinned_cache = self._reserved - self._allocated
+
+    def hand_over(self) -> None:
+        with self._lock:
+            if self.has_turn:
+                try:
+                    self.give_back()
+                finally:
+                    self.has_turn = False
+                    self.ledger.end_turn()
+
+    def _is_in_mid_step(self) -> bool:
+        return self.parking.saved > _HARMLESS * self._share()
+
+    def hand_over_between_steps(self) -> None:
+        if not self._is_in_mid_step():
+            self.hand_over()
+
+    @contextmanager
+    def waiting(self, *, may_move_all: bool) -> Iterator[None]:
+        """Let the others have the card while the thread that runs the model waits for them."""
+        with ExitStack() as stack:
+            with self._lock:
+                self._look()
+                work = self._work
+                is_running = self.has_turn or self.in_forward or self._in_step
+                if is_running and self.needs_turn():
+                    self._measure_room()
+                    self.give_back()
+                    excess = self._allocated - self._keep() if may_move_all else 0
+                    stack.enter_context(self.parking.live_parked(excess))
+                    self.give_back()
+                    stack.callback(self._take_turn)
+                self.hand_over()
+                has_activations = self._is_in_mid_step() if self._in_step else self.in_forward
+                if has_activations and not work.is_lockstep:
+                    work.is_lockstep = True
+                    work.peak = self._reserved
+            yield
+
+    def advice(self) -> str:
+        """The figures and the way out, for an out-of-memory error."""
+        with self._lock:
+            self._look()
+            self._measure_room()
+        return (
+            f"{1 + len(self.ledger.mates)} ranks share this GPU. Their CUDA contexts and other "
+            f"programs leave {gib(self._room)} of it. This rank holds {gib(self._reserved)}, with "
+            f"{gib(self.parking.parked)} more on the host, and the others {gib(self._of_mates())}. "
+            "The weights, gradients and optimizer state of all ranks must fit beside the largest "
+            "layer of one. Use more GPUs, a larger one, mixed precision or recomputation."
+        )

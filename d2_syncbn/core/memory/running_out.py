@@ -1,0 +1,71 @@
+"""What happens when a GPU runs out of memory."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ..errors import InputError
+from .host import gib
+from .sharing import current_card
+
+_CHANGES_BITS = (
+    "When that happens, cuDNN or the script may go on in another way, which changes the bits. So a "
+    "deterministic run ends here."
+)
+_failures_before: list[int] = []  # at the start of each open `refusing_swallowed_errors`
+
+
+def advice() -> str:
+    """The figures and the way out."""
+    card = current_card()
+    if card is not None and card.ledger.mates:
+        return card.advice()
+    return (
+        f"This process holds {gib(torch.cuda.memory_reserved())} of the GPU. Use a larger one, "
+        "mixed precision or recomputation."
+    )
+
+
+def add_advice(error: BaseException) -> None:
+    if isinstance(error, torch.cuda.OutOfMemoryError) and "recomputation." not in str(error):
+        error.args = (f"{error}\n{advice()}",)
+
+
+def _failures() -> int:
+    if not torch.cuda.is_initialized():
+        return 0
+    return torch.cuda.memory_stats_as_nested_dict().get("num_ooms", 0)
+
+
+@contextmanager
+def refusing_swallowed_errors() -> Iterator[None]:
+    """Inside this block and at its end, `check_swallowed` raises if an allocation has failed."""
+    _failures_before.append(_failures())
+    try:
+        yield
+        check_swallowed()
+    finally:
+        _failures_before.pop()
+
+
+def check_swallowed() -> None:
+    if _failures_before and _failures() > _failures_before[0]:
+        raise InputError(f"The GPU has run out of memory. {_CHANGES_BITS} {advice()}")
+
+
+def exit_when_out_of_memory() -> None:
+    """End the process at the first allocation that fails, before any code can swallow the error."""
+
+    def leave(device: int, size: int, *figures: int) -> None:
+        traceback.print_stack()
+        text = f"Error: the GPU is out of memory for {gib(size)} more. {_CHANGES_BITS} {advice()}"
+        sys.stdout.flush()
+        print(text, file=sys.stderr, flush=True)
+        os._exit(1)
+
+    native = vars(torch._C)
+    torch.cuda._lazy_call(lambda: native["_cuda_attach_out_of_memory_observer"](leave))
