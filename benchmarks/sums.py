@@ -6,14 +6,15 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from d2_syncbn.core.comm.collectives import PLAIN
+from d2_syncbn.core.comm.collectives import PLAIN, quiet_gloo
 
 from .common import interleaved, on_ranks, show
 
 
 def _times() -> list[str]:
     values = torch.zeros(25_000_000)
-    groups = {"exact": None, "gloo": dist.new_group(group_desc=PLAIN)}
+    with quiet_gloo():
+        groups = {"exact": None, "gloo": dist.new_group(group_desc=PLAIN)}
     sums = {name: partial(dist.all_reduce, values, group=group) for name, group in groups.items()}
     times = interleaved(sums, 15)
     milliseconds = [f"{1000 * timing.median:.0f}" for timing in times.values()]

@@ -139,7 +139,7 @@ def _large_sum(rank, is_shared):
     return is_exact, shared >> 20, set(os.listdir("/dev/shm")) - before
 
 
-@pytest.mark.parametrize("is_shared, mib", [(True, 32), (False, 0)])
+@pytest.mark.parametrize("is_shared, mib", [(True, 128), (False, 0)])
 def test_a_large_sum_needs_a_bounded_table_and_no_dev_shm(is_shared, mib):
     for is_exact, shared, files in run_ranks(RANKS, _large_sum, is_shared):
         assert is_exact and shared == mib

@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,7 +21,6 @@ from .transport import Transport, fill
 _never_destroyed: list[Any] = []
 # It also lets a Python handle die while DDP still holds it.
 _recent_handles: deque[Handle] = deque(maxlen=32)
-_BLOCKING = SimpleNamespace(asyncOp=False)
 
 
 @cache
@@ -87,14 +85,20 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
         handle = Handle(outputs, inputs)
         if torch.__version__ < "2.7":
             _recent_handles.append(handle)
-        if any(map(self.transport.is_on_nccl, (*outputs, *inputs))):
-            work()  # which only adds to the stream
+        tensors = (*outputs, *inputs)
+        # Over NCCL, the work only adds to the stream.
+        if getattr(opts, "asyncOp", True) and not any(map(self.transport.is_on_nccl, tensors)):
+            sharing.note_collective(tensors, is_async=True)
+            self._queue.submit(handle, work)
+        else:
+            self.perform(work, tensors)
             handle.finish()
-            return handle
-        is_async = getattr(opts, "asyncOp", True)
-        sharing.note_collective((*outputs, *inputs), is_async=is_async)
-        self._queue.submit(handle, work, is_async=is_async)
         return handle
+
+    def perform(self, work: Callable[[], object], tensors: Sequence[Tensor] = ()) -> None:
+        """Do a collective that uses ``tensors``, in its place among the group's others."""
+        sharing.note_collective(tensors, is_async=False)
+        self._queue.perform(work)
 
     def barrier(self, opts: Any = None) -> Any:
         if self.transport.has_nccl:
@@ -123,9 +127,7 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
         return self.transport.carrier.name()
 
     def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
-        self._queue.drain()
-        with sharing.waiting():
-            self.transport.carrier.monitored_barrier(*args, **kwargs)
+        self.perform(partial(self.transport.carrier.monitored_barrier, *args, **kwargs))
 
     def get_group_store(self) -> dist.Store:
         return self.transport.carrier.get_group_store()
@@ -150,7 +152,6 @@ def is_exact(group: object) -> bool:
 def all_reduce_in_order(values: Tensor, op: str, group: ProcessGroup) -> None:
     """Reduce in the tree's order and wait for that, on a group of any backend."""
     if isinstance(group, ExactGroup):
-        work = partial(group.transport.all_reduce, values, op)
-        group._start(work, _BLOCKING, [values])
+        group.perform(partial(group.transport.all_reduce, values, op), [values])
     else:
         Transport(group).all_reduce_by_rows(values, op)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
@@ -37,7 +36,7 @@ class Collectives:
     _start: Callable[..., Any]
 
     def barrier(self, opts: Any = None) -> Any:
-        return self._start(partial(self.transport.stack, torch.zeros(1, device="cpu")), opts)
+        return self._start(self.transport.meet, opts)
 
     def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = ReduceOp.SUM) -> Any:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors

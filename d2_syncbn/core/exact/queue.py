@@ -94,22 +94,22 @@ class Queue:
         self._thread: threading.Thread | None = None
         _queues.add(self)
 
-    def submit(self, handle: Handle, work: Callable[[], object], *, is_async: bool) -> None:
+    def submit(self, handle: Handle, work: Callable[[], object]) -> None:
         if threading.current_thread() is self._thread:
             # A future's callback may wait for what it starts, as DDP's PowerSGD hook does.
             handle.run(work)
-        elif is_async or self._thread is not None:
-            with self._lock:
-                self._jobs.append((handle, work))
-                if self._thread is None:
-                    self._thread = threading.Thread(target=self._serve, daemon=True)
-                    self._thread.start()
-            if not is_async:
-                handle.wait()
-        else:
-            with sharing.waiting():
-                work()
-            handle.finish()
+            return
+        with self._lock:
+            self._jobs.append((handle, work))
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, daemon=True)
+                self._thread.start()
+
+    def perform(self, work: Callable[[], object]) -> None:
+        """Do ``work`` in the caller's thread, after all that was submitted."""
+        with sharing.waiting():
+            self.drain()
+            work()
 
     def _serve(self) -> None:
         while True:
@@ -122,7 +122,7 @@ class Queue:
 
     def drain(self, timeout: float | None = None) -> None:
         thread = self._thread
-        if thread is not None:
+        if thread is not None and thread is not threading.current_thread():
             thread.join(timeout)
 
 

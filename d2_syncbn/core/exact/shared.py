@@ -10,7 +10,6 @@ import sys
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,11 +17,11 @@ from torch import Tensor
 
 from .tree import reduce_rows, reduced
 
-# Gives each rank's vector of integers as a row. With a tensor of one value it is a barrier.
+# Gives each rank's vector of integers as a row.
 Stack = Callable[[Tensor], Tensor]
 
 _MFD_CLOEXEC = 1
-_TABLE_BYTES = 32 << 20
+_TABLE_BYTES = 128 << 20
 
 
 class Shared(NamedTuple):
@@ -89,8 +88,7 @@ class SharedSums:
         with torch.inference_mode(False):
             return cls(shared.memory, rank, size)
 
-    def all_reduce(self, flat: Tensor, op: str, stack: Stack) -> None:
-        meet = partial(stack, torch.zeros(1, device="cpu"))
+    def all_reduce(self, flat: Tensor, op: str, meet: Callable[[], None]) -> None:
         table = self._table.view(flat.dtype)
         for piece in flat.split(table.shape[1]):
             *rows, result = table[:, : len(piece)]

@@ -105,6 +105,12 @@ class Transport:
         limit = round(1000 * self._timeout.total_seconds())
         raise RuntimeError(f"Timed out waiting {limit}ms for the other ranks of a collective.")
 
+    def meet(self) -> None:
+        """A barrier on the host."""
+        options = dist.BarrierOptions()
+        options.device = torch.device("cpu")
+        self._carry(self.carrier.barrier, options=options)
+
     def stack(self, tensor: Tensor) -> Tensor:
         """All ranks' tensors, which have one shape, as the rows of one."""
         own = self.carried(tensor)
@@ -155,7 +161,7 @@ class Transport:
             self.all_reduce_by_rows(tensor, op)
         elif self._shared_sums is not None:
             values = tensor.data.contiguous()
-            self._shared_sums.all_reduce(values.view(-1), op, self.stack)
+            self._shared_sums.all_reduce(values.view(-1), op, self.meet)
             _put_back(tensor, values)
         else:
             self._all_reduce_by_messages(tensor, op)
@@ -165,7 +171,7 @@ class Transport:
         flat = values.view(-1)
         whole = len(flat) - len(flat) % self.size
         if flat.is_cpu:
-            self.stack(flat[:1])  # a wait for single messages cannot allow for turns
+            self.meet()  # a wait for single messages cannot allow for turns
             step = max(_HOST_CHUNK_BYTES // flat.element_size() // self.size, 1) * self.size
             for chunk in flat[:whole].split(step):
                 self._reduce_on_host(chunk, op)
