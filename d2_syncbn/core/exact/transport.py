@@ -114,7 +114,8 @@ class Transport:
     def stack(self, tensor: Tensor) -> Tensor:
         """All ranks' tensors, which have one shape, as the rows of one."""
         own = self.carried(tensor)
-        rows = own.new_empty(self.size, *own.shape)
+        with torch.inference_mode(False):  # an old gloo writes to them from outside that mode
+            rows = own.new_empty(self.size, *own.shape)
         if own.numel():
             self._carry(self._all_gather, as_bytes(rows), as_bytes(own), options=AllgatherOptions())
         return rows
