@@ -24,10 +24,10 @@ from d2_syncbn import update_bn_stats
 from d2_syncbn.core.batch_norm import paths
 from d2_syncbn.core.batch_norm.fused import Fused
 from d2_syncbn.core.memory.sharing import current_card
+from d2_syncbn.core.repeatable.table import deterministic_kernels
 from d2_syncbn.engine.parallel import parallelize
 from d2_syncbn.launcher.failure import RankError
 from d2_syncbn.modeling.build import build_model
-from d2_syncbn.modeling.deterministic import make_deterministic
 from d2_syncbn.modeling.recompute import recompute_blocks
 
 from .common import load_config, on_ranks, on_simulated_gpus, show
@@ -66,7 +66,6 @@ class _EveryLayer(nn.Module):
 
 def _voc(recompute: bool) -> nn.Module:
     model = build_model(load_config("pascal_voc_R_50_C4_24k.yaml"))
-    make_deterministic(model)
     if recompute:
         recompute_blocks(model)
     return _EveryLayer(model)
@@ -87,6 +86,7 @@ WORKS = {
 }
 
 
+@deterministic_kernels()
 def _figures(name: str) -> list[int]:
     """Of all ranks: the bytes on the host, and the last step's copied bytes and emptied caches."""
     from simulated_device import counters

@@ -4,7 +4,6 @@ The names below are the public interface. Each loads on first use, so importing 
 instant and the torch-only names work without detectron2.
 """
 
-import os
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -87,8 +86,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
-
-
-if "D2_SYNCBN_RUN" in os.environ:
-    # Under `d2-syncbn run`, importing torch loads modules of ours, which must not be half loaded.
-    import_module("torch")

@@ -95,6 +95,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--seed", type=int, metavar="S", help="seed all that the command does not seed itself")
     add("--deterministic", action="store_true", help="use only kernels whose bits repeat")
     add("--precise-bn", action="store_true", help="give detectron2's PreciseBN our statistics")
+    add("--steps", type=_positive, metavar="N", help="end after N optimizer steps, and report")
     add("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 
     add = command("demo", "Reproduce the PreciseBN bug on CPU ranks and show the fix.").add_argument

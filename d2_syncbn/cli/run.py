@@ -1,14 +1,18 @@
 """d2-syncbn run. This process does not import torch."""
 
 import argparse
+import json
 import os
 import subprocess
 import sys
+import tempfile
+from dataclasses import asdict
 from importlib.util import find_spec
 
 from ..core.errors import InputError
+from ..core.memory.host import free_by_the_page
 from ..runner.command import run_command
-from ..runner.request import VARIABLE, VISIBLE, RunRequest
+from ..runner.request import SITE, VARIABLE, VISIBLE, RunRequest, visible_gpus
 
 
 def _real_gpus(visible: str | None) -> list[str]:
@@ -22,6 +26,22 @@ def _real_gpus(visible: str | None) -> list[str]:
     return [str(n) for n in range(count)] if visible is None else visible.split(",")[:count]
 
 
+def _environment(request: RunRequest) -> dict[str, str]:
+    env = {**os.environ, **visible_gpus(request.gpus, None)}
+    env[VARIABLE] = json.dumps(asdict(request))
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), env.get("PYTHONPATH")]))
+    if len(request.gpus) < request.ranks:
+        free_by_the_page(env)
+    if request.seed is not None:
+        env.setdefault("PYTHONHASHSEED", str(request.seed % 2**32))
+    if request.steps:  # multiprocessing cleans up after the killed processes, and would say so
+        quiet = "ignore:resource_tracker:UserWarning"
+        env["PYTHONWARNINGS"] = ",".join(filter(None, [env.get("PYTHONWARNINGS"), quiet]))
+    # torchrun's default too. A CPU's rounding depends on the number of threads.
+    env.setdefault("OMP_NUM_THREADS", "1")
+    return env
+
+
 def run(args: argparse.Namespace) -> int:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
@@ -30,8 +50,9 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("d2-syncbn run needs Linux, to keep track of the command's processes.")
     if VARIABLE in os.environ:
         raise InputError("This is already a process of `d2-syncbn run`. Leave out one of the two.")
-    gpus = _real_gpus(os.environ.get(VISIBLE))
-    request = RunRequest(args.num_ranks, args.seed, args.deterministic, args.precise_bn, gpus)
+    gpus = _real_gpus(os.environ.get(VISIBLE))[: args.num_ranks]
+    flags = args.num_ranks, args.seed, args.deterministic, args.precise_bn, args.steps
+    request = RunRequest(*flags, gpus, tempfile.mkdtemp(prefix="d2_syncbn-"))
     where = f"{len(gpus)} real one(s)" if gpus else "the CPU"
     print(f"Running as if this machine had {args.num_ranks} GPUs, on {where}.", file=sys.stderr)
-    return run_command(words, request.environment())
+    return run_command(words, _environment(request), request)

@@ -24,12 +24,13 @@ from ..core.comm.collectives import failing_together, get_rank
 from ..core.errors import Check, InputError, describe, problems_of
 from ..core.files import write_atomically
 from ..core.memory.running_out import refusing_swallowed_errors
+from ..core.repeatable.table import deterministic_kernels
 from ..data.catalog import Datasets
 from ..data.checks import DataCheck
 from ..data.needs import Needs
 from ..data.samplers import check_batch_size
 from ..data.spec import PARTS
-from ..modeling.deterministic import deterministic_kernels, make_deterministic
+from ..modeling.deterministic import check_deterministic_model
 from .settings import Settings, check_minimum, check_writable, is_local
 
 Mapper = Callable[[dict[str, Any]], Any]
@@ -215,7 +216,7 @@ class Recipe(ABC):
             ) from error
 
     def complete_model(self, build: Callable[[Any], nn.Module] | None = None) -> nn.Module:
-        """The model with the layers and kernels that the config asks for.
+        """The model with the layers that the config asks for.
 
         Args:
             build: a trainer's own ``build_model``.
@@ -223,7 +224,7 @@ class Recipe(ABC):
         with self.building("model"):
             model = self.build_model() if build is None else self._convert(build(self.cfg))
         if self.settings.deterministic:
-            make_deterministic(model)
+            check_deterministic_model(model)
         name_layers(model)
         return model
 

@@ -24,7 +24,7 @@ from .values import check_keys, dotted_keys, override_lazy, settle_values
 
 MAX_YAML_BYTES = 4 << 20
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).resolve().parents[1]
 # Installed inside the package; in a checkout, beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 

@@ -1,125 +1,173 @@
-"""Running the user's command, passing signals on to it, and ending all that it has started."""
+"""Running the user's command, passing signals on to it, and seeing it to its end."""
 
 import ctypes
 import os
+import shutil
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NoReturn
 
-from .request import SITE
+from ..core.errors import InputError, some
+from ..core.memory import host
+from . import processes
+from .report import cost_line, fingerprint_line, read_reports
+from .request import RunRequest
 
-_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SI_KERNEL = 0x80
 _PASSED_ON = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 _PASSED_ON |= {signal.SIGUSR1, signal.SIGUSR2}
-_POLL_SECONDS = 0.5
-_SECONDS_TO_SAVE = 30
+_POLL_SECONDS = 0.25
+_QUIET_SECONDS = 3.0  # background processes that use next to no processor for so long are idle
+_START_SECONDS = 60.0  # a background job has imported torch by then
+_STRAGGLER_SECONDS = 60.0  # under --steps, for ranks that take fewer steps than the others
 
 
-def _descendants(pid: int) -> list[int]:
-    children: list[int] = []
-    with suppress(OSError):  # it has just ended
-        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-            children += map(int, listing.read_text().split())
-    return children + [below for child in children for below in _descendants(child)]
+class _Ended(Exception):
+    """The first process of `run` has been killed, or the command has taken its steps."""
 
 
-def _signal_all(pids: Sequence[int], number: int) -> None:
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            os.kill(pid, number)
+def _next_signal() -> signal.struct_siginfo | None:
+    """A signal that is to be passed on. It returns early when a child has ended."""
+    received = signal.sigtimedwait({*_PASSED_ON, signal.SIGCHLD}, _POLL_SECONDS)
+    return received if received and received.si_signo in _PASSED_ON else None
 
 
-def _reap() -> dict[int, int]:
-    """The exit status of each child that has ended. That of a signal is 128 and its number."""
-    ended = {}
-    with suppress(ChildProcessError):
-        while True:
-            pid, status = os.waitpid(-1, os.WNOHANG)
-            if pid == 0:
-                break
-            code = os.waitstatus_to_exitcode(status)
-            ended[pid] = code if code >= 0 else 128 - code
-    return ended
-
-
-def _wait_for(child: int, is_sound: Callable[[], bool]) -> int:
-    """Pass signals on until the child ends, and return its status."""
-    while is_sound():
-        received = signal.sigtimedwait({*_PASSED_ON, signal.SIGCHLD}, _POLL_SECONDS)
-        ended = _reap()
-        if child in ended:
-            return ended[child]
-        # A terminal's Ctrl-C comes from the kernel, and has reached the child already.
-        if received and received.si_signo in _PASSED_ON and received.si_code != _SI_KERNEL:
-            _signal_all([child], received.si_signo)
-    return 1
-
-
-def _has_escaped(pid: int) -> bool:
-    """Whether the process has loaded torch without us."""
-    with suppress(OSError):
-        environment = Path(f"/proc/{pid}/environ").read_bytes()
-        # A process that has set its title has overwritten this copy of its environment.
-        is_readable = b"D2_SYNCBN_RUN=" in environment
-        if is_readable and os.fsencode(SITE) not in environment:
-            return b"libtorch_python" in Path(f"/proc/{pid}/maps").read_bytes()
-    return False
-
-
-def _all_have_our_site() -> bool:
-    if any(map(_has_escaped, _descendants(os.getpid()))):
-        print(
-            "Error: the command has replaced PYTHONPATH, so its torch would see the real GPUs. Let "
-            "it keep the old value, as in PYTHONPATH=.:$PYTHONPATH.",
-            file=sys.stderr,
-        )
-        return False
-    return True
-
-
-def _end_the_rest() -> None:
-    """Orphans are this process's children, so none is missed. They get some time to save."""
-    deadline = time.monotonic() + _SECONDS_TO_SAVE
-    asked: set[int] = set()
-    while True:
-        time.sleep(0.05)  # helpers such as multiprocessing's resource tracker end by themselves
-        _reap()
-        left = set(_descendants(os.getpid()))
-        if not left:
-            return
-        if time.monotonic() > deadline:
-            _signal_all(list(left), signal.SIGKILL)
-        _signal_all(list(left - asked), signal.SIGTERM)
-        asked |= left
-
-
-def _guard(command: Sequence[str], env: dict[str, str], front: int) -> NoReturn:
+class _Guard:
     """A second process runs the command, so that even a SIGKILL of the first leaves nothing."""
-    libc = ctypes.CDLL(None)
-    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-    status = 127
+
+    def __init__(self, request: RunRequest, front: int) -> None:
+        self._request = request
+        self._front = front
+        self._host_bytes = 0
+        self._first_report: float | None = None
+
+    def _running(self) -> list[int]:
+        """The command's processes, after a check of all that would end it."""
+        request = self._request
+        if os.getppid() != self._front:
+            raise _Ended
+        pids = processes.descendants(os.getpid())
+        if any(map(processes.has_escaped, pids)):
+            raise InputError(
+                "A Python of the command has imported torch without `d2-syncbn run`, and would see "
+                "the real GPUs. Start it without -I, -E and -S, and let it keep the old "
+                "PYTHONPATH, as in PYTHONPATH=.:$PYTHONPATH."
+            )
+        if len(request.gpus) < request.ranks:
+            host.check_not_exhausted(request.ranks)
+        if request.steps:
+            self._host_bytes = max(self._host_bytes, processes.memory_of(pids))
+            if self._has_taken_steps():
+                raise _Ended
+        return pids
+
+    def _has_taken_steps(self) -> bool:
+        request = self._request
+        reports = [r for r in read_reports(request.reports) if r.steps == request.steps]
+        if not reports:
+            return False
+        self._first_report = self._first_report or time.monotonic()
+        is_late = time.monotonic() > self._first_report + _STRAGGLER_SECONDS
+        return is_late or len(reports) >= min(reports[0].world_size, request.ranks)
+
+    def _wait_for(self, child: int) -> int:
+        while True:
+            received = _next_signal()
+            status = processes.reap().get(child)
+            if status is not None:
+                return status
+            if received is not None:
+                processes.signal_all([child], received.si_signo)
+            self._running()
+
+    def _wait_for_background(self) -> int:
+        """Wait for a job that the command has left running, and not for a server that idles."""
+        start = busy_at = time.monotonic()
+        used: dict[int, float] = {}
+        while True:
+            processes.reap()
+            pids = self._running()
+            now = time.monotonic()
+            if not pids:
+                return 0
+            for pid in pids:
+                seconds = processes.cpu_seconds(pid)
+                may_be_job = now < start + _START_SECONDS or processes.has_torch(pid)
+                if may_be_job and seconds > used.setdefault(pid, seconds) + _QUIET_SECONDS / 10:
+                    used[pid] = seconds
+                    busy_at = now
+            if now > busy_at + _QUIET_SECONDS:
+                print(f"The command has left the processes {some(pids)} running.", file=sys.stderr)
+                return 0
+            received = _next_signal()
+            if received is not None:
+                return 128 + received.si_signo
+
+    def _supervise(self, child: int) -> int:
+        try:
+            status = self._wait_for(child) or self._wait_for_background()
+        except InputError:
+            processes.kill_all()
+            raise
+        except _Ended:
+            if os.getppid() == self._front:
+                processes.kill_all()
+                return 0
+            status = 1
+        if status:
+            processes.end_all()
+        return status
+
+    def _print_results(self) -> None:
+        reports = read_reports(self._request.reports)
+        if self._request.steps and not reports:
+            raise InputError(
+                "The command has ended without a step of a torch.optim optimizer, so --steps has "
+                "nothing to report. Give it a command that trains."
+            )
+        if self._request.steps:
+            print(cost_line(reports, self._host_bytes), file=sys.stderr)
+        if reports:
+            print(fingerprint_line(reports), file=sys.stderr)
+
+    def run(self, command: Sequence[str], env: dict[str, str]) -> NoReturn:
+        status = 1
+        try:
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+            # The command stays in the terminal's process group, whose kill must spare the guard.
+            group = os.getpgrp()
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+            os.setpgid(0, 0)
+            child = _spawn(command, env, group)
+            status = 127 if child is None else self._supervise(child)
+            if status == 0:
+                self._print_results()
+        except InputError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            status = 1
+        finally:
+            shutil.rmtree(self._request.reports, ignore_errors=True)
+            sys.stderr.flush()
+            os._exit(status)
+
+
+def _spawn(command: Sequence[str], env: dict[str, str], group: int) -> int | None:
+    defaults = (signal.SIGPIPE, signal.SIGXFSZ)  # Python ignores these, and children would too
     try:
-        defaults = (signal.SIGPIPE, signal.SIGXFSZ)  # Python ignores these, and children would too
-        child = os.posix_spawnp(command[0], list(command), env, setsigmask=(), setsigdef=defaults)
-        status = _wait_for(child, lambda: os.getppid() == front and _all_have_our_site())
-        _end_the_rest()
+        return os.posix_spawnp(
+            command[0], list(command), env, setpgroup=group, setsigmask=(), setsigdef=defaults
+        )
     except OSError as error:
         print(
             f"Error: {command[0]} cannot be started ({error.strerror}). Check it.", file=sys.stderr
         )
-    finally:
-        sys.stderr.flush()
-        os._exit(status)
+        return None
 
 
-def run_command(command: Sequence[str], env: dict[str, str]) -> int:
+def run_command(command: Sequence[str], env: dict[str, str], request: RunRequest) -> int:
     """Run ``command`` to its end, and return its exit status."""
     front = os.getpid()
     sys.stdout.flush()
@@ -128,7 +176,14 @@ def run_command(command: Sequence[str], env: dict[str, str]) -> int:
     try:
         guard = os.fork()
         if guard == 0:
-            _guard(command, env, front)
-        return _wait_for(guard, lambda: True)
+            _Guard(request, front).run(command, env)
+        while True:
+            received = _next_signal()
+            status = processes.reap().get(guard)
+            if status is not None:
+                return status
+            # A terminal's Ctrl-C comes from the kernel, and has reached the command already.
+            if received is not None and received.si_code != _SI_KERNEL:
+                processes.signal_all([guard], received.si_signo)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

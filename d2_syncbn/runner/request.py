@@ -3,23 +3,29 @@
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-
-from ..core.memory.host import free_by_the_page
 
 VARIABLE = "D2_SYNCBN_RUN"
 SITE = Path(__file__).resolve().parent / "site"
 VISIBLE = "CUDA_VISIBLE_DEVICES"
-# The value that we last gave that variable, and the number of GPUs that it stands for.
+# The value that we last gave that variable, and the command's own value that it stands for.
 TRANSLATED = "D2_SYNCBN_RUN_GPUS"
 
 
-def visible_gpus(real: Iterable[str], shown: int) -> dict[str, str]:
-    """The environment of a process that uses the GPUs ``real``, and believes in ``shown`` GPUs."""
+def visible_gpus(real: Iterable[str], shown: str | None) -> dict[str, str]:
+    """The environment of a process that uses the GPUs ``real`` and has asked for ``shown``."""
     # CUDA stops at the -1, which tells our value from one that the command sets later.
     value = ",".join([*real, "-1"])
     return {VISIBLE: value, TRANSLATED: json.dumps([value, shown])}
+
+
+def asked_gpus() -> str | None:
+    """CUDA_VISIBLE_DEVICES as the command has set it."""
+    ours, shown = json.loads(os.environ.get(TRANSLATED, "[null, null]"))
+    value = os.environ.get(VISIBLE)
+    return shown if value == ours else value
 
 
 @dataclass(frozen=True)
@@ -28,31 +34,18 @@ class RunRequest:
 
     Attributes:
         gpus: how CUDA_VISIBLE_DEVICES names each of the real GPUs that the command may use.
+        reports: the folder in which its processes leave their `StepReport`.
     """
 
     ranks: int
     seed: int | None
     deterministic: bool
     precise_bn: bool
+    steps: int | None
     gpus: list[str]
+    reports: str
 
-    @classmethod
-    def of_environment(cls) -> "RunRequest":
-        return cls(**json.loads(os.environ[VARIABLE]))
 
-    def environment(self) -> dict[str, str]:
-        """The command's environment variables."""
-        env = dict(os.environ)
-        env[VARIABLE] = json.dumps(asdict(self))
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), env.get("PYTHONPATH")]))
-        if VISIBLE in env:
-            env |= visible_gpus(self.gpus, self.ranks)
-        if len(self.gpus) < self.ranks:
-            free_by_the_page(env)
-        if self.seed is not None:
-            env.setdefault("PYTHONHASHSEED", str(self.seed % 2**32))
-        if self.deterministic:
-            env["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        # torchrun's default too. A CPU's rounding depends on the number of threads.
-        env.setdefault("OMP_NUM_THREADS", "1")
-        return env
+@cache
+def current_request() -> RunRequest:
+    return RunRequest(**json.loads(os.environ[VARIABLE]))

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from d2_syncbn.core.exact.group import is_exact
 from d2_syncbn.core.exact.install import use_exact_backend
+from d2_syncbn.core.exact.tree import mean_of
 
 RANKS = 5
 KINDS = ["all_reduce", "reduce", "reduce_scatter", "all_gather", "gather", "scatter", "broadcast"]
@@ -156,3 +157,10 @@ def test_torchs_wrappers_and_its_sync_bn_run_on_it(device, wrapper):
     (plain(torch.cat([batch(rank) for rank in range(3)])).pow(3).sum() / 3).backward()
     for gradients in run_ranks(3, _wrapped, device, wrapper, device=device):
         assert_close(gradients, [p.grad for p in plain.parameters()])
+
+
+@pytest.mark.parametrize("count", [3, 6, 12])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_mean_in_half_precision_is_rounded_once(count, dtype):
+    total = torch.arange(1, 200).to(dtype)
+    assert torch.equal(mean_of(total, count), (total.double() / count).to(dtype))

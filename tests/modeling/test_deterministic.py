@@ -1,20 +1,23 @@
-import copy
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from detectors import FPN_OPTIONS, MASK_OPTIONS, tiny_config
-from detectron2.layers import DeformConv, ROIAlign
+from detectron2.layers import DeformConv, ROIAlignRotated
 from detectron2.structures import BitMasks, Boxes, Instances
 from detectron2.utils.events import EventStorage
 from ranks import run_ranks
 from reference import identical
 from torch import nn
 from torch.testing import assert_close
+from torchvision.ops import RoIPool
 
 from d2_syncbn.core.errors import InputError
+from d2_syncbn.core.repeatable.table import deterministic_kernels
 from d2_syncbn.modeling.build import build_model
-from d2_syncbn.modeling.deterministic import deterministic_kernels, make_deterministic
+from d2_syncbn.modeling.deterministic import check_deterministic_model
 
 
 def detector(*options, device="cpu"):
@@ -52,20 +55,15 @@ HEADS = pytest.mark.parametrize("options", [MASKS, FPN_OPTIONS + MASKS], ids=["C
 
 
 @HEADS
-def test_a_copy_of_a_converted_detector_trains_as_the_stock_one(options):
-    stock, converted = detector(*options), detector(*options)
-    make_deterministic(converted)
-    make_deterministic(converted)
-    converted = copy.deepcopy(converted)
-    assert identical(converted.state_dict(), stock.state_dict())
-    (losses, grads, names), (our_losses, our_grads, our_names) = step(stock), step(converted)
+def test_a_detector_trains_as_without_the_table(options):
+    model = detector(*options)
+    losses, grads, names = step(model)
+    with deterministic_kernels():
+        our_losses, our_grads, our_names = step(model)
     assert our_losses == losses and losses["loss_mask"] > 0
     assert_close(our_grads, grads, rtol=1e-3, atol=1e-4)
-    backward = "torchvision::_roi_align_backward"
-    assert backward in names and backward not in our_names
-    # Every pooler and both images' mask crops bypass torchvision's Python function.
-    poolers = sum(isinstance(module, ROIAlign) for module in converted.modules())
-    assert our_names.count("_RoIAlign") == poolers + 2
+    assert our_names.count("aten::bmm") > names.count("aten::bmm")  # which our ROIAlign uses
+    assert identical(step(model)[1], grads)
 
 
 def _two_steps(rank, options, device):
@@ -74,7 +72,6 @@ def _two_steps(rank, options, device):
         assert torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
         assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
         model = detector(*options, device=device)
-        make_deterministic(model)
         steps = step(model)[:2], step(model)[:2]
     assert torch.backends.cudnn.benchmark and not torch.are_deterministic_algorithms_enabled()
     return steps
@@ -86,36 +83,21 @@ def test_a_step_repeats_bit_for_bit_under_torchs_switches(device, options):
     assert identical(first, second)
 
 
-@pytest.mark.parametrize(
-    "options, named",
-    [
-        (["MODEL.ROI_BOX_HEAD.POOLER_TYPE", "ROIPool"], "RoIPool (roi_heads.pooler.level_"),
-        (["MODEL.ROI_BOX_HEAD.POOLER_TYPE", "ROIAlignRotated"], "ROIAlignRotated (roi_heads."),
-        (
-            [*FPN_OPTIONS, "MODEL.META_ARCHITECTURE", "SemanticSegmentor"],
-            "SemSegFPNHead (sem_seg_head)",
-        ),
-    ],
-)
-def test_a_detector_without_a_repeatable_form_is_refused(options, named):
+def test_only_layers_that_bypass_the_dispatcher_are_refused():
+    bad = {"deform": DeformConv(2, 2, 3), "rotated": ROIAlignRotated(7, 1, 0)}
+    good = {"pool": RoIPool(7, 1), "cubic": nn.Upsample(scale_factor=2, mode="bicubic")}
     with pytest.raises(InputError, match=r"unset SOLVER\.DETERMINISTIC") as error:
-        make_deterministic(detector(*options))
-    assert named in str(error.value)
-
-
-def test_every_offending_layer_is_named_and_no_other():
-    bad = {
-        "deform": DeformConv(2, 2, 3),
-        "pyramid": nn.AdaptiveAvgPool2d((1, 3)),
-        "cubic": nn.Upsample(scale_factor=2, mode="bicubic"),
-        "mirrored": nn.Conv2d(1, 1, 3, padding=1, padding_mode="reflect"),
-        "unpool": nn.MaxUnpool2d(2),
-    }
-    good = {
-        "squeeze": nn.AdaptiveAvgPool2d((1, 1)),
-        "enlarge": nn.Upsample(scale_factor=2, mode="bilinear"),
-        "plain": nn.Conv2d(1, 1, 3),
-    }
-    with pytest.raises(InputError) as error:
-        make_deterministic(nn.ModuleDict(bad | good))
+        check_deterministic_model(nn.ModuleDict(bad | good))
     assert [name for name in bad | good if f"({name})" in str(error.value)] == list(bad)
+
+
+@pytest.mark.slow
+def test_run_refuses_them_too():
+    code = """
+import torch
+from detectron2.layers import ROIAlignRotated
+features = torch.ones(1, 1, 4, 4, requires_grad=True)
+ROIAlignRotated((1, 1), 1, 0)(features, torch.tensor([[0.0, 2, 2, 2, 2, 0]])).backward()"""
+    run = [sys.executable, "-m", "d2_syncbn", "run", "--num-ranks", "2", "--deterministic", "--"]
+    result = subprocess.run([*run, sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 1 and "ROIAlignRotated makes atomic adds" in result.stderr

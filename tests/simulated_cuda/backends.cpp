@@ -39,6 +39,11 @@ struct DeviceWork final : Work {
   }
 };
 
+struct Finished final : Work {
+  bool isCompleted() override { return true; }
+  bool wait(std::chrono::milliseconds) override { return true; }
+};
+
 // gloo with the device's tensors, or with `nccl` under NCCL's rules.
 struct Relay final : Backend {
   c10::intrusive_ptr<Backend> gloo;
@@ -133,13 +138,30 @@ struct Relay final : Backend {
     TORCH_CHECK(nccl || !t[0].is_cuda(), "gloo cannot send or receive CUDA tensors.");
     return {simulated::on_host(t[0], true)};
   }
+  // NCCL runs one message after the other, unless they are in a group.
+  std::optional<std::vector<Handle>> group;
+  bool supportsCoalescing() const override { return nccl; }
+  void startCoalescing() override { group.emplace(); }
+  Handle endCoalescing() override {
+    for (auto& work : *group) work->wait();
+    group.reset();
+    return c10::make_intrusive<Finished>();
+  }
+  Handle in_order(Handle work) {
+    if (!nccl) return work;
+    if (group)
+      group->push_back(work);
+    else
+      work->wait();
+    return c10::make_intrusive<Finished>();
+  }
   Handle send(Tensors& t, int peer, int tag) override {
     auto a = for_peer(t);
-    return gloo->send(a, peer, tag);
+    return in_order(gloo->send(a, peer, tag));
   }
   Handle recv(Tensors& t, int peer, int tag) override {
     auto a = for_peer(t);
-    return gloo->recv(a, peer, tag);
+    return in_order(gloo->recv(a, peer, tag));
   }
   Handle barrier(const BarrierOptions& o) override {
     if (nccl)

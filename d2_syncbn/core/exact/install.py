@@ -48,6 +48,26 @@ def _share_gpus_in(world: ExactGroup) -> None:
     share_gpus(ledger)
 
 
+def _keep_batches_grouped() -> None:
+    """torch 2.10 groups a batch of sends only for its own class, and NCCL would hang in a ring."""
+    original = c10d.batch_isend_irecv
+
+    @functools.wraps(original)
+    def batch(p2p_op_list: list[Any]) -> list[Any]:
+        c10d._check_p2p_op_list(p2p_op_list)
+        group: Any = p2p_op_list[0].group or dist.group.WORLD
+        tensor = p2p_op_list[0].tensor
+        if not is_exact(group):
+            return original(p2p_op_list)
+        is_grouped = group.transport.is_on_nccl(tensor)
+        if is_grouped:
+            group.transport.carrier._start_coalescing(tensor.device)
+        works = [op.op(op.tensor, op.peer, group, op.tag) for op in p2p_op_list]
+        return [group.transport.carrier._end_coalescing(tensor.device)] if is_grouped else works
+
+    c10d.batch_isend_irecv = dist.batch_isend_irecv = batch
+
+
 @functools.cache
 def make_new_groups_exact(may_use_nccl: WorldPolicy | None) -> None:
     """``init_process_group`` and ``new_group`` both pass through this helper."""
@@ -79,6 +99,7 @@ def make_new_groups_exact(may_use_nccl: WorldPolicy | None) -> None:
         return group, store
 
     c10d._new_process_group_helper = new_group
+    _keep_batches_grouped()
 
 
 def use_exact_backend() -> None:

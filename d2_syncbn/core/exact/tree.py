@@ -48,4 +48,7 @@ def mean_of(total: Tensor, count: int, out: Tensor | None = None) -> Tensor:
     A GPU divides by multiplying with the reciprocal, so both do that. Adding zero turns -0.0 into
     0.0, so that it makes no difference whether a rank without a gradient adds zeros or nothing.
     """
+    if total.is_cpu and total.element_size() == 2:  # the CPU would round the factor to that type
+        mean = mean_of(total.float(), count)
+        return mean.to(total.dtype) if out is None else out.copy_(mean)
     return torch.add(total.new_zeros(()), total, alpha=1 / count, out=out)

@@ -15,12 +15,7 @@ from ..comm.collectives import (
     get_world_size,
 )
 from ..errors import InputError, some
-
-
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """A copy of the tensor's bytes. Calling numpy() on the original would make it unresizable."""
-    dense = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return dense.view(-1).view(torch.uint8).numpy().data
+from ..state.values import bytes_of
 
 
 def digest_of(tensor: torch.Tensor) -> bytes:

@@ -17,6 +17,12 @@ LARGE = 1 << 14  # values; smaller tensors are copied at once, since lazy copies
 TensorPair = tuple[int, Tensor, Tensor]  # with its place among the pairs
 
 
+def bytes_of(tensor: Tensor) -> memoryview:
+    """A copy of the tensor's bytes. Calling numpy() on the original would make it unresizable."""
+    dense = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return dense.view(-1).view(torch.uint8).numpy().data
+
+
 def is_plain(tensor: Tensor) -> bool:
     is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta)
     return is_dense and type(tensor) in (Tensor, nn.Parameter)

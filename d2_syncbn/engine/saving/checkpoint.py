@@ -17,7 +17,7 @@ from ...core.batch_norm.kinds import is_sharded
 from ...core.comm.collectives import failing_together, get_rank, on_rank_0
 from ...core.errors import Diverged, InputError, some
 from ...core.files import write_atomically
-from ...core.precise_bn.audit import bytes_of
+from ...core.state.values import bytes_of
 from ...trust.pickles import load_pickle, load_torch
 from ..parallel import unshard
 from .packing import pack

@@ -1,22 +1,18 @@
 """Python runs this at the start of each process of ``d2-syncbn run``.
 
-It loads `replacements` when the process imports torch, and costs any other process next to nothing.
+It applies our replacements to each module as that is imported, and imports none of them itself.
 """
 
+import ctypes
 import importlib
 import importlib.machinery
 import importlib.util
+import mmap
 import os
 import sys
 from typing import Any
 
 _HERE = os.path.dirname(os.path.realpath(__file__))
-_WATCHED = (
-    "torch",
-    "detectron2.utils.env",
-    "detectron2.engine.hooks",
-    "detectron2.layers.roi_align",
-)
 
 
 def _load(spec: Any) -> None:
@@ -24,18 +20,14 @@ def _load(spec: Any) -> None:
     spec.loader.exec_module(sys.modules[spec.name])
 
 
-def _replacements() -> Any:
-    if "d2_syncbn" not in sys.modules:  # the command's Python may not have it installed
-        root = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
-        _load(importlib.machinery.PathFinder.find_spec("d2_syncbn", [root]))
-    return importlib.import_module("d2_syncbn.runner.replacements")
-
-
 class _Finder:
     """Finds a watched module as the other finders would, and reports when it has been run."""
 
+    def __init__(self, replacements: Any) -> None:
+        self._replacements = replacements
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _WATCHED:
+        if name not in self._replacements.WATCHED:
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -45,21 +37,34 @@ class _Finder:
 
         def execute_and_replace(module: Any) -> None:
             execute(module)
-            _replacements().after_import(module)
+            self._replacements.after_import(module)
 
         spec.loader.exec_module = execute_and_replace  # type: ignore[method-assign]
         return spec
 
 
+def _leave_mark() -> None:
+    """`run` looks for this file in the process's memory map, up to the process's very end."""
+    with open(__file__, "rb") as file:
+        mark = mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(mark))
+
+
 def _start() -> None:
+    _leave_mark()
     elsewhere = [folder for folder in sys.path if os.path.realpath(folder) != _HERE]
     hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", elsewhere)
     try:
         if hidden is not None:
             _load(hidden)
     finally:
-        sys.meta_path.insert(0, _Finder())
+        if "d2_syncbn" not in sys.modules:  # the command's Python may not have it installed
+            root = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
+            _load(importlib.machinery.PathFinder.find_spec("d2_syncbn", [root]))
+        replacements = importlib.import_module("d2_syncbn.runner.replacements")
+        sys.meta_path.insert(0, _Finder(replacements))
+        replacements.start()
 
 
-if "D2_SYNCBN_RUN" in os.environ:
+if "D2_SYNCBN_RUN" in os.environ and sys.version_info >= (3, 10):
     _start()

@@ -1,32 +1,16 @@
 """d2-syncbn run, which needs torch alone."""
 
-import os
 import re
-import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
+from under_run import fingerprint, finish, start
 
 SCRIPT = Path(__file__).with_name("scripts.py")
-ROOT = Path(__file__).parents[3]
 SHELL = "for n in 0 1 2; do CUDA_VISIBLE_DEVICES=$n $0 $1 --url $2 --rank $n & done; wait"
-
-
-def start(*command, flags=(), ranks=3, **env):
-    words = [sys.executable, "-m", "d2_syncbn", "run", "--num-ranks", ranks, *flags, "--", *command]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(list(map(str, words)), env=os.environ | env, cwd=ROOT, **pipes)
-
-
-def finish(process, status=0):
-    output = process.communicate(timeout=240)[0]
-    assert process.returncode == status, output
-    return output
 
 
 def trained(way, folder, gpus, seed=0):
@@ -42,7 +26,7 @@ def trained(way, folder, gpus, seed=0):
     results = re.findall(r"result (\w+) (\d) (\w+)", output)
     # The ranks agree on the weights, have drawn different numbers, and cuDNN does not benchmark.
     assert results == [(results[0][0], "3", "False")] * 3, output
-    return results[0][0]
+    return results[0][0], fingerprint(output)
 
 
 @pytest.mark.slow
@@ -57,7 +41,7 @@ def test_the_weights_do_not_depend_on_the_real_gpus(tmp_path, way):
     expected = trained(way, tmp_path, "0")
     assert trained(way, tmp_path, "0,1") == expected
     if way == "spawn":
-        assert trained(way, tmp_path, "0", seed=1) != expected
+        assert trained(way, tmp_path, "0", seed=1)[1] != expected[1]
     if way == "torchrun" and torch.cuda.device_count() > 2:  # NCCL then carries the sums
         assert trained(way, tmp_path, "0,1,2") == expected
 
@@ -100,19 +84,6 @@ raise SystemExit(7)"""
     assert "uses GPU 3" in output and "nn.DataParallel" in output
     assert output.count("the other sitecustomize") == 2  # in our process and in the command's
     assert "cannot be started" in finish(start("no-such-program"), 127)
-    sleeper = "import time, torch; time.sleep(99)"
-    lost = start("env", "PYTHONPATH=.", sys.executable, "-c", sleeper)
-    assert "has replaced PYTHONPATH" in finish(lost, 1)
-
-
-@pytest.mark.parametrize("number, status", [(signal.SIGUSR1, 9), (signal.SIGKILL, -9)])
-def test_signals_are_passed_on_and_no_process_is_left(number, status):
-    process = start("sh", "-c", "trap 'exit 9' USR1; setsid sleep 99 & echo started $!; wait")
-    orphan = next(int(line.split()[1]) for line in process.stdout if line.startswith("started"))
-    left = psutil.Process(orphan)
-    process.send_signal(number)
-    finish(process, status)
-    assert not left.is_running() or left.status() == "zombie"
 
 
 def test_a_group_can_be_destroyed_right_after_a_collective(tmp_path):
@@ -134,3 +105,19 @@ def test_a_command_that_ends_right_after_a_collective_is_not_aborted():
     process = start(sys.executable, SCRIPT.with_name("late_thread.py"), CUDA_VISIBLE_DEVICES="")
     output = process.communicate(timeout=240)[0]
     assert process.returncode == 0, output
+
+
+def test_a_command_cannot_weaken_the_deterministic_mode():
+    code = """
+import torch, torch._inductor.config as inductor
+def show():
+    cudnn = torch.backends.cudnn
+    is_strict = torch.get_deterministic_debug_mode() == 2 and cudnn.deterministic
+    print("strict", is_strict and not cudnn.benchmark and getattr(inductor, "deterministic", True))
+show()
+torch.use_deterministic_algorithms(True, warn_only=True); show()
+torch.use_deterministic_algorithms(False); show()
+torch.set_deterministic_debug_mode("warn"); show()
+with torch.backends.cudnn.flags(enabled=True, benchmark=True): show()"""
+    output = finish(start(sys.executable, "-c", code, flags=["--deterministic"]))
+    assert re.findall(r"strict (\w+)", output) == ["True"] * 5

@@ -47,6 +47,11 @@ def per_channel(vector, x):
 
 
 @operator
+def _use_cudnn_ctc_loss(*args):
+    return False
+
+
+@operator
 def native_dropout(x, p, train):
     share = 1 if train is False else 1 - p
     keep = torch.empty_like(x).bernoulli_(share)

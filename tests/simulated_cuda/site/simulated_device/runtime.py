@@ -21,6 +21,13 @@ def start():
     native.set_up(card_bytes(), "SIMULATED_CUDA_DRY" in os.environ)
 
 
+def start_cuda():
+    if not device_count():
+        raise RuntimeError("No CUDA GPUs are available")
+    start()
+    cuda.default_generators = tuple(map(native.default_generator, range(device_count())))
+
+
 def nothing(*args, **kwargs):
     return None
 
@@ -35,6 +42,11 @@ def exchange_device(index):
     previous = native.current_device()
     native.set_device(index)
     return previous
+
+
+def set_device(index):
+    cuda._lazy_init()  # first, so that a seed that is waiting goes to device 0
+    native.set_device(index)
 
 
 def index_of(device):
@@ -122,10 +134,10 @@ os.register_at_fork(after_in_child=mark_fork)
 vars(torch._C).update(
     _nccl_version=lambda: 0,
     _nccl_version_suffix=lambda: b"",
-    _cuda_init=start,
+    _cuda_init=start_cuda,
     _cuda_getDeviceCount=device_count,
     _cuda_getDevice=native.current_device,
-    _cuda_setDevice=native.set_device,
+    _cuda_setDevice=set_device,
     _cuda_getCurrentStream=lambda index: (0, index, 1),
     _cuda_getDefaultStream=lambda index: (0, index, 1),
     _cuda_getCurrentRawStream=lambda index: 0,
@@ -146,9 +158,6 @@ vars(cuda).update(
     _maybe_exchange_device=exchange_device,
     _device_count_nvml=device_count,
     _raw_device_uuid_nvml=card_uuids,
-    default_generators=tuple(
-        map(native.default_generator, range(int(os.environ["SIMULATED_CUDA_GPUS"])))
-    ),
     get_device_properties=properties,
     is_current_stream_capturing=lambda: False,
     is_bf16_supported=lambda *args, **kwargs: True,
@@ -157,13 +166,22 @@ vars(cuda).update(
     Event=Event,
 )
 cuda._lazy_seed_tracker = type(cuda._lazy_seed_tracker)()
-cuda._queued_calls.clear()  # the checks of the card's architecture
+
+
+def check_capabilities():
+    """A CUDA build asks this of every device as it starts."""
+    for index in range(cuda.device_count()):
+        cuda.get_device_capability(index)
+
+
+cuda._lazy_call(check_capabilities)
 
 
 # A CPU build refuses to make or resize a storage on "cuda".
 def new_storage(cls, *args, device=None, **kwargs):
     if device is not None and torch.device(device).type == "cuda":
-        return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
+        with torch._C.DisableTorchFunction():  # which no mode would see in a CUDA build
+            return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
     if device is not None:
         kwargs["device"] = device
     return torch._C.StorageBase.__new__(cls, *args, **kwargs)

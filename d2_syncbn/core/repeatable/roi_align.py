@@ -1,4 +1,4 @@
-"""ROIAlign with a backward that makes no atomic adds. This needs only torch and torchvision.
+"""A backward of torchvision's ROIAlign that makes no atomic adds.
 
 Bilinear sampling is separable. If the rows of A and B hold each bin's weights along the two axes,
 an ROI's output is ``A X B'`` for a feature map X. So X's gradient is the sum of ``A' G B`` over the
@@ -6,12 +6,12 @@ ROIs, and matrix products add that up in a fixed order.
 """
 
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torchvision  # noqa: F401  # registers torch.ops.torchvision
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from .forms import widened
 
 # The most values that one intermediate tensor of the backward holds: 256 MiB in float32.
 MAX_VALUES = 2**26
@@ -21,8 +21,6 @@ _SAMPLES_IN_REACH = 6
 
 
 class _Options(NamedTuple):
-    """In the order of torchvision's operator."""
-
     scale: float
     height: int
     width: int
@@ -30,40 +28,23 @@ class _Options(NamedTuple):
     aligned: bool
 
 
-def roi_align(
-    features: Tensor,
+def roi_align_backward(
+    grad: Tensor,
     rois: Tensor,
-    output_size: int | tuple[int, int],
-    spatial_scale: float = 1.0,
-    sampling_ratio: int = -1,
-    aligned: bool = False,
+    scale: float,
+    pooled_height: int,
+    pooled_width: int,
+    images: int,
+    channels: int,
+    height: int,
+    width: int,
+    sampling_ratio: int,
+    aligned: bool,
 ) -> Tensor:
-    """torchvision's ``roi_align`` for (N, C, H, W) features and (K, 5) ROIs, with repeatable bits.
-
-    The forward is torchvision's kernel, called directly: under deterministic mode on a GPU, its
-    Python function changes to a slow compiled version. Half-precision input is pooled in float32,
-    as torchvision does under autocast. The backward makes one host sync, to sort ROIs by image.
-    """
-    height, width = (output_size, output_size) if isinstance(output_size, int) else output_size
-    options = _Options(spatial_scale, height, width, sampling_ratio, aligned)
-    dtype = torch.promote_types(features.dtype, torch.float32)
-    return _RoIAlign.apply(features.to(dtype), rois.to(dtype), options).to(features.dtype)
-
-
-class _RoIAlign(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, features: Tensor, rois: Tensor, options: _Options) -> Tensor:
-        ctx.save_for_backward(rois)
-        ctx.shape = features.shape
-        ctx.options = options
-        return torch.ops.torchvision.roi_align(features, rois, *options)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        with torch.autocast(grad.device.type, enabled=False):
-            [rois] = ctx.saved_tensors
-            return _features_gradient(grad, rois, ctx.shape, ctx.options), None, None
+    """The kernel of ``torchvision::_roi_align_backward``. It makes one host sync, to sort ROIs."""
+    options = _Options(scale, pooled_height, pooled_width, sampling_ratio, aligned)
+    shape = torch.Size([images, channels, height, width])
+    return _features_gradient(widened(grad), widened(rois), shape, options).to(grad.dtype)
 
 
 def _features_gradient(grad: Tensor, rois: Tensor, shape: torch.Size, options: _Options) -> Tensor:

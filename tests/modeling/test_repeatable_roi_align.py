@@ -1,12 +1,15 @@
 """Our ROIAlign against torchvision's kernels on the CPU. These tests need no detectron2."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torchvision
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from d2_syncbn.modeling.deterministic_roi_align import MAX_VALUES, roi_align
+from d2_syncbn.core.repeatable.roi_align import MAX_VALUES, roi_align_backward
+from d2_syncbn.core.repeatable.table import deterministic_kernels
 
 EDGE_CASES = [
     [0, 0, 0, 68, 44],  # the entire map
@@ -26,11 +29,13 @@ def random_rois(count, images, extent):
     return torch.cat([image, corners.sort(dim=1).values.flatten(1)], 1)
 
 
-def output_and_gradient(function, features, rois, *options):
+def output_and_gradient(kernels, features, rois, *options):
     features = features.detach().requires_grad_()
-    output = function(features, rois, *options)
-    grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
-    return output.detach().cpu(), torch.autograd.grad(output, features, grad.to(output))[0].cpu()
+    with kernels():
+        output = torchvision.ops.roi_align(features, rois, *options)
+        grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+        [gradient] = torch.autograd.grad(output, features, grad.to(output))
+    return output.detach().cpu(), gradient.cpu()
 
 
 @pytest.mark.parametrize("aligned", [False, True])
@@ -42,8 +47,10 @@ def test_it_equals_torchvision(device, ratio, aligned):
     for size in ((3, 5), 1, 14):
         options = size, 0.25, ratio, aligned
         assert_close(
-            output_and_gradient(roi_align, features.to(device), rois.to(device), *options),
-            output_and_gradient(torchvision.ops.roi_align, features, rois, *options),
+            output_and_gradient(
+                deterministic_kernels, features.to(device), rois.to(device), *options
+            ),
+            output_and_gradient(nullcontext, features, rois, *options),
             rtol=0,
             atol=1e-11,
         )
@@ -55,17 +62,17 @@ def test_autocast_rounds_only_the_results(device, dtype):
     features = torch.randn(2, 4, 20, 30).to(dtype=dtype, memory_format=torch.channels_last)
     rois, options = random_rois(200, [0, 1], 100).to(dtype), (7, 0.25, 0, True)
     with torch.autocast(device, torch.bfloat16 if dtype == torch.float32 else dtype):
-        ours = output_and_gradient(roi_align, features.to(device), rois.to(device), *options)
-    exact = output_and_gradient(
-        torchvision.ops.roi_align, features.double(), rois.double(), *options
-    )
+        ours = output_and_gradient(
+            deterministic_kernels, features.to(device), rois.to(device), *options
+        )
+    exact = output_and_gradient(nullcontext, features.double(), rois.double(), *options)
     assert [tensor.dtype for tensor in ours] == [dtype, dtype]
     assert_close(ours, exact, check_dtype=False, rtol=torch.finfo(dtype).eps, atol=1e-4)
 
 
 def test_without_rois_the_gradient_is_zero(device):
     features, rois = torch.ones(2, 3, 4, 5, device=device), torch.zeros(0, 5, device=device)
-    output, gradient = output_and_gradient(roi_align, features, rois, 7)
+    output, gradient = output_and_gradient(deterministic_kernels, features, rois, 7)
     assert output.shape == (0, 3, 7, 7) and torch.equal(gradient, torch.zeros(2, 3, 4, 5))
 
 
@@ -90,11 +97,12 @@ def test_work_that_exceeds_the_memory_limit_is_split(device):
     rois[:, 2], rois[:, 4] = 0, 2
     options = (8, 8), 1.0, 2, True
     assert (rois[:, 0] == 0).sum() * 8 * 48 * 500 > MAX_VALUES
+    output, exact = output_and_gradient(nullcontext, features, rois, *options)
+    grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16().float()
     with Operators() as seen:
-        ours = output_and_gradient(roi_align, features.to(device), rois.to(device), *options)
+        sizes = 1.0, 8, 8, *features.shape, 2, True
+        ours = roi_align_backward(grad.to(device), rois.to(device), *sizes).cpu()
     assert max(seen.sizes) <= MAX_VALUES and len(seen.names) < 250
-    assert not [name for name in seen.names if "roi_align_backward" in name]
-    exact = output_and_gradient(torchvision.ops.roi_align, features, rois, *options)
     assert_close(ours, exact, rtol=0, atol=5e-3)
 
 
@@ -105,8 +113,8 @@ def test_the_gradient_keeps_its_bits_where_torchvisions_does_not():
     features = torch.randn(2, 256, 50, 75).cuda()
     inputs = features, random_rois(1024, [0, 1], 800).float().cuda(), 14, 1 / 16, 0, True
 
-    def repeats(function):
-        first, *others = (output_and_gradient(function, *inputs)[1] for _ in range(4))
+    def repeats(kernels):
+        first, *others = (output_and_gradient(kernels, *inputs)[1] for _ in range(4))
         return all(torch.equal(first, other) for other in others)
 
-    assert repeats(roi_align) and not repeats(torchvision.ops.roi_align)
+    assert repeats(deterministic_kernels) and not repeats(nullcontext)

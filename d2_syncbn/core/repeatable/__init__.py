@@ -1,0 +1,1 @@
+"""Operators whose bits repeat, in place of those whose CUDA kernels make atomic adds."""

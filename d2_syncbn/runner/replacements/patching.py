@@ -1,0 +1,63 @@
+"""Putting a function in the place of another package's, and telling who has called it."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+# These see the real GPUs. Code that torch has generated has no module.
+_LIBRARIES = ("torch.", "triton.", "d2_syncbn.core.", ".")
+# These parts of torch choose GPUs on the command's behalf.
+_CHOOSERS = ("torch.distributed.run", "torch.distributed.device_mesh")
+
+
+class _Thread(threading.local):
+    is_for_command = False
+
+
+_thread = _Thread()
+
+
+def replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """A decorator that puts a function in place of ``owner.name``. It is passed the original."""
+
+    def decorate(function: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def replaced(*args: Any, **kwargs: Any) -> Any:
+            return function(original, *args, **kwargs)
+
+        setattr(owner, name, replaced)
+
+    return decorate
+
+
+def _only_passes_on(frame: FrameType) -> bool:
+    is_ours = frame.f_globals.get("__package__") == __package__
+    return is_ours or frame.f_code.co_name in ("__torch_function__", "handle_torch_function")
+
+
+def is_command() -> bool:
+    """Whether the call of a replacement comes from the command, which has its own GPU numbers."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _only_passes_on(frame):
+        frame = frame.f_back
+    if frame is None:
+        return False
+    name = frame.f_globals.get("__name__", "")
+    return _thread.is_for_command or name in _CHOOSERS or not f"{name}.".startswith(_LIBRARIES)
+
+
+@contextmanager
+def for_command() -> Iterator[None]:
+    """Count torch's calls as the command's, while it passes one of the command's devices on."""
+    before = _thread.is_for_command
+    _thread.is_for_command = True
+    try:
+        yield
+    finally:
+        _thread.is_for_command = before

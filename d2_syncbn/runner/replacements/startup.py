@@ -1,0 +1,58 @@
+"""What happens when a process of the command has imported torch."""
+
+from types import ModuleType
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from ...core.exact.install import make_new_groups_exact
+from ..request import current_request
+from . import seeds
+from .determinism import keep_deterministic
+from .entry_points import current_numbers, is_translating, replace_counts, replace_entry_points
+from .generators import Generators, replace_generators
+from .steps import watch_optimizers
+from .tensors import translate_tensors
+from .without_gpu import stand_in_for_cuda
+
+
+def _may_use_nccl(store: dist.Store, rank: int, size: int) -> bool:
+    """NCCL needs a GPU for each rank, on every machine."""
+    seeds.identify("rank", rank)  # processes that a shell has started may differ in nothing else
+    visible = current_numbers().visible
+    visible.update()
+    has_enough = visible.count > 0 and not is_translating()
+    store.set(f"d2_syncbn/has_enough/{rank}", str(int(has_enough)))
+    return all(int(store.get(f"d2_syncbn/has_enough/{other}")) for other in range(size))
+
+
+def in_torch(torch: ModuleType) -> None:
+    request = current_request()
+    numbers = current_numbers()
+    make_new_groups_exact(_may_use_nccl)
+    replace_counts()
+    if is_translating():
+        generators = Generators(numbers)
+        replace_generators(generators, numbers)
+        replace_entry_points()
+        translate_tensors(numbers, generators)
+    if not request.gpus:
+        stand_in_for_cuda()
+    seeds.in_torch(torch)
+    if request.deterministic:
+        keep_deterministic()
+    watch_optimizers(request)
+
+
+def _precise_bn(model: nn.Module, data_loader: Any, num_iters: int = 200) -> None:
+    from ...engine.hooks.audit import log_audit
+    from ...engine.hooks.precise_bn import recalibrate
+
+    recalibrate(model, data_loader, num_iters)
+    log_audit(model, None)
+
+
+def in_detectron2_hooks(hooks: ModuleType) -> None:
+    if current_request().precise_bn:
+        vars(hooks)["update_bn_stats"] = _precise_bn
