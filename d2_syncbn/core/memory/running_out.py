@@ -61,10 +61,11 @@ def exit_when_out_of_memory() -> None:
     """End the process at the first allocation that fails, before any code can swallow the error."""
 
     def leave(device: int, size: int, *figures: int) -> None:
-        traceback.print_stack()
         text = f"Error: the GPU is out of memory for {gib(size)} more. {_CHANGES_BITS} {advice()}"
         sys.stdout.flush()
-        print(text, file=sys.stderr, flush=True)
+        # Many scripts silence `print` on all ranks but the first.
+        sys.stderr.writelines([*traceback.format_stack(), text, "\n"])
+        sys.stderr.flush()
         os._exit(1)
 
     native = vars(torch._C)

@@ -1,5 +1,6 @@
 """--deterministic: the table of repeatable operators, and switches that cannot be set back."""
 
+import atexit
 import sys
 from contextlib import ExitStack
 from types import ModuleType
@@ -13,6 +14,7 @@ from ..request import current_request
 from .patching import replace
 
 _for_ever = ExitStack()
+atexit.register(_for_ever.close)  # while torch is still whole
 
 
 def _constant(value: bool) -> property:

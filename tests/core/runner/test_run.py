@@ -56,7 +56,8 @@ def test_out_of_memory_says_what_a_rank_holds():
 @pytest.mark.gpu
 def test_a_swallowed_out_of_memory_error_ends_a_deterministic_run(tmp_path):
     code = f"""
-import torch
+import builtins, torch
+builtins.print = lambda *args, **kwargs: None
 try:
     torch.empty(2**42, device="cuda")
 except:

@@ -25,6 +25,7 @@ def start_plainly(*words, **env):
 def finish(process, status=0):
     output = process.communicate(timeout=240)[0]
     assert process.returncode == status, output
+    assert "Exception ignored" not in output, output
     return output
 
 
