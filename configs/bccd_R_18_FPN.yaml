@@ -25,7 +25,7 @@ MODEL:
     NAME: StandardROIHeads
     BATCH_SIZE_PER_IMAGE: 64
     IN_FEATURES: [p2, p3, p4, p5]
-    NUM_CLASSES: 3
+    NUM_CLASSES: -1  # the training set's
   RPN:
     IN_FEATURES: [p2, p3, p4, p5, p6]
     PRE_NMS_TOPK_TRAIN: 500

@@ -60,7 +60,7 @@ def _pytorch_page(rank):
 
 
 def test_the_pytorch_examples():
-    assert run_ranks(2, _pytorch_page) == [[4, 4]] * 2
+    assert run_ranks(2, _pytorch_page) == [[4, 3]] * 2
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

@@ -153,6 +153,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--split", action="append", help="a split of it; repeatable (default: all that it has)")
     add("--coco-json", action="append", metavar="FILE", help="a COCO file to check; repeatable")
     add("--image-root", default="", metavar="DIR", help="its images (default: beside the file)")
+    add("--draw", metavar="FOLDER", help="write contact sheets of the labels on the images")
     add("--decode", action="store_true", help="also decode every image")
     _add_config(check, required=False)
     return parser

@@ -7,6 +7,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from detectron2.config import get_cfg
@@ -19,11 +20,13 @@ from ..core.errors import InputError, problems_of, some
 from ..data.catalog import Datasets
 from ..data.checks import DataCheck, check_boxes, load_records
 from ..data.findings import Findings
-from ..data.image_set import ImageSet
-from ..data.text import brief
+from ..data.image_set import image_paths, shared_images
+from ..data.text import brief, file_names
 from ..data.voc.folder import list_splits
 from ..progress import Progress
+from ..recipe.settings import check_writable
 from .common import Job
+from .sheets import draw_sheets
 
 _CLASSES_SHOWN = 100
 _SPLITS_COMPARED = 8
@@ -44,8 +47,11 @@ def run(args: argparse.Namespace) -> None:
     parts = dict.fromkeys(
         datasets.part_name(name, use) for use in uses for name in names or getattr(datasets, use)
     )
-    images: dict[str, ImageSet] = {}
+    images: dict[str, list[str]] = {}
     problems = problems_of(partial(_check, datasets, part, args, images) for part in parts)
+    if args.draw:
+        for name, stem in zip(images, file_names(list(images))):
+            draw_sheets(name, Path(args.draw), stem)
     if names:
         _print_overlaps(images)
     problems = problems or problems_of(together)
@@ -58,6 +64,8 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise InputError(
             "There is nothing to check. Give --voc-root, --coco-json or --config-file."
         )
+    if args.draw:
+        check_writable(args.draw, "--draw")
     if args.opts and not args.config_file:
         raise InputError(f"{args.opts[0]} is an override, which needs a --config-file.")
     others = [path for path in args.coco_json or () if not path.lower().endswith(".json")]
@@ -74,10 +82,10 @@ def _datasets(args: argparse.Namespace) -> Datasets:
 
 
 def _check(
-    datasets: Datasets, name: str, args: argparse.Namespace, images: dict[str, ImageSet]
+    datasets: Datasets, name: str, args: argparse.Namespace, images: dict[str, list[str]]
 ) -> None:
     records = load_records(datasets.register(name, "train")) or []
-    images[name] = ImageSet(records)
+    images[name] = image_paths(records)
     classes = MetadataCatalog.get(name).get("thing_classes", [])
     print(f"{name}: {_describe(records, classes)}")
     check_boxes(name, records, training=True, only_warn=True)
@@ -104,9 +112,9 @@ def _describe(records: list[dict[str, Any]], classes: list[str]) -> str:
     return ", ".join([*parts, f"{len(classes)} classes ({listed})"])
 
 
-def _print_overlaps(images: dict[str, ImageSet]) -> None:
+def _print_overlaps(images: dict[str, list[str]]) -> None:
     for first, second in itertools.combinations(list(images)[:_SPLITS_COMPARED], 2):
-        shared = images[first].shared_with([images[second]])
+        shared = shared_images(images[first], images[second])
         if shared:
             print(f"{first} and {second} share {len(shared)} images.")
 

@@ -16,7 +16,9 @@ from torch import nn
 from ..compat import silence_iopath
 from ..core.errors import InputError, some
 from ..data.classes import check_class_order
-from ..engine.saving.upgrade import our_entry
+from ..engine.saving.folder import RECORD
+from ..engine.saving.search import POINTER
+from ..engine.saving.upgrade import holds_out_by_name, our_entry
 from ..engine.saving.weights import load_weights
 from ..launcher.launch import DEFAULT_TIMEOUT, start
 from ..launcher.rank import Task
@@ -38,7 +40,9 @@ class Job:
     @cached_property
     def recipe(self) -> Recipe:
         args = self.args
-        return load_recipe(args.config_file, args.opts, args.imports, trust=args.trust)
+        recipe = load_recipe(args.config_file, args.opts, args.imports, trust=args.trust)
+        is_resumed = getattr(args, "resume", False) or getattr(args, "resume_from", None)
+        return _in_folder_of_config(recipe, args) if is_resumed else recipe
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Job, (self.args,)  # a spawned rank is a new interpreter, which loads it again
@@ -57,6 +61,18 @@ class Job:
             ranks=args.num_ranks,
             virtual_ranks=virtual_ranks,
         )
+
+
+def _in_folder_of_config(recipe: Recipe, args: argparse.Namespace) -> Recipe:
+    """A run's own config stands for the folder that it is in now, which may be a copy."""
+    config = Path(args.config_file)
+    folder = config.parent
+    has_run = (folder / POINTER).exists() or (folder / RECORD).exists()
+    overridden = [str(word).partition("=")[0].lstrip("+") for word in args.opts]
+    if config.name != "config.yaml" or not has_run or recipe.key("output_dir") in overridden:
+        return recipe
+    is_there = folder.resolve() == Path(recipe.settings.output_dir).resolve()
+    return recipe if is_there else recipe.changed(output_dir=str(folder))
 
 
 def _start_method(task: Task) -> str:
@@ -107,6 +123,12 @@ def load_trained(
         trained_with = our_entry(rest).get("class_names")
         check_class_order(trained_with, recipe.class_names("test"), "Cannot evaluate")
     return model, rest
+
+
+def follow_division(recipe: Recipe, checkpoint: dict[str, Any]) -> None:
+    """Hold out the images that the checkpoint's run has held out."""
+    if holds_out_by_name(our_entry(checkpoint)):
+        recipe.datasets().divide_by_name()
 
 
 def check_other_file(source: str, output: str) -> None:

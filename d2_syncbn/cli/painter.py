@@ -1,4 +1,4 @@
-"""Drawing a model's output on its image."""
+"""Drawing a model's output, or a data set's labels, on an image."""
 
 import colorsys
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,8 @@ from typing import Any
 import matplotlib
 import numpy as np
 from detectron2.data.catalog import Metadata
+from detectron2.data.detection_utils import read_image
+from detectron2.structures import BoxMode
 from detectron2.utils.visualizer import GenericMask, Visualizer
 from matplotlib import font_manager
 
@@ -44,13 +46,13 @@ class Painter:
 
     def __init__(self, class_names: Sequence[str], stuff_names: Sequence[str]) -> None:
         names = [" ".join(brief(name, 40).split()) for name in (*class_names, *stuff_names)]
-        self._font, file = _font_for("".join(names))
+        self.font, file = _font_for("".join(names))
         # A pair of plain dollar signs would start a formula.
         labels = [name.replace("$", r"\$") if _has_glyphs(file, name) else None for name in names]
         if None in labels:
             logger.warning(
                 "No installed font can draw all class names, so some are drawn as their number. "
-                "predictions.json has the names. Noto Sans CJK covers East Asian scripts."
+                "Noto Sans CJK covers East Asian scripts."
             )
         count = len(class_names)
         self._labels = [label or f"class {n}" for n, label in enumerate(labels[:count])]
@@ -58,13 +60,36 @@ class Painter:
 
     def draw(self, image: np.ndarray, output: Mapping[str, Any], threshold: float) -> np.ndarray:
         """The RGB ``image`` with the output's regions, and its objects that reach ``threshold``."""
-        with matplotlib.rc_context({"font.sans-serif": [self._font]}):
+        with matplotlib.rc_context({"font.sans-serif": [self.font]}):
             canvas = Visualizer(image, Metadata(name="predict"))
             if "sem_seg" in output:
                 self._draw_regions(canvas, output["sem_seg"].argmax(dim=0).cpu().numpy())
             if "instances" in output:
                 found = output["instances"].to("cpu")
                 self._draw_objects(canvas, found[found.scores >= threshold])
+            return canvas.output.get_image()
+
+    def draw_labels(self, image: np.ndarray, record: Mapping[str, Any], scale: float) -> np.ndarray:
+        """The RGB ``image`` with a data set record's labels, at ``scale`` times its size."""
+        with matplotlib.rc_context({"font.sans-serif": [self.font]}):
+            canvas = Visualizer(image, Metadata(name="labels"), scale)
+            if "sem_seg_file_name" in record:
+                self._draw_regions(canvas, read_image(record["sem_seg_file_name"]))
+            for obj in record.get("annotations", ()):
+                box = list(obj["bbox"])
+                if len(box) == 4:
+                    box = BoxMode.convert(box, obj["bbox_mode"], BoxMode.XYXY_ABS)
+                label = obj["category_id"]
+                canvas.overlay_instances(
+                    boxes=np.array([box]),
+                    labels=[self._labels[label] if label < len(self._labels) else f"class {label}"],
+                    masks=[obj["segmentation"]] if obj.get("segmentation") else None,
+                    keypoints=np.reshape(obj["keypoints"], (1, -1, 3))
+                    if "keypoints" in obj
+                    else None,
+                    assigned_colors=[_colour(label)],
+                    alpha=0.3,
+                )
             return canvas.output.get_image()
 
     def _draw_regions(self, canvas: Visualizer, labels: np.ndarray) -> None:

@@ -17,6 +17,7 @@ from pycocotools import mask as rle
 from ..core.errors import InputError
 from ..core.files import write_atomically
 from ..data.findings import MAX_ERRORS, Findings
+from ..data.geometry import enclosing_box
 from ..data.images import IMAGE_SUFFIXES, ImageHeader, find_files, read_header
 from ..data.text import file_names
 from ..evaluation.run import with_boxes
@@ -136,6 +137,16 @@ def _run_lengths(mask: torch.Tensor) -> dict[str, Any]:
     return {"size": encoded["size"], "counts": encoded["counts"].decode()}
 
 
+def _boxes(box: Sequence[float]) -> dict[str, list[float]]:
+    """A rotated box is a centre, a size and an angle. It also gets the upright one around it."""
+    boxes = {"box": box}
+    if len(box) == 5:
+        x, y, width, height, degrees = box
+        upright = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+        boxes = {"box": enclosing_box(upright, degrees, lambda note: None), "rotated_box": box}
+    return {name: [round(value, 2) for value in values] for name, values in boxes.items()}
+
+
 def _describe(output: Mapping[str, Any], names: list[str], stuff: list[str]) -> dict[str, Any]:
     described: dict[str, Any] = {}
     if "instances" in output:
@@ -143,7 +154,7 @@ def _describe(output: Mapping[str, Any], names: list[str], stuff: list[str]) -> 
         described["detections"] = []
         for n, label in enumerate(found.pred_classes.tolist()):
             entry = {"class": names[label], "class_id": label, "score": found.scores[n].item()}
-            entry["box"] = [round(value, 2) for value in found.pred_boxes.tensor[n].tolist()]
+            entry |= _boxes(found.pred_boxes.tensor[n].tolist())
             if found.has("pred_masks"):
                 entry["mask"] = _run_lengths(found.pred_masks[n])
             if found.has("pred_keypoints"):

@@ -25,7 +25,14 @@ from ..engine.saving.weights import check_weights
 from ..engine.trainer import join_virtual_ranks, prepare_rank
 from ..engine.virtual_step import repeatably
 from ..recipe import Recipe
-from .common import Job, check_other_file, check_replaceable, load_trained, note_written
+from .common import (
+    Job,
+    check_other_file,
+    check_replaceable,
+    follow_division,
+    load_trained,
+    note_written,
+)
 from .logs import RunLog
 from .plot import plot_layers
 from .train import check_test_set, evaluation_folder
@@ -86,7 +93,6 @@ def _main(job: Job) -> None:
 
 
 def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
-    batches, budget = _data(recipe, args)
     model, rest = load_trained(
         recipe,
         args.checkpoint,
@@ -95,6 +101,8 @@ def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
         for_test_sets=args.evaluate,
         needs_statistics=False,
     )
+    follow_division(recipe, rest)
+    batches, budget = _data(recipe, args)
     if not live_bn_layers(model):
         raise InputError(
             "The model has no BN layer to recalibrate. Set its NORM keys to 'SyncBN' and "

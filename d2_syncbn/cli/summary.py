@@ -71,6 +71,9 @@ def log_summary(trainer: SyncBNTrainer) -> None:
         mode = settings.mode_of_best() if name == settings.best_metric else known_mode(name)
         best = _best_step(curve, mode)
         lines.append(f"{name}: last {_last(curve):.2f}, best {curve[best]:.2f} at step {best}")
+    for name, curve in curves.items():
+        if name.endswith("overlap/images_trained_on"):
+            lines.append(f"{name}: {_last(curve):.0f}, so the scores are too high")
     audit = curves.get("bn_audit/differing_layers")
     if audit:
         lines.append(f"BN layers that differ between ranks: {_last(audit):.0f}")

@@ -13,6 +13,7 @@ from detectron2.utils.events import EventStorage, JSONWriter
 from ..compat import get_logger
 from ..core.comm.collectives import failing_together, get_rank, on_rank_0
 from ..core.errors import Check, InputError
+from ..data.checks import note_overlaps
 from ..engine.hooks.validation import ValidationLoss
 from ..engine.saving.checkpoint import SafeCheckpointer
 from ..engine.saving.folder import METRICS, new_subfolder
@@ -21,7 +22,7 @@ from ..engine.saving.weights import check_weights
 from ..engine.trainer import SyncBNTrainer
 from ..recipe import Recipe
 from ..recipe.settings import is_local
-from .common import Job, load_trained
+from .common import Job, follow_division, load_trained
 from .logs import RunLog
 from .summary import PLOT, log_overview, log_summary
 
@@ -83,11 +84,13 @@ def _evaluate(job: Job) -> None:
         model, rest = load_trained(
             recipe, weights, recipe.key("weights"), trust=args.trust, for_test_sets=True
         )
+        follow_division(recipe, rest)
+        on_rank_0(partial(note_overlaps, recipe.datasets()))
         folder = evaluation_folder(settings.output_dir)
         recipe = recipe.changed(output_dir=folder)
         _start_log(log, recipe, args)
         if folder:
-            dumped = job.recipe.changed(output_dir=folder, weights=weights)
+            dumped = job.recipe.with_class_counts().changed(output_dir=folder, weights=weights)
             on_rank_0(partial(dumped.save, os.path.join(folder, "config.yaml")))
         results = {**recipe.test(model), **recipe.test_with_augmentation(model)}
         losses = validation.measure(model) if validation else {}

@@ -3,6 +3,7 @@
 import difflib
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -163,6 +164,30 @@ class Datasets:
     def names(self, use: str) -> tuple[str, ...]:
         return tuple(self.part_name(name, use) for name in getattr(self, use))
 
+    def classes(self, kind: str = "thing") -> list[str] | None:
+        """Those of the first training set, which is read if it does not tell them otherwise."""
+        if not self.train:
+            return None
+        name = self.register(without_part(self.train[0]), "train")
+        metadata = MetadataCatalog.get(name)
+        if metadata.get(f"{kind}_classes") is None:
+            DatasetCatalog.get(name)
+        return metadata.get(f"{kind}_classes")
+
+    def _classes_for(self, name: str) -> tuple[str, ...] | None:
+        """What another file's classes are matched with. An evaluation may lack the training set."""
+        if self.train and name != without_part(self.train[0]):
+            with suppress(InputError, OSError, AssertionError):
+                return tuple(map(str, self.classes() or ())) or None
+        return None
+
+    def divide_by_name(self) -> None:
+        """Give a run that format versions 1 to 4 have started its own held-out images."""
+        for use in PARTS:
+            for name in self.names(use):
+                if name != without_part(name):
+                    DatasetCatalog.data[self.register(name, use)].divide_by_name()
+
     def register(self, name: str, use: str) -> str:
         """Make a name loadable, or say why it is not, and return its `part_name`."""
         name = self.part_name(name, use)
@@ -171,7 +196,8 @@ class Datasets:
         voc = self.voc
         is_ours = whole not in DatasetCatalog or (old is not None and old.from_config)
         if is_ours and is_coco_path(whole):
-            install(DatasetSpec(whole, "coco", whole, image_root=self.image_root, from_config=True))
+            spec = DatasetSpec(whole, "coco", whole, image_root=self.image_root, from_config=True)
+            install(replace(spec, classes=self._classes_for(whole)))
         elif is_ours and voc is not None and voc.ROOT:
             spec = _voc_spec(whole, voc.ROOT, whole, voc.YEAR, voc.CLASS_NAMES or None)
             install(replace(spec, from_config=True))

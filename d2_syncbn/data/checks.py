@@ -1,6 +1,7 @@
 """Checking a run's data sets before the first step, once on each machine."""
 
 import hashlib
+import itertools
 import os
 import pickle
 from collections import defaultdict
@@ -21,11 +22,12 @@ from ..core.errors import Check, InputError, problems_of, some
 from .catalog import Datasets, format_of, install, spec_of
 from .classes import has_moved_class
 from .coco.run_lengths import check_run_lengths, written_size
-from .image_set import ImageSet
+from .image_set import image_paths, shared_images
 from .images import read_header
 from .needs import Needs, check_class_count, check_needs
 from .spec import DatasetSpec, Records, objects_of, without_part
 from .text import brief, fold
+from .voc.other_formats import refuse_other_formats
 from .voc.reader import AnnotationCache
 
 logger = get_logger(__name__)
@@ -35,7 +37,7 @@ _LABELS = ("category_id", "bbox", "segmentation", "keypoints", "iscrowd", "diffi
 
 
 class DataCheck:
-    """The checks of a run's data sets, which read each set afresh.
+    """The checks of a run's data sets.
 
     Attributes:
         digests: a hash of the "training labels", the "test images" and the "test labels".
@@ -45,12 +47,14 @@ class DataCheck:
         self._datasets = datasets
         self._needs = needs
         self._sets = [(name, use) for use in uses for name in datasets.names(use)]
-        self._images: dict[str, dict[str, ImageSet]] = {"train": {}, "test": {}}
+        self._images: dict[str, dict[str, list[str]]] = {"train": {}, "test": {}}
         self._hashes: dict[str, Any] = defaultdict(hashlib.sha256)
+
+    def forget(self) -> None:
+        """Make the sets be read afresh, since their files may have changed since an earlier run."""
         for name, _ in self._sets:
-            for spec in (spec_of(name), spec_of(without_part(name))):
-                if spec is not None:
-                    spec.contents.clear()  # the files may have changed since an earlier run
+            for spec in filter(None, (spec_of(name), spec_of(without_part(name)))):
+                spec.contents.clear()
 
     @property
     def digests(self) -> dict[str, str]:
@@ -61,13 +65,14 @@ class DataCheck:
         each = [partial(self._check_set, *pair) for pair in self._sets]
         return [*each, self._check_same_classes, self._check_overlap]
 
-    def only_hash(self) -> None:
+    def only_hash(self) -> dict[str, str]:
         """Hash the sets that load, and check nothing. A trainer's own loader may not use them."""
         for name, use in self._sets:
             with suppress(Exception):
                 if name not in DatasetCatalog:
                     self._datasets.register(name, use)
                 self._load(name, use)
+        return self.digests
 
     def share(self, machines: list[list[int]]) -> None:
         """Give all ranks what their machine's first rank has read. Every rank must call this."""
@@ -90,17 +95,16 @@ class DataCheck:
         records = load_records(name)
         if records is None:
             return None
-        images = ImageSet(records)
-        self._images[use][name] = images
-        files = [(os.path.basename(path), images.sizes.get(path)) for path in images.paths]
+        paths = image_paths(records)
+        self._images[use][name] = paths
+        files = [(os.path.basename(path), _size_of(path)) for path in paths]
         what = "training" if use == "train" else use
         self._add(f"{what} images", files)
         for record in records:
             labels = [[obj.get(key) for key in _LABELS] for obj in objects_of([record])]
-            path = record.get("sem_seg_file_name", "")
+            size = _size_of(record.get("sem_seg_file_name", ""))
             # Saved runs hold these digests, so a missing file must stay False.
-            size = os.path.getsize(path) if os.path.isfile(path) else False
-            self._add(f"{what} labels", (labels, size))
+            self._add(f"{what} labels", (labels, False if size is None else size))
         return records
 
     def _add(self, key: str, value: object) -> None:
@@ -142,8 +146,9 @@ class DataCheck:
                 of_first = some(map(brief, classes[named[0]]), 10)
                 of_other = some(map(brief, classes[name]), 10)
                 raise InputError(
-                    f"{named[0]!r} has the classes {of_first}, and {name!r} has {of_other}. Give "
-                    "both the same classes in the same order."
+                    f"{named[0]!r} has the classes {of_first}, and {name!r} has {of_other}. The "
+                    "first training set must list every class, in one spelling. A set that is "
+                    "not given by the path of its COCO file must also have them in that order."
                 )
 
     def _check_overlap(self) -> None:
@@ -151,25 +156,45 @@ class DataCheck:
         test = self._images["test"]
         if self._datasets.holdout and train and test and all(n == without_part(n) for n in train):
             logger.warning("DATASETS.HOLDOUT is ignored, because no set is in both TRAIN and TEST.")
-        for name, images in test.items():
-            shared = images.shared_with(train.values())
-            if not shared:
-                continue
+        for name, paths in test.items():
+            shared = note_overlap(name, paths, list(itertools.chain(*train.values())))
             for other, theirs in train.items():
-                is_same = name != other and len(shared) == len(images.paths) == len(theirs.paths)
-                if is_same and len(images.shared_with([theirs])) == len(shared):
+                is_same = name != other and 0 < len(shared) == len(paths) == len(theirs)
+                if is_same and len(shared_images(paths, theirs)) == len(shared):
                     raise InputError(
                         f"The training set {other!r} and the test set {name!r} are the same "
                         f"{len(shared)} images, so the score would mean nothing. Name one set in "
                         "both DATASETS.TRAIN and DATASETS.TEST, and set DATASETS.HOLDOUT to the "
                         "share to keep for testing, such as 0.2."
                     )
-            examples = some(map(os.path.basename, shared), 3)
-            logger.warning(
-                f"{len(shared)} of the {len(images.paths)} images of the test set {name!r} are "
-                f"also trained on, so its score is too high: {examples}. "
-                "DATASETS.HOLDOUT divides a set that is named in both TRAIN and TEST."
-            )
+
+
+def note_overlap(name: str, paths: list[str], trained_on: list[str]) -> list[str]:
+    """Find a test set's images that are trained on. Its results then say how many there are."""
+    shared = shared_images(paths, trained_on) if trained_on else []
+    vars(MetadataCatalog.get(name))["images_trained_on"] = len(shared)
+    if shared:
+        logger.warning(
+            f"{len(shared)} of the {len(paths)} images of the test set {name!r} are also trained "
+            f"on, so its score is too high: {some(map(os.path.basename, shared), 3)}. "
+            "DATASETS.HOLDOUT divides a set that is named in both TRAIN and TEST."
+        )
+    return shared
+
+
+def note_overlaps(datasets: Datasets) -> None:
+    """As `note_overlap` for each test set, with those training sets that this machine has."""
+    paths: dict[str, dict[str, list[str]]] = {"train": {}, "test": {}}
+    for use, found in paths.items():
+        for name in datasets.names(use):
+            with suppress(InputError, OSError):
+                found[name] = image_paths(load_records(datasets.register(name, use)) or [])
+    for name, own in paths["test"].items():
+        note_overlap(name, own, list(itertools.chain(*paths["train"].values())))
+
+
+def _size_of(path: str) -> int | None:
+    return os.path.getsize(path) if os.path.isfile(path) else None
 
 
 def load_records(name: str) -> Records | None:
@@ -194,19 +219,20 @@ def load_records(name: str) -> Records | None:
     return records if is_plain else None
 
 
-def _check_images(name: str, images: ImageSet) -> None:
+def _check_images(name: str, paths: list[str]) -> None:
     """Check the files of detectron2's loaders. Ours check their own, and users' may have none."""
-    if not images.paths and format_of(name) != "function":
+    if not paths and format_of(name) != "function":
         raise InputError(f"The data set {name!r} has no images. Check its files.")
     if format_of(name) != "stock":
         return
-    if images.missing:
+    missing = [path for path in paths if "://" not in path and not os.path.exists(path)]
+    if missing:
         raise InputError(
-            f"The data set {name!r} lacks {len(images.missing)} of its images: "
-            f"{some(images.missing)}. Add them, or check the set's image folder."
+            f"The data set {name!r} lacks {len(missing)} of its images: "
+            f"{some(missing)}. Add them, or check the set's image folder."
         )
-    stride = len(images.paths) // _SAMPLED_HEADERS + 1
-    for path in images.paths[::stride]:
+    stride = len(paths) // _SAMPLED_HEADERS + 1
+    for path in paths[::stride]:
         if "://" not in path and read_header(Path(path)).file_name != str(Path(path)):
             raise InputError(
                 f"{path} is a TIFF with an EXIF rotation, which detectron2's loader applies twice. "
@@ -218,12 +244,18 @@ def check_boxes(name: str, records: Records, training: bool, *, only_warn: bool 
     is_stock_coco = format_of(name) == "stock" and all("annotations" in r for r in records)
     # A built-in test set may have no labels, since it is scored on a server.
     is_custom = training or not name.startswith(("coco_", "lvis_", "cityscapes_"))
-    has_boxes = not all(obj.get("iscrowd") for obj in objects_of(records))
+    singles = [obj for obj in objects_of(records) if not obj.get("iscrowd")]
+    has_boxes = any(any(obj.get("bbox", [1])) for obj in singles)
     needs_boxes = format_of(name) in ("voc", "coco") or (is_stock_coco and is_custom)
     if has_boxes or not needs_boxes:
         return
     advice = "Check that its annotations are in place, and export it again if they are not."
-    if objects_of(records):
+    spec = spec_of(name)
+    if spec is not None and spec.format == "voc":
+        refuse_other_formats(Path(spec.source).expanduser(), image_paths(records))
+    if singles:
+        advice = "All its boxes are [0, 0, 0, 0]. Name its COCO file by its path, to fill them in."
+    elif objects_of(records):
         advice = 'All its annotations have "iscrowd": 1. Set that to 0 for single objects.'
     use = "learn from" if training else "score against"
     text = f"The data set {name!r} has no boxes, so there is nothing to {use}. {advice}"

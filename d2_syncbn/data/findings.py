@@ -1,6 +1,8 @@
 """What a reader finds wrong with a data set."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ..compat import get_logger
 from ..core.errors import InputError, some
@@ -17,10 +19,10 @@ class Findings:
     def __init__(self, subject: str) -> None:
         self._subject = subject
         self._errors: list[str] = []
-        self._notes: dict[str, list[str]] = defaultdict(list)
+        self.notes: dict[str, list[str]] = defaultdict(list)
 
     def note(self, what: str, where: object) -> None:
-        self._notes[what].append(brief(where, 200))
+        self.notes[what].append(brief(where, 200))
 
     def error(self, message: object) -> None:
         """Record an error. At `MAX_ERRORS` reading stops, so that a refusal is quick."""
@@ -28,6 +30,14 @@ class Findings:
             self._errors.append(brief(message, 1000))
         if len(self._errors) >= MAX_ERRORS:
             self.raise_errors()
+
+    @contextmanager
+    def of(self, where: object) -> Iterator[None]:
+        """Record an `InputError` of the block, which is about the file or entry ``where``."""
+        try:
+            yield
+        except InputError as error:
+            self.error(f"{brief(where)}: {error}")
 
     def raise_errors(self) -> None:
         if self._errors:
@@ -41,7 +51,7 @@ class Findings:
         """Log all the notes on the data set ``name`` in one warning."""
         lines = [
             f"  {what} ({len(places)}): {some(dict.fromkeys(places))}"
-            for what, places in self._notes.items()
+            for what, places in self.notes.items()
         ]
         if lines:
             logger.warning("\n".join([f"Data set {name!r} has:", *lines]))

@@ -1,34 +1,71 @@
 """Fitting annotations to their image, alike for every format."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 
-from ..core.errors import InputError
+from ..core.errors import InputError, some
+from .findings import Findings
 from .images import ImageHeader
 
 Box = tuple[float, float, float, float]
 Note = Callable[[str], None]
 
 
-def pending_rotation(header: ImageHeader, size: tuple[int, int] | None, note: Note) -> int | None:
-    """The EXIF orientation that annotations drawn on an image of ``size`` still need."""
-    if size is not None and size not in (header.shown, header.stored):
-        raise InputError(
-            f"the size is given as {size[0]}x{size[1]}, but the image is {header.shown[0]}x"
-            f"{header.shown[1]}. If the image was resized, scale the boxes too."
-        )
-    if size == header.stored != header.shown:
-        note("EXIF rotations, applied to the image and its boxes")
-        return header.orientation
-    if header.orientation in range(2, 9):
-        note("EXIF rotations, with boxes taken as drawn on the rotated image")
-    return None
+# The EXIF orientations that transpose an image, and those that then flip it.
+TRANSPOSED = (5, 6, 7, 8)
+FLIPPED_ACROSS = (2, 3, 6, 7)
+FLIPPED_DOWN = (3, 4, 7, 8)
+
+
+class Convention:
+    """Whether a set was labelled on the stored pixels, or on the images after their EXIF rotation.
+
+    A quarter turn shows that by the size that its labels give. Half turns and mirrors cannot.
+    """
+
+    def __init__(self) -> None:
+        self._on_stored: list[str] = []
+        self._on_shown: list[str] = []
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self._on_stored or self._on_shown)
+
+    def observe(self, header: ImageHeader, size: tuple[int, int] | None) -> None:
+        if size is not None and size not in (header.shown, header.stored):
+            raise InputError(
+                f"the size is given as {size[0]}x{size[1]}, but the image is {header.shown[0]}x"
+                f"{header.shown[1]}. If the image was resized, scale the boxes too."
+            )
+        if size is not None and header.stored != header.shown:
+            proofs = self._on_stored if size == header.stored else self._on_shown
+            proofs.append(os.path.basename(header.file_name))
+
+    def check(self, findings: Findings) -> None:
+        if self._on_stored and self._on_shown:
+            findings.error(
+                f"{some(self._on_stored)} were labelled before their EXIF rotation, and "
+                f"{some(self._on_shown)} after it. Save the images of one kind without that tag, "
+                "as they were labelled."
+            )
+
+    def pending_rotation(self, header: ImageHeader, note: Note) -> int | None:
+        """The EXIF orientation that the image's labels still need. All must have been observed."""
+        if header.is_turned and self._on_stored:
+            note("EXIF rotations, applied to the image and its boxes")
+            return header.orientation
+        if header.is_turned:
+            note("EXIF rotations, with boxes taken as drawn on the rotated image")
+        return None
 
 
 def rotate_point(x: float, y: float, turn: int, size: tuple[int, int]) -> tuple[float, float]:
-    """EXIF orientations 5 to 8 are a transposition, then flips. ``size`` is that afterwards."""
-    new_x = size[0] - y if turn in (6, 7) else y
-    new_y = size[1] - x if turn in (7, 8) else x
+    """``size`` is the image's after the EXIF orientation ``turn``."""
+    if turn in TRANSPOSED:
+        x, y = y, x
+    new_x = size[0] - x if turn in FLIPPED_ACROSS else x
+    new_y = size[1] - y if turn in FLIPPED_DOWN else y
     return new_x, new_y
 
 

@@ -19,6 +19,7 @@ _UPRIGHT = "upright://"
 _ORIENTATION = 0x0112
 _TIFF_WIDTH = 256
 _TIFF_HEIGHT = 257
+_TIFF_BITS = 258
 _PNG_EXIF_KEYS = {"exif", "Raw profile type exif", "XML:com.adobe.xmp"}
 
 
@@ -89,6 +90,10 @@ class ImageHeader:
         """The width and height after the EXIF rotation, as the model sees the image."""
         return self.stored[::-1] if self.orientation in (5, 6, 7, 8) else self.stored
 
+    @property
+    def is_turned(self) -> bool:
+        return self.orientation in range(2, 9)
+
 
 def read_header(path: Path) -> ImageHeader:
     """Raises `InputError` for an image that cannot be read, or would be read wrongly."""
@@ -106,23 +111,62 @@ def read_header(path: Path) -> ImageHeader:
                 stored = (tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT])
                 name = _UPRIGHT + name
                 PathManager.register_handler(_UprightTIFFs(), allow_override=True)
-            deep = np.asarray(image) if image.mode.startswith(("I", "F")) else None
+            loss = _loss_of_pixels(image, path.stat().st_size)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
         raise InputError(f"{path}: not a readable image ({cause}). Replace it.") from None
-    if deep is not None:
-        _check_depth(deep, path)
+    if loss:
+        raise InputError(f"{path}: {loss}")
     return ImageHeader(name, stored, orientation)
 
 
-def _check_depth(pixels: np.ndarray, path: Path) -> None:
+def _loss_of_pixels(image: Image.Image, file_size: int) -> str | None:
+    """What detectron2's conversion to 8-bit RGB would lose. Ordinary files are not decoded."""
+    if image.mode.startswith(("I", "F")):
+        return _loss_of_range(np.asarray(image))
+    if _has_16_bits(image):
+        high = np.asarray(image.convert("RGB")).max()  # Pillow keeps the upper 8 bits
+        if high < 64:
+            return (
+                f"it has 16-bit pixels below {256 * (int(high) + 1)}, which detectron2 reads as 0 "
+                f"to {high}, so it would be seen as black. Convert it to 8 bits."
+            )
+    has_alpha = image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info
+    bytes_per_pixel = file_size / (image.width * image.height)
+    is_photo = image.format == "PNG" and image.mode == "RGBA" and 1 < bytes_per_pixel < 4
+    if has_alpha and not is_photo and _is_drawn_in_alpha(np.asarray(image.convert("RGBA"))):
+        return (
+            "its shapes differ from their background only in transparency, which detectron2 drops, "
+            "so it would be seen as blank. Save it on an opaque background."
+        )
+    return None
+
+
+def _loss_of_range(pixels: np.ndarray) -> str | None:
     """detectron2 clips pixels to 0..255. How to scale them instead is for the user to say."""
     low = pixels.min()
     high = pixels.max()
     is_float = pixels.dtype.kind == "f"
-    if not (low >= 0 and high <= 255) or (is_float and 0 < high <= 1):
-        kind = "floating-point" if is_float else f"{8 * pixels.itemsize}-bit"
-        raise InputError(
-            f"{path}: it has {kind} pixels from {low:g} to {high:g}, and detectron2 reads only "
-            "0 to 255, so it would be seen as white or black. Convert it to 8 bits."
-        )
+    if low >= 0 and high <= 255 and not (is_float and 0 < high <= 1):
+        return None
+    kind = "floating-point" if is_float else f"{8 * pixels.itemsize}-bit"
+    return (
+        f"it has {kind} pixels from {low:g} to {high:g}, and detectron2 reads only 0 to 255, so it "
+        "would be seen as white or black. Convert it to 8 bits."
+    )
+
+
+def _has_16_bits(image: Any) -> bool:
+    if image.format == "TIFF":
+        return 16 in image.tag_v2.get(_TIFF_BITS, ())
+    return image.format == "PNG" and ";16" in str(image.tile)
+
+
+def _is_drawn_in_alpha(pixels: np.ndarray) -> bool:
+    """Whether most of what is visible has the colour that lies under a transparent background."""
+    colours = pixels[..., :3]
+    is_background = pixels[..., 3] == pixels[..., 3].min()
+    if not 0.1 < is_background.mean() < 1:
+        return False
+    background = np.median(colours[is_background], axis=0)
+    return (colours[~is_background] == background).all(axis=1).mean() > 0.5

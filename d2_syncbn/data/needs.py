@@ -110,7 +110,7 @@ def check_class_count(name: str, needs: Needs, need: str) -> None:
     key, count = needs.get(need, ("", None))
     kind = "thing_classes" if need == "classes" else "stuff_classes"
     classes = MetadataCatalog.get(name).get(kind)
-    if classes and count not in (None, len(classes)):
+    if classes and count not in (None, -1, len(classes)):
         raise InputError(
             f"{key} is {count}, and the data set {without_part(name)!r} has {len(classes)} "
             f"classes. Set it to {len(classes)}."

@@ -7,6 +7,7 @@ import pickle
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from detectron2.utils.file_io import PathManager
 from ..compat import silence_iopath
 from ..core.errors import InputError
 from .coco.reader import read_coco, temporary_json
+from .image_set import source_names
 from .images import plain_path
 from .voc.reader import AnnotationCache, find_class_names, read_voc
 
@@ -41,7 +43,7 @@ class DatasetSpec:
         name: that of the entire set.
         format: "stock" is one of detectron2's loaders, and "function" a user's.
         source: a VOC folder, the path of a COCO file, or the function that loads the set.
-        classes: of a VOC set. None stands for those that its folder has.
+        classes: the run's. None stands for those that the folder or the file has.
         part: "train" or "test" if this is a part of a set of which ``share`` is held out.
         from_config: whether a config made it, so that another config may replace it.
         contents: what has been read so far. A set and its parts share it.
@@ -62,8 +64,23 @@ class DatasetSpec:
 
     def __call__(self) -> Records:
         if self.part:
-            return pickle.loads(self._once((self.part, self.share), self._read_part))
+            return pickle.loads(
+                self._once((self.part, self.share, self.is_by_name), self._read_part)
+            )
         return pickle.loads(self._whole()["records"])
+
+    @property
+    def is_by_name(self) -> bool:
+        """Whether the division pays no heed to copies, as in runs of format versions 1 to 4."""
+        return "by name" in self.contents
+
+    def divide_by_name(self) -> None:
+        """It lasts until the next run reads the set afresh."""
+        self.contents["by name"] = True
+
+    def notes(self) -> dict[str, list[str]]:
+        """The files of each kind of thing that the reader has warned of."""
+        return self._whole().get("notes", {})
 
     def metadata(self) -> dict[str, Any]:
         """What a VOC or COCO set gives to ``MetadataCatalog``."""
@@ -101,19 +118,29 @@ class DatasetSpec:
             records, findings = read_voc(path, self.split, self._class_names(), self.xml_files)
             truth: Any = {record["image_id"]: record.pop("unclipped") for record in records}
         else:
-            training, truth, metadata, findings = read_coco(path, self.image_root)
+            training, truth, metadata, findings = read_coco(path, self.image_root, self.classes)
             with temporary_json(training, path.name) as file:
                 records = load_coco_json(file, "")
             contiguous = metadata["thing_dataset_id_to_contiguous_id"]
             for obj in objects_of(records):
                 obj["category_id"] = contiguous[obj["category_id"]]
         findings.warn(self.name)
-        return {"records": pickle.dumps(records), "truth": json.dumps(truth), "metadata": metadata}
+        return {
+            "records": pickle.dumps(records),
+            "truth": json.dumps(truth),
+            "metadata": metadata,
+            "notes": dict(findings.notes),
+        }
 
     def _read_part(self) -> bytes:
         records = pickle.loads(self._whole()["records"])
         is_held_out = self.part == "test"
-        part = [r for r in records if (self._position(r) < self.share) == is_held_out]
+        names = [self._lasting_name(record) for record in records]
+        if not self.is_by_name:
+            paths = [plain_path(record.get("file_name", "")) for record in records]
+            names = self._once("sources", partial(source_names, names, paths))
+        is_low = [_position(name) < self.share for name in names]
+        part = [record for record, low in zip(records, is_low) if low == is_held_out]
         if not part:
             use, change = ("testing", "Raise") if is_held_out else ("training", "Lower")
             raise InputError(
@@ -122,17 +149,19 @@ class DatasetSpec:
             )
         return pickle.dumps(part)
 
-    def _position(self, record: dict[str, Any]) -> float:
-        """A number in [0, 1) that depends on this image's id alone."""
-        if self.format == "coco":
-            # Tools renumber the images at each export, so the name is the id that lasts.
-            path = os.path.relpath(plain_path(record["file_name"]), self.metadata()["image_root"])
-            name = os.path.splitext(path)[0]
-        else:
-            name = image_key(record)
-        text = unicodedata.normalize("NFC", name).encode(errors="backslashreplace")
-        first_48_bits = hashlib.sha256(text).digest()[:6]
-        return int.from_bytes(first_48_bits, "big") / 2**48
+    def _lasting_name(self, record: dict[str, Any]) -> str:
+        if self.format != "coco":
+            return image_key(record)
+        # Tools renumber the images at each export, so the name is the id that lasts.
+        path = os.path.relpath(plain_path(record["file_name"]), self.metadata()["image_root"])
+        return os.path.splitext(path)[0]
+
+
+def _position(name: str) -> float:
+    """A number in [0, 1) that depends on the name alone."""
+    text = unicodedata.normalize("NFC", name).encode(errors="backslashreplace")
+    first_48_bits = hashlib.sha256(text).digest()[:6]
+    return int.from_bytes(first_48_bits, "big") / 2**48
 
 
 def image_key(record: dict[str, Any]) -> str:

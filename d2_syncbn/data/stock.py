@@ -97,6 +97,7 @@ class StockLoader:
 
     def __init__(self, loader: Iterable[Any], seed: int) -> None:
         self._loader = loader
+        self.sampler = getattr(_layers(loader)[-1], "sampler", None)
         self._seed = seed
         self._batches = 0
         self._running: Iterator[Any] | None = None

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
+from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, default_writers, hooks
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils.events import EventWriter
@@ -17,10 +18,17 @@ from torch import nn
 from ..compat import get_logger, period_of, registered_hooks
 from ..core.batch_norm.debug import debug_sync_batchnorm
 from ..core.batch_norm.kinds import unwrap
-from ..core.comm.collectives import broadcast_object, failing_together, get_rank, get_world_size
+from ..core.comm.collectives import (
+    broadcast_object,
+    failing_together,
+    get_rank,
+    get_world_size,
+    on_rank_0,
+)
 from ..core.errors import Check, InputError
 from ..core.exact.install import require_virtual_ranks, use_exact_backend
 from ..core.sampling.seeds import seed_rng, shared_seed
+from ..data.checks import DataCheck, note_overlaps
 from ..data.classes import check_class_order
 from ..data.test_loader import build_test_loader
 from ..data.train_loader import build_seeded
@@ -90,7 +98,8 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         recipe = given.for_training()
         overridden = self._overridden()
         data = recipe.check(training=True, more=self.more_checks(recipe), overridden=overridden)
-        recipe = prepare_rank(recipe)
+        given = given.with_class_counts()
+        recipe = prepare_rank(recipe.with_class_counts())
         self.recipe = recipe
         self.cfg = recipe.cfg
         self.settings = recipe.settings
@@ -98,6 +107,7 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         self.max_iter = self.settings.max_iter
         self._folder = RunFolder(self.settings.output_dir)
         self._precise_bn = None
+        self._evaluation: HookBase | None = None
         self._warn_of_settings()
         with recipe.applied():
             self._step = self._build_step(overridden)
@@ -195,12 +205,12 @@ class SyncBNTrainer(Loop, DefaultTrainer):
         return listed
 
     def _scoring_hooks(self) -> list[HookBase]:
-        listed = [hooks.EvalHook(self.settings.eval_period, self._evaluate)]
+        self._evaluation = hooks.EvalHook(self.settings.eval_period, self._evaluate)
+        listed = [self._evaluation]
         if self.settings.val_loss:
             listed.append(ValidationLoss(self.cfg))
         if self.settings.best_metric:
-            digests = [digest for what, digest in self._state.data.items() if "test" in what]
-            listed.append(KeepBest(self.recipe, " ".join(digests)))
+            listed.append(KeepBest(self.recipe))
         augments = self.recipe.get(self.recipe.key("test_augmentation"))
         if augments and "test_with_TTA" not in self._overridden():
             listed.append(hooks.EvalHook(0, self._evaluate_with_augmentation))
@@ -273,6 +283,11 @@ class SyncBNTrainer(Loop, DefaultTrainer):
                 "which cannot save the run's state. Use that one only to load MODEL.WEIGHTS."
             )
         self._folder.lock()
+        if not self.start_iter:
+            self.recipe.check_new_run(self._step.data_loader)
+        if self._evaluation in registered_hooks(self):
+            with self.recipe.applied():
+                self.recipe.check_scoring(self.model, type(self))
         for hook in hooks_of(self, DistributedPreciseBN):
             hook._check_set_up()
         self._takeover.carry_out(self.start_iter, self.checkpointer.written)
@@ -300,17 +315,33 @@ class SyncBNTrainer(Loop, DefaultTrainer):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         state = upgrade(unpack(state_dict, "The state", trust=self.checkpointer.trust))
+        is_redivided = state["d2_syncbn"]["holdout_by_name"] and self.recipe.datasets().holdout
+        if is_redivided:
+            self._divide_by_name()
         self._state.check_resumable(state, self.max_iter)
         self.iter = state["iteration"]
         self._trainer.iter = self.iter
         seed = state["d2_syncbn"].get("seed", self.seed)
-        if seed != self.seed:  # its sampler may have drawn from the other seed
+        if is_redivided or seed != self.seed:  # its sampler may have drawn from the other seed
             with self.recipe.applied():
                 self._step.data_loader = self._build_loader(self.recipe.changed(seed=seed))
             if isinstance(self._step, VirtualStep):
                 self._step.loader_seed = seed
         self._state.load_state_dict(state)
         self.seed = seed
+
+    def _divide_by_name(self) -> None:
+        datasets = self.recipe.datasets()
+        datasets.divide_by_name()
+        self._state.holdout_by_name = True
+        self._state.data = on_rank_0(DataCheck(datasets, {}, ("train", "test")).only_hash)
+        on_rank_0(partial(note_overlaps, datasets))
+        listed = registered_hooks(self)
+        if self._precise_bn in listed and not isinstance(self.cfg, CfgNode):  # it has its loader
+            place = listed.index(self._precise_bn)
+            self._precise_bn = self._build_precise_bn_hook()
+            self.register_hooks([self._precise_bn])
+            listed[place] = listed.pop()
 
     @classmethod
     def build_model(cls, cfg: Any) -> nn.Module:

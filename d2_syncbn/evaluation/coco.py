@@ -11,15 +11,18 @@ import numpy as np
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets.coco import convert_to_coco_dict
 from detectron2.evaluation import COCOEvaluator
+from detectron2.evaluation.coco_evaluation import COCOevalMaxDets
+from detectron2.evaluation.rotated_coco_evaluation import RotatedCOCOeval
 from detectron2.utils.file_io import PathManager
 
 from ..compat import get_logger
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.comm.gather import gather_on_main
 from ..data.catalog import spec_of
+from ..data.coco.objects import is_area
 from ..data.coco.reader import temporary_json
 from ..data.spec import without_part
-from .run import class_table, with_boxes, without_padding
+from .run import ROTATED, class_table, output_kinds, with_boxes, without_padding
 
 logger = get_logger(__name__)
 
@@ -45,8 +48,10 @@ def ground_truth(name: str) -> dict[str, Any]:
     has_masks = any(obj.get("segmentation") for obj in objects)
     for number, obj in enumerate(objects, 1):
         obj.update(id=number, iscrowd=obj.get("iscrowd") or 0)
-        if obj.get("area") is None:
+        if not is_area(obj.get("area")) and not (spec and spec.format == "coco"):
             obj["area"] = obj["bbox"][2] * obj["bbox"][3]
+        if "keypoints" in obj and not obj.get("num_keypoints"):
+            obj["num_keypoints"] = sum(visibility > 0 for visibility in obj["keypoints"][2::3])
         image = images.get(obj["image_id"])
         if has_masks and not obj.get("segmentation") and image:
             height = image["height"]
@@ -76,6 +81,16 @@ def scratch_dataset(name: str, truth: dict[str, Any]) -> Iterator[str]:
         MetadataCatalog.remove(scratch.name)
 
 
+def _rotated_prediction(image_id: Any, output: dict[str, Any]) -> dict[str, Any]:
+    found = output["instances"]
+    rows = zip(found.pred_boxes.tensor.tolist(), found.scores.tolist(), found.pred_classes.tolist())
+    entries = [
+        {"image_id": image_id, "bbox": box, "score": score, "category_id": label}
+        for box, score, label in rows
+    ]
+    return {"image_id": image_id, "instances": entries}
+
+
 class CountOnceCOCOEvaluator(COCOEvaluator):
     """detectron2's COCO evaluator. Repeated images count once, and missing ones are an error.
 
@@ -95,10 +110,39 @@ class CountOnceCOCOEvaluator(COCOEvaluator):
         options["max_dets_per_image"] = _NO_LIMIT if limit < 0 else max(limit, _COCO_LIMIT)
         with scratch_dataset(whole, ground_truth(whole)) as scratch:
             super().__init__(scratch, distributed=False, **options)
+        self.takes = {"instances", "proposals"}
+        if not any(obj["iscrowd"] for obj in self._coco_api.anns.values()):
+            self.takes.add(ROTATED)  # detectron2's overlap of rotated boxes knows no crowds
 
     def process(self, inputs: list[Any], outputs: list[Any]) -> None:
         inputs, outputs = without_padding(inputs, outputs)
-        super().process(inputs, [with_boxes(output) for output in outputs])
+        for sample, output in zip(inputs, map(with_boxes, outputs)):
+            if ROTATED in output_kinds(output):
+                self._predictions.append(_rotated_prediction(sample["image_id"], output))
+            else:
+                super().process([sample], [output])
+
+    def _eval_predictions(self, predictions: list[Any], img_ids: list[Any] | None = None) -> None:
+        found = [entry for prediction in predictions for entry in prediction["instances"]]
+        boxes = [entry["bbox"] for entry in (*found, *self._coco_api.anns.values())]
+        if not found or all(len(box) == 4 for box in boxes):
+            super()._eval_predictions(predictions, img_ids)
+            return
+        ids = self._category_ids()
+        found = [entry | {"category_id": ids[entry["category_id"]]} for entry in found]
+        scorer = RotatedCOCOeval(self._coco_api, self._coco_api.loadRes(found), "bbox")
+        scorer.params.imgIds = img_ids or scorer.params.imgIds
+        scorer.params.maxDets = self._max_dets_per_image
+        scorer.evaluate()
+        scorer.accumulate()
+        COCOevalMaxDets.summarize(scorer)
+        names = self._metadata.get("thing_classes")
+        self._results["bbox"] = self._derive_coco_results(scorer, "bbox", names)
+
+    def _category_ids(self) -> list[int]:
+        """The file's id of each class."""
+        numbers = self._metadata.get("thing_dataset_id_to_contiguous_id")
+        return sorted(self._coco_api.cats, key=numbers.get if numbers else None)
 
     def evaluate(self, img_ids: list[Any] | None = None) -> dict[str, Any]:
         mine = by_image(self._predictions)
@@ -129,6 +173,7 @@ class CountOnceCOCOEvaluator(COCOEvaluator):
             return results | {f"AP-{name}": np.nan for name in class_names}
         # The axes are IoU, recall, class, area range and detection limit; -1 is no ground truth.
         by_class = np.moveaxis(coco_eval.eval["precision"][..., 0, -1], -1, 0)
+        by_class = by_class[np.searchsorted(coco_eval.params.catIds, self._category_ids())]
         known = [precisions[precisions > -1] for precisions in by_class]
         scores = [float(values.mean() * 100) if values.size else np.nan for values in known]
         logger.info(f"{iou_type} AP of each class:\n{class_table(class_names, {'AP': scores})}")

@@ -37,6 +37,7 @@ def check_lvis_package(name: str) -> None:
 class CountOnceLVISEvaluator(LVISEvaluator):
     """Repeated images count once, and missing ones are an error. LVIS counts 300 detections."""
 
+    takes = frozenset({"instances", "proposals"})
     _predictions: list[dict[str, Any]]
 
     def __init__(self, dataset_name: str, *, output_dir: str | None = None) -> None:

@@ -33,6 +33,8 @@ class PanopticEvaluator(DatasetEvaluator):
     Every rank must call `evaluate`, and rank 0 gets ``{"panoptic_seg": {...}}``.
     """
 
+    takes = frozenset({"panoptic_seg"})
+
     def __init__(self, dataset_name: str) -> None:
         self._ids = [record["image_id"] for record in DatasetCatalog.get(dataset_name)]
         metadata = MetadataCatalog.get(dataset_name)

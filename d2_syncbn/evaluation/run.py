@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from detectron2.data import MetadataCatalog
 from detectron2.evaluation import (
     DatasetEvaluator,
     DatasetEvaluators,
@@ -13,20 +14,23 @@ from detectron2.evaluation import (
     inference_on_dataset,
     print_csv_format,
 )
-from detectron2.structures import BitMasks, Boxes
+from detectron2.structures import BitMasks, Boxes, RotatedBoxes
 from tabulate import tabulate
 from torch import nn
 
 from ..compat import get_logger
-from ..core.batch_norm.kinds import is_sharded
+from ..core.batch_norm.kinds import is_sharded, unwrap
 from ..core.comm.collectives import get_rank
-from ..core.errors import InputError
+from ..core.errors import InputError, some
+from ..core.state.snapshot import Snapshot
 from ..data.spec import without_part
 from ..data.test_loader import PADDING_KEY, pad_evenly
 from ..data.text import brief
 from ..progress import Progress
 
 logger = get_logger(__name__)
+
+ROTATED = "rotated boxes"
 
 
 @contextmanager
@@ -40,18 +44,58 @@ def keeping_modes(model: Any) -> Iterator[None]:
             module.training = training
 
 
+def members_of(evaluator: Any) -> list[Any]:
+    """The single evaluators in one, in a list of them, or in ``DatasetEvaluators``."""
+    members = evaluator._evaluators if isinstance(evaluator, DatasetEvaluators) else evaluator
+    if not isinstance(members, Sequence):
+        return [evaluator]
+    return [single for member in members for single in members_of(member)]
+
+
+def output_kinds(output: Mapping[str, Any]) -> set[str]:
+    """The keys of a model's output for one image, with `ROTATED` for one that has such boxes."""
+    kinds = set()
+    for key, value in output.items():
+        boxes = getattr(value, "pred_boxes", getattr(value, "proposal_boxes", None))
+        if isinstance(boxes, RotatedBoxes):
+            key = ROTATED if key == "instances" else f"rotated {key}"
+        kinds.add(key)
+    return kinds
+
+
+def trial_output(model: nn.Module, evaluator: Any, sample: Any) -> Any:
+    """The output for one image, if `check_output` needs it. The model stays as it was."""
+    if not any(hasattr(member, "takes") for member in members_of(evaluator)):
+        return None
+    before = Snapshot(model)
+    try:
+        with keeping_modes(model), torch.no_grad(), torch.jit.optimized_execution(False):
+            return unwrap(model).eval()([sample])[0]
+    finally:
+        before.restore()
+
+
+def check_output(evaluator: Any, output: Any) -> None:
+    """Refuse an output of which one of our evaluators can score nothing."""
+    for member in members_of(evaluator):
+        takes = getattr(member, "takes", None)
+        if takes and isinstance(output, Mapping) and not takes & output_kinds(output):
+            raise InputError(
+                f"The model gives {some(sorted(output_kinds(output)))}, and the test set's "
+                f"{type(member).__name__} scores only {some(sorted(takes))}. Name a test set of "
+                "that kind or none, or --import a module with a build_evaluator(cfg, dataset_name)."
+            )
+
+
 def _check_scores_parts(evaluator: Any, wholes: list[str]) -> None:
     """Refuse an evaluator that reads the labels of an entire set, of which a part is tested."""
-    members = evaluator._evaluators if isinstance(evaluator, DatasetEvaluators) else evaluator
-    if isinstance(members, Sequence):
-        for member in members:
-            _check_scores_parts(member, wholes)
-    name = getattr(getattr(evaluator, "_metadata", None), "name", None)
-    if isinstance(evaluator, PascalVOCDetectionEvaluator) or name in wholes:
-        raise InputError(
-            f"{type(evaluator).__name__} would score the held-out images of {wholes[0]!r} against "
-            "the entire split. Use d2_syncbn's build_evaluator when images are held out."
-        )
+    for member in members_of(evaluator):
+        name = getattr(getattr(member, "_metadata", None), "name", None)
+        if isinstance(member, PascalVOCDetectionEvaluator) or name in wholes:
+            raise InputError(
+                f"{type(member).__name__} would score the held-out images of {wholes[0]!r} against "
+                "the entire split. Use d2_syncbn's build_evaluator when images are held out."
+            )
 
 
 def run_evaluation(model: Any, loader: Any, evaluator: Any, sets: Sequence[str]) -> dict[str, Any]:
@@ -66,6 +110,9 @@ def run_evaluation(model: Any, loader: Any, evaluator: Any, sets: Sequence[str])
             model, Progress(loader, "Evaluating"), SkipPadding(evaluator)
         )
     if get_rank() == 0:
+        trained_on = sum(MetadataCatalog.get(name).get("images_trained_on", 0) for name in sets)
+        if trained_on and results:
+            results["overlap"] = {"images_trained_on": trained_on}
         print_csv_format(results)
         _log_totals(results)
     return results
@@ -122,6 +169,7 @@ class SkipPadding(DatasetEvaluator):
     def process(self, inputs: list[Any], outputs: list[Any]) -> None:
         inputs, outputs = without_padding(inputs, outputs)
         if inputs:
+            check_output(self.evaluator, outputs[0])
             self.evaluator.process(inputs, outputs)
 
     def evaluate(self) -> Any:

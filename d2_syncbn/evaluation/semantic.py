@@ -28,6 +28,8 @@ class SemanticEvaluator(DatasetEvaluator):
     `evaluate`, and rank 0 gets ``{"sem_seg": {...}}``.
     """
 
+    takes = frozenset({"sem_seg"})
+
     def __init__(self, dataset_name: str) -> None:
         records = DatasetCatalog.get(dataset_name)
         metadata = MetadataCatalog.get(dataset_name)

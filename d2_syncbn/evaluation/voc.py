@@ -35,6 +35,8 @@ class VOCEvaluator(DatasetEvaluator):
         output_dir: where to write the devkit's submission files, if anywhere.
     """
 
+    takes = frozenset({"instances"})
+
     def __init__(
         self,
         dataset_name: str,

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from detectron2.data import MetadataCatalog
+from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.engine import HookBase
 from detectron2.utils.file_io import PathManager
 from torch import nn
 
-from ..compat import fix_openmp_thread_count, machines
+from ..compat import fix_openmp_thread_count, get_logger, machines
 from ..core.batch_norm.convert import name_layers
 from ..core.batch_norm.paths import pinned
 from ..core.comm.collectives import failing_together, get_rank
@@ -25,13 +25,18 @@ from ..core.errors import Check, InputError, describe, problems_of
 from ..core.files import write_atomically
 from ..core.memory.running_out import refusing_swallowed_errors
 from ..core.repeatable.table import deterministic_kernels
+from ..core.sampling.seeds import preserved_rng
 from ..data.catalog import Datasets
 from ..data.checks import DataCheck
 from ..data.needs import Needs
 from ..data.samplers import check_batch_size
 from ..data.spec import PARTS
+from ..evaluation.run import check_output, trial_output
 from ..modeling.deterministic import check_deterministic_model
+from ..trust.configs import note_own_dump
 from .settings import Settings, check_minimum, check_writable, is_local
+
+logger = get_logger(__name__)
 
 Mapper = Callable[[dict[str, Any]], Any]
 
@@ -87,6 +92,7 @@ class Recipe(ABC):
     def save(self, path: str) -> None:
         """Dump the config. A kill or a full disk leaves an earlier dump as it was."""
         text, pickled = self._dump()
+        note_own_dump(pickled or text)
         _write(path, text)
         if pickled is not None:
             _write(f"{path}.pkl", pickled)
@@ -110,6 +116,7 @@ class Recipe(ABC):
         ranks = machines()
         uses = ("train", "test") if training else ("test",)
         data = DataCheck(datasets, self.needs(), uses)
+        data.forget()
         has_own_data = "build_train_loader" in overridden
         with failing_together():
             if any(first == get_rank() for first, *_ in ranks):
@@ -128,6 +135,27 @@ class Recipe(ABC):
                     if not has_own_data or name.endswith(PARTS[use]):
                         datasets.register(name, use)
         return data.digests
+
+    def with_class_counts(self) -> "Recipe":
+        """A recipe in which each head's NUM_CLASSES of -1 is the training set's number."""
+        keys = [
+            key
+            for key, text in self.as_text().items()
+            if text == "-1" and re.fullmatch(r"model\.(.+\.)?num_classes", key, re.IGNORECASE)
+        ]
+        return self.with_values({key: self._class_count(key) for key in keys}) if keys else self
+
+    def _class_count(self, key: str) -> int:
+        datasets = self.datasets()
+        advice = f"{key} is -1, which takes the number of classes from the first training set"
+        try:
+            things = None if "sem_seg" in key.lower() else datasets.classes()
+            classes = things or datasets.classes("stuff")
+        except (InputError, OSError, AssertionError) as error:
+            raise InputError(f"{advice}. Give the number, or mend that set: {error}") from None
+        if not classes:
+            raise InputError(f"{advice}, and that names none. Give the number.")
+        return len(classes)
 
     def virtual_ranks(self) -> int:
         """Their number, or 0. A wrong one is refused here, before that many processes start."""
@@ -228,9 +256,26 @@ class Recipe(ABC):
         name_layers(model)
         return model
 
+    def check_scoring(self, model: nn.Module, builders: Any) -> None:
+        """Try the model's output on each test set's evaluator. Every rank must call this."""
+        with failing_together():
+            for name in self.datasets().names("test"):
+                try:
+                    with preserved_rng(device=True):
+                        evaluator = self.evaluator(name, builders)
+                        sample = self.test_mapper()(DatasetCatalog.get(name)[0])
+                        output = trial_output(model, evaluator, sample)
+                except Exception as error:  # a user's own test may not need any of these
+                    logger.debug(f"The evaluation of {name} could not be tried: {describe(error)}")
+                else:
+                    check_output(evaluator, output)
+
     def test_with_augmentation(self, model: nn.Module, builders: Any = None) -> dict[str, Any]:
         """The results of TEST.AUG, which only a YAML config has."""
         return {}
+
+    def check_new_run(self, loader: Any) -> None:  # noqa: B027
+        """Refuse a key that has no effect. A saved run that has one must still resume."""
 
     def verify_results(self, results: Mapping[str, Any]) -> None:  # noqa: B027
         """Compare with TEST.EXPECTED_RESULTS, which only a YAML config has."""
@@ -286,6 +331,9 @@ class Recipe(ABC):
         self, model: nn.Module, build_loader: Callable[[Any], Any] | None = None
     ) -> HookBase | None:
         """``build_loader`` is a trainer's own ``build_train_loader``."""
+
+    @abstractmethod
+    def evaluator(self, name: str, builders: Any = None) -> Any: ...
 
     @abstractmethod
     def test(self, model: nn.Module, evaluators: Any = None, builders: Any = None) -> Any:

@@ -143,9 +143,10 @@ def _override_yaml(cfg: CfgNode, overrides: list[Any], modules: list[ModuleType]
 def _stored(path: str, modules: list[ModuleType], trust: bool) -> Any:
     """A YAML config, or the dump of a LazyConfig."""
     if os.path.isfile(f"{path}.pkl"):  # detectron2 pickles a LazyConfig that YAML cannot hold
-        cfg = load_pickle(f"{path}.pkl", trust=trust)
+        path += ".pkl"
+        cfg = load_pickle(path, trust=trust)
         if not isinstance(cfg, DictConfig):
-            raise InputError(f"{path}.pkl holds no LazyConfig. Remove it.")
+            raise InputError(f"{path} holds no LazyConfig. Remove it.")
     else:
         loaded = _read_yaml(path, modules, trust)
         if {"model", "train"} <= loaded.keys():

@@ -194,7 +194,7 @@ class LazyRecipe(Recipe):
         return self._complete()
 
     def for_inference(self) -> Recipe:
-        return self._complete().with_values({"train.sync_group": None})
+        return self._complete().with_class_counts().with_values({"train.sync_group": None})
 
     def _required(self, key: str) -> Any:
         node = self.get(key)
@@ -218,7 +218,7 @@ class LazyRecipe(Recipe):
         return checks
 
     def build_model(self) -> nn.Module:
-        model = instantiate(copy.deepcopy(self.cfg).model)
+        model = instantiate(copy.deepcopy(self.with_class_counts().cfg).model)
         return self._convert(model.to(self.settings.device))
 
     def _convert(self, model: nn.Module) -> nn.Module:
@@ -254,6 +254,11 @@ class LazyRecipe(Recipe):
         node.model = model
         return instantiate(node)
 
+    def evaluator(self, name: str, builders: Any = None) -> Any:
+        if builders is not None and "build_evaluator" in builders._overridden():
+            return builders.build_evaluator(self.cfg, name)
+        return instantiate(self.get("dataloader.evaluator"))
+
     def test(self, model: nn.Module, evaluators: Any = None, builders: Any = None) -> Any:
         own = builders._overridden() if builders is not None else ()
         node = self.get("dataloader.evaluator")
@@ -265,11 +270,7 @@ class LazyRecipe(Recipe):
             loader = builders.build_test_loader(self.cfg, name)
         else:
             loader = instantiate(self.cfg.dataloader.test)
-        if not evaluators and "build_evaluator" in own:
-            evaluators = builders.build_evaluator(self.cfg, name)
-        elif not evaluators:
-            evaluators = instantiate(node)
-        return run_evaluation(model, loader, evaluators, sets)
+        return run_evaluation(model, loader, evaluators or self.evaluator(name, builders), sets)
 
     def test_mapper(self) -> Mapper:
         return instantiate(self._required("dataloader.test.mapper"))

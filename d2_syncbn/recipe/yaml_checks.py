@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from detectron2 import modeling
@@ -10,6 +10,7 @@ from detectron2.config import CfgNode
 from detectron2.data import transforms as T
 from detectron2.data.detection_utils import build_augmentation
 
+from ..compat import STOCK_SAMPLERS
 from ..config import HOOK_REGISTRY, check_choice, check_num_iter, look_up
 from ..core.comm.collectives import get_world_size
 from ..core.comm.groups import check_group_size
@@ -96,6 +97,32 @@ def _training_checks(cfg: CfgNode) -> list[Check]:
         checks.append(partial(look_up, HOOK_REGISTRY, precise.NAME, "TEST.PRECISE_BN.NAME"))
         checks.append(partial(check_num_iter, precise.NUM_ITER))
     return checks
+
+
+def check_effects(cfg: CfgNode, sampler: str) -> None:
+    """``sampler`` is the class that the loader uses. A user's own may read any key."""
+    loader = cfg.DATALOADER
+    source = loader.PADDED_SAMPLER.SOURCE
+    threshold = loader.REPEAT_THRESHOLD
+    sync = cfg.MODEL.SYNC_BN
+    is_padded = sampler == loader.SAMPLER_TRAIN == "PaddedTrainingSampler"
+    is_stock = sampler == loader.SAMPLER_TRAIN and sampler in STOCK_SAMPLERS
+    if is_padded and threshold and source != "repeat_factor":
+        _refuse("DATALOADER.REPEAT_THRESHOLD", "DATALOADER.PADDED_SAMPLER.SOURCE to repeat_factor")
+    if is_padded and not threshold and source == "repeat_factor":
+        _refuse("DATALOADER.PADDED_SAMPLER.SOURCE", "DATALOADER.REPEAT_THRESHOLD, such as to 0.1")
+    if is_stock and source != "shuffle":
+        _refuse("DATALOADER.PADDED_SAMPLER", "DATALOADER.SAMPLER_TRAIN to PaddedTrainingSampler")
+    if is_stock and threshold and sampler != "RepeatFactorTrainingSampler":
+        _refuse(
+            "DATALOADER.REPEAT_THRESHOLD", "DATALOADER.SAMPLER_TRAIN to RepeatFactorTrainingSampler"
+        )
+    if sync.GROUP_SIZE and sync.GROUP in ("World", "Node"):
+        _refuse("MODEL.SYNC_BN.GROUP_SIZE", "MODEL.SYNC_BN.GROUP to Contiguous")
+
+
+def _refuse(key: str, remedy: str) -> NoReturn:
+    raise InputError(f"{key} is set, and would have no effect. Set {remedy}, or remove it.")
 
 
 def _check_test_augmentation(cfg: CfgNode) -> None:

@@ -31,7 +31,7 @@ from ..extensions import extended_defaults, extensions_of, provided
 from ..modeling.build import apply_sync_bn_config, build_model, has_layers_to_update
 from ..modeling.export import stock_yaml_config
 from .base import Mapper, Recipe
-from .yaml_checks import HAVE_ROI_HEADS, yaml_checks
+from .yaml_checks import HAVE_ROI_HEADS, check_effects, yaml_checks
 
 logger = get_logger(__name__)
 
@@ -131,13 +131,16 @@ class YAMLRecipe(Recipe):
 
     def for_inference(self) -> Recipe:
         world = {"MODEL.SYNC_BN.GROUP": "World", "MODEL.SYNC_BN.GROUP_SIZE": 0}
-        return self._divided().with_values(world).changed(parallel="DDP")
+        return self._divided().with_class_counts().with_values(world).changed(parallel="DDP")
 
     def _checks(self, training: bool, overridden: Collection[str]) -> list[Check]:
         return yaml_checks(self.cfg, self.get, training, overridden)
 
+    def check_new_run(self, loader: Any) -> None:
+        check_effects(self.cfg, type(getattr(loader, "sampler", None)).__name__)
+
     def build_model(self) -> nn.Module:
-        return build_model(self.cfg)
+        return build_model(self.with_class_counts().cfg)
 
     def _convert(self, model: nn.Module) -> nn.Module:
         return apply_sync_bn_config(self.cfg, model)
@@ -165,6 +168,9 @@ class YAMLRecipe(Recipe):
         with preserved_rng():
             return entry(self.cfg, model, **options)
 
+    def evaluator(self, name: str, builders: Any = None) -> Any:
+        return (builders or _OUR_BUILDERS).build_evaluator(self.cfg, name)
+
     def test(self, model: nn.Module, evaluators: Any = None, builders: Any = None) -> Any:
         datasets = self.datasets()
         builders = builders or _OUR_BUILDERS
@@ -179,9 +185,7 @@ class YAMLRecipe(Recipe):
                 datasets.register(name, "test")
             loader = builders.build_test_loader(self.cfg, name)
             try:
-                evaluator = (
-                    evaluators[n] if evaluators else builders.build_evaluator(self.cfg, name)
-                )
+                evaluator = evaluators[n] if evaluators else self.evaluator(name, builders)
             except NotImplementedError:
                 logger.warning(f"build_evaluator has no evaluator for {name}, so it is skipped.")
                 continue

@@ -2,11 +2,14 @@
 
 import ast
 import builtins
+import hashlib
 import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -59,6 +62,7 @@ _ARITHMETIC: tuple[type, ...] = (
 )
 _ARITHMETIC_FUNCTIONS = {"int", "float", "round", "range", "min", "max", "list", "tuple"}
 _RESOLVER = re.compile(r"\$\{\s*(?!oc\.env\s*:)([^}:]*|.*\$\{.*):")
+_ENVIRONMENT = re.compile(r"\$\{\s*oc\.env\s*:")
 
 
 def _is_arithmetic(text: str) -> bool:
@@ -146,7 +150,7 @@ def check_tags(root: yaml.Node, source: object, imports: Sequence[ModuleType] = 
 
 
 def _refused_in(value: Any, imports: Sequence[ModuleType]) -> Iterator[str]:
-    if isinstance(value, str) and _RESOLVER.search(value):  # a resolver can make a new _target_
+    if isinstance(value, str) and (_RESOLVER.search(value) or _ENVIRONMENT.search(value)):
         yield value
     elif isinstance(value, partial):
         if value.args or "proposal_files" in value.keywords:
@@ -165,9 +169,32 @@ def _refused_in(value: Any, imports: Sequence[ModuleType]) -> Iterator[str]:
         yield from _refused_in(vars(value), imports)
 
 
-def check_targets(cfg: DictConfig, source: object, imports: Sequence[ModuleType]) -> None:
-    """Refuse a dumped LazyConfig that would build something else than the parts of a run."""
+def _mark_of(dump: bytes) -> Path:
+    """The file that says that this user has written a dump. A download cannot bring it along."""
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state, "d2_syncbn", "own_configs", hashlib.sha256(dump).hexdigest())
+
+
+def note_own_dump(dump: bytes) -> None:
+    """Let a dump of the user's own read the environment, as the config that it is of did."""
+    if b"oc.env" in dump:
+        with suppress(OSError):  # it then needs --trust
+            _mark_of(dump).parent.mkdir(parents=True, exist_ok=True)
+            _mark_of(dump).touch()
+
+
+def check_targets(cfg: DictConfig, source: str, imports: Sequence[ModuleType]) -> None:
+    """Refuse a dumped LazyConfig that would build something else than the parts of a run.
+
+    A resolver could make a new ``_target_``, and the environment could send a secret to a URL.
+    """
     wanted = list(_refused_in(OmegaConf.to_container(cfg), imports))
+    with PathManager.open(source, "rb") as file:
+        is_own = os.path.exists(_mark_of(file.read()))
+    if is_own:
+        wanted = [
+            text for text in wanted if not _ENVIRONMENT.search(text) or _RESOLVER.search(text)
+        ]
     if wanted:
         raise Untrusted.of(source, wanted)
 

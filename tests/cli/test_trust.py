@@ -17,6 +17,7 @@ from omegaconf import ListConfig
 from ranks import error_of
 
 from d2_syncbn.engine.saving.packing import pack, unpack
+from d2_syncbn.recipe.files import load_recipe
 from d2_syncbn.trust.pickles import load_pickle, load_torch
 
 ZOO = files("detectron2") / "model_zoo/configs"
@@ -175,3 +176,16 @@ def test_plain_data_arrays_and_generators_need_no_flag(tmp_path):
 def test_a_torchscript_archive_is_code(tmp_path):
     torch.jit.script(torch.nn.ReLU()).save(str(tmp_path / "a.pth"))
     assert "TorchScript" in error_of(load_torch, tmp_path / "a.pth", trust=False)
+
+
+def test_only_the_users_own_dump_may_read_the_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "author"))
+    monkeypatch.setenv("TOKEN", "secret")
+    url = "https://example.invalid/${oc.env:TOKEN}.pth"
+    dump = str(tmp_path / "config.yaml")
+    load_recipe("pascal_voc_R_50_C4_24k.py").changed(weights=url).save(dump)
+    assert "secret" not in (tmp_path / "config.yaml").read_text()
+    assert "secret" in load_recipe(dump).settings.weights
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "reader"))
+    assert "--trust" in error_of(load_recipe, dump)
+    assert "secret" in load_recipe(dump, trust=True).settings.weights

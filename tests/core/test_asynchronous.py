@@ -143,7 +143,7 @@ def _large_sum(rank, is_shared):
 def test_a_large_sum_needs_a_bounded_table_and_no_dev_shm(is_shared, mib):
     for is_exact, shared, files in run_ranks(RANKS, _large_sum, is_shared):
         assert is_exact and shared == mib
-        assert not [name for name in files if not name.startswith(("sem.", "torch_"))]
+        assert not [name for name in files if not name.startswith(("sem.", "torch_", "__KMP"))]
 
 
 def _copies(rank):

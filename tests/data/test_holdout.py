@@ -104,4 +104,4 @@ def test_a_class_may_be_renamed_in_the_test_set_but_not_moved(tmp_path, classes,
         (tmp_path / use / f"{len(use)}.xml").write_text(XML.replace(">a<", ">b<"))
     cfg = config(tmp_path, *names)
     cfg.merge_from_list(["MODEL.ROI_HEADS.NUM_CLASSES", 3])
-    assert ("same classes in the same order" in problems(cfg)) == refused
+    assert ("must list every class" in problems(cfg)) == refused

@@ -153,7 +153,7 @@ def test_detectron2_resumes_our_checkpoint_and_we_resume_mains_layout(shapes, fo
 
 def test_state_from_a_newer_release_is_refused(shapes, folder):
     checkpoint = saved(folder)
-    checkpoint["trainer"]["d2_syncbn"]["version"] = 5
+    checkpoint["trainer"]["d2_syncbn"]["version"] += 1
     torch.save(checkpoint, folder / "model_final.pth")
     assert "Upgrade d2_syncbn" in error_of(_run, 0, shapes, folder)
 

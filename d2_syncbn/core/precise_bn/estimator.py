@@ -85,6 +85,7 @@ def update_bn_stats(
         return PreciseBNReport()
 
     collective = team.synced and bool(_communicating_layers(model) or is_sharded(model))
+    opaque = _pooling_by_themselves(model)
     eager = getattr(model, "_orig_mod", model)  # torch 2.4 cannot suspend torch.compile
     done = 0
     hidden = progress is None or (sync and comm.get_rank(process_group) != 0)
@@ -103,7 +104,7 @@ def update_bn_stats(
                 done += 1
                 bar.update()
 
-        team.run_batches(_take(data_loader, num_iters), run, collective=collective)
+        team.run_batches(_take(data_loader, num_iters), run, collective=collective, opaque=opaque)
     report = _write_statistics(recorder, team, done)
     _warn_about(report, num_iters)
     return report
@@ -125,6 +126,14 @@ def _communicating_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {n: m for n, m in unwrap(model).named_modules() if m.training and is_synced(m)}
 
 
+def _pooling_by_themselves(model: nn.Module) -> list[str]:
+    return [
+        name
+        for name, layer in _communicating_layers(model).items()
+        if not has_known_forward(layer) and comm.get_world_size(group_of(layer)) > 1
+    ]
+
+
 def _check_arguments(
     model: nn.Module, num_iters: int | None, progress: str | None, sync: bool
 ) -> None:
@@ -134,11 +143,7 @@ def _check_arguments(
         raise InputError(f"progress is {progress!r}. Pass 'tqdm' or None.")
     if sync or comm.get_world_size() == 1:
         return
-    collective = [
-        name
-        for name, layer in _communicating_layers(model).items()
-        if not has_known_forward(layer) and comm.get_world_size(group_of(layer)) > 1
-    ]
+    collective = _pooling_by_themselves(model)
     if collective or is_sharded(model):
         raise InputError(
             f"With sync=False, {some(collective) or 'FSDP'} would wait for the other ranks. "

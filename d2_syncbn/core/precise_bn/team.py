@@ -42,7 +42,12 @@ class Team:
         return [has_data]
 
     def run_batches(
-        self, batches: Iterator[Any], run: Callable[[Any, bool], None], *, collective: bool
+        self,
+        batches: Iterator[Any],
+        run: Callable[[Any, bool], None],
+        *,
+        collective: bool,
+        opaque: list[str],
     ) -> None:
         """Call ``run(batch, counts)`` for each batch, until all ranks have run out.
 
@@ -51,6 +56,8 @@ class Team:
         If the forward is ``collective``, a rank without a batch borrows one, with no weight. An
         error inside such a forward is raised at once and on its own rank only, because the others
         are waiting in a collective of that forward.
+
+        The ``opaque`` layers pool in their own forward, where no batch can be given no weight.
         """
         error: Exception | None = None
         while True:
@@ -64,6 +71,12 @@ class Team:
             active = self._check_in(counts, error)
             if not any(active):
                 return
+            if opaque and not all(active):
+                raise InputError(
+                    f"The loader of rank {active.index(False)} has ended before the others, and "
+                    f"{some(opaque)} would pool a stand-in batch in their own forward. Give all "
+                    "ranks equally many batches, or use d2_syncbn.SyncBatchNorm."
+                )
             if collective and not all(active):
                 batch = self._lend(batch, lender=active.index(True))
             try:

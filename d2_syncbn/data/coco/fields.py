@@ -3,11 +3,12 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from ...core.errors import InputError, some
 from ..findings import Findings
-from ..text import brief, check_decoded, class_name
+from ..text import brief, check_decoded, class_name, fold
 
 _FLAGS = {"none": 0, "": 0, "0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 
@@ -80,6 +81,26 @@ def read_categories(
     order = sorted(found, key=lambda key: (isinstance(key, str), key))
     ids = order if all(isinstance(key, int) for key in order) else range(1, len(order) + 1)
     return {key: {**found[key], "id": number} for key, number in zip(order, ids)}
+
+
+def match_classes(
+    categories: dict[Any, dict[str, Any]], used: set[str], classes: Sequence[str] | None
+) -> dict[Any, dict[str, Any]]:
+    """One category for each of ``classes``, by name. Those that the file lacks get new ids."""
+    if not classes:
+        return categories
+    exact = {category["name"]: key for key, category in categories.items()}
+    spelled = {fold(name): key for name, key in exact.items() if name not in classes}
+    free = max((category["id"] for category in categories.values()), default=0) + 1
+    matched: dict[Any, dict[str, Any]] = {}
+    for number, name in enumerate(classes, free):
+        key = exact.get(name, spelled.get(fold(name)))
+        if key is None or key in matched:
+            matched[(name,)] = {"name": name, "keypoints": [], "id": number, "frequency": "r"}
+        else:
+            matched[key] = categories[key]
+    is_any_lost = any(str(key) in used for key in categories.keys() - matched.keys())
+    return categories if is_any_lost else matched
 
 
 def _is_roboflow_parent(entry: dict[str, Any], entries: list[dict[str, Any]]) -> bool:

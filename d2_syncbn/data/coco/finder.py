@@ -1,6 +1,8 @@
 """Finding the images that a COCO file names, which is often by another machine's paths."""
 
+import itertools
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,19 +25,14 @@ class ImageFinder:
     def __init__(self, json_file: Path, image_root: str, names: Sequence[str]) -> None:
         self._listings: dict[str, dict[str, list[str]]] = {}
         self._base_names = Counter(_parts(name)[-1] for name in set(names))
-        subset = json_file.stem.rpartition("_")[2]  # instances_val2017.json, instances_default.json
+        roots = _usual_places(json_file)
         if image_root:
             root = Path(image_root).expanduser()
             if not root.is_dir():
                 raise InputError(
                     f"The image folder {root} does not exist. Check DATASETS.COCO.IMAGE_ROOT."
                 )
-            roots = [root, root / subset]
-        else:
-            here = json_file.parent
-            above = json_file.absolute().parent.parent
-            roots = [here, here / "images" / subset, here / "images", here / subset]
-            roots += [above / "images" / subset, above / "images", above / subset, above]
+            roots = [root, *(root / subset for subset in _subsets(json_file)), *roots]
         sample = names[:: len(names) // _SAMPLE + 1]
 
         def images_found(root: Path) -> int:
@@ -48,8 +45,8 @@ class ImageFinder:
         if path:
             return path
         raise InputError(
-            f"the image is missing from {self.root}. Add it, or set DATASETS.COCO.IMAGE_ROOT to "
-            f"the folder that holds {brief(name)!r}."
+            f"the image is missing from {self.root}. Add it, put the file beside its images, or "
+            f"set DATASETS.COCO.IMAGE_ROOT to the folder that holds {brief(name)!r}."
         )
 
     def _look(self, root: Path, name: str) -> Path | None:
@@ -76,6 +73,26 @@ class ImageFinder:
         if path.name in names:
             return path
         return path.with_name(names[0]) if len(names) == 1 else None
+
+
+def _subsets(json_file: Path) -> list[str]:
+    """What the split may be called, as in instances_val.json, val_coco.json and val/labels.json."""
+    words = re.split(r"[_.-]", json_file.stem)
+    names = [json_file.stem.rpartition("_")[2], json_file.stem, *words]
+    return list(filter(None, dict.fromkeys([*names, json_file.absolute().parent.name])))
+
+
+def _usual_places(json_file: Path) -> list[Path]:
+    here = json_file.parent
+    above = json_file.absolute().parent.parent
+    last_word, *others = _subsets(json_file)
+    places = [here, here / "images" / last_word, here / "images", here / last_word]
+    places += [above / "images" / last_word, above / "images", above / last_word, above]
+    places.append(here / "data")
+    for base, subset in itertools.product((here, above), (last_word, *others)):
+        places += [base / subset, base / "images" / subset]
+        places += [base / subset / "images", base / subset / "data"]
+    return places
 
 
 def _parts(name: str) -> list[str]:

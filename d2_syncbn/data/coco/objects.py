@@ -22,7 +22,19 @@ def written_box(entry: dict[str, Any]) -> list[float] | None:
     box = numbers(entry["bbox"], "bbox")
     if len(box) != 4:
         raise InputError(f'"bbox" is {brief(box)}. Write [x, y, width, height].')
-    return box
+    is_placeholder = len(set(box)) == 1 and box[0] <= 0
+    return None if is_placeholder and _has_outline(entry) else box
+
+
+def _has_outline(entry: dict[str, Any]) -> bool:
+    mask = entry.get("segmentation")
+    has_mask = isinstance(mask, dict) or (isinstance(mask, list) and any(mask))
+    return has_mask or any(numbers(entry.get("keypoints") or [], "keypoints")[2::3])
+
+
+def is_area(value: float | None) -> bool:
+    """Tools write 0, 1 or -1 where they do not know it, which makes every keypoint a miss."""
+    return value is not None and value > 0 and value != 1
 
 
 def complete(
@@ -48,6 +60,8 @@ def complete(
     is_as_written = False
     if written is None:
         box = _bounds(result)
+        if entry.get("bbox"):
+            note("placeholders for a box, replaced by the bounds of the mask or the keypoints")
     else:
         x, y, width, height = written
         drawn = order_corners((x, y, x + width, y + height), note)
@@ -56,9 +70,13 @@ def complete(
         if turn is not None:
             box = rotate_box(box, turn, size)
     result["bbox"] = written if is_as_written else _with_size(box)
-    result["area"] = _area(entry, result, size)
+    result["area"] = _filled_area(entry, result, size, note)
     if keypoint_count and entry.get("num_keypoints") is not None:
-        result["num_keypoints"] = numbers([entry["num_keypoints"]], "num_keypoints")[0]
+        count = numbers([entry["num_keypoints"]], "num_keypoints")[0]
+        if count <= 0 < result["num_keypoints"]:
+            note('placeholders for "num_keypoints", counted')
+        else:
+            result["num_keypoints"] = count
     if box[0] == box[2] or box[1] == box[3]:
         note("boxes without width or height, dropped from training")
         return result, None
@@ -82,9 +100,17 @@ def _rotation(entry: dict[str, Any]) -> float:
     return 0.0
 
 
-def _area(entry: dict[str, Any], result: dict[str, Any], size: Size) -> float:
-    if entry.get("area") not in (None, ""):
-        return numbers([entry["area"]], "area")[0]
+def _filled_area(entry: dict[str, Any], result: dict[str, Any], size: Size, note: Note) -> float:
+    if entry.get("area") in (None, ""):
+        return _area(result, size)
+    [written] = numbers([entry["area"]], "area")
+    area = written if is_area(written) else _area(result, size)
+    if area != written:
+        note('placeholders for "area", computed')
+    return area
+
+
+def _area(result: dict[str, Any], size: Size) -> float:
     mask = result.get("segmentation")
     if mask is None:
         return abs(result["bbox"][2] * result["bbox"][3])

@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 from ...core.errors import InputError, some
 from ...progress import Progress
 from ..findings import Findings
-from ..geometry import check_in_pixels, pending_rotation
-from ..images import read_header
+from ..geometry import Convention, check_in_pixels
+from ..images import ImageHeader, read_header
 from ..keypoints import flip_pairs
 from ..text import brief, check_decoded, decode, read_bytes
-from .fields import identifier, numbers, read_categories
+from ..voc.other_formats import LABELME
+from .fields import identifier, match_classes, numbers, read_categories
 from .finder import ImageFinder
 from .objects import complete, written_box
 
@@ -45,22 +46,29 @@ def temporary_json(data: object, name: str) -> Iterator[str]:
         yield str(Path(folder, name))
 
 
-def read_coco(path: Path, image_root: str) -> COCOFile:
-    """Raises one `InputError` that lists the bad entries, each with its cause."""
+def read_coco(path: Path, image_root: str, classes: Sequence[str] | None = None) -> COCOFile:
+    """Raises one `InputError` that lists the bad entries, each with its cause.
+
+    Args:
+        classes: the run's. The file gets these, in this order, if it uses no others.
+    """
     images, annotations, categories = _load(path)
     findings = Findings(str(path))
     used = {str(entry.get("category_id")) for entry in annotations}
-    reader = _Reader(read_categories(categories, used, findings), annotations, findings)
+    by_key = match_classes(read_categories(categories, used, findings), used, classes)
+    reader = _Reader(by_key, annotations, findings)
     by_id, objects = _index(images, annotations, findings)
     findings.raise_errors()
     finder = ImageFinder(path, image_root, [image["file_name"] for image in by_id.values()])
-    for image_id in Progress(by_id, f"Reading {path}"):
-        name = by_id[image_id]["file_name"]
-        try:
-            check_decoded(name, 'the "file_name"')
-            reader.read(image_id, by_id[image_id], finder.find(name), objects[image_id])
-        except InputError as error:
-            findings.error(f"{brief(name)}: {error}")
+    headers = {}
+    for image_id, image in Progress(by_id.items(), f"Reading {path}"):
+        with findings.of(image["file_name"]):
+            check_decoded(image["file_name"], 'the "file_name"')
+            headers[image_id] = reader.open(image, finder.find(image["file_name"]))
+    reader.convention.check(findings)
+    for image_id, header in headers.items():
+        with findings.of(by_id[image_id]["file_name"]):
+            reader.read(image_id, by_id[image_id], header, objects[image_id])
     reader.check_box_format()
     findings.raise_errors()
     metadata = {"image_root": str(finder.root), **reader.metadata()}
@@ -77,6 +85,8 @@ def _load(path: Path) -> list[list[Entry]]:
         raise InputError(
             f"{path}: the JSON is broken ({brief(error, 200)}). Fix it or export it again."
         ) from None
+    if isinstance(data, dict) and {"shapes", "imagePath"} <= data.keys():
+        raise InputError(f"{path} {LABELME}")
     if not isinstance(data, dict) or not data.get("images"):
         raise InputError(
             f'{path} has no "images". Export the set in the COCO format, which has lists of '
@@ -100,7 +110,7 @@ def _index(
     """The images by their id, and each one's annotations."""
     by_id: dict[Any, Entry] = {}
     for number, image in enumerate(images, 1):
-        try:
+        with findings.of(f"image {number}"):
             if "coco_url" in image:  # LVIS names its images by that address alone
                 folder_and_name = str(image["coco_url"]).split("/")[-2:]
                 image.setdefault("file_name", "/".join(folder_and_name))
@@ -109,17 +119,13 @@ def _index(
                 raise InputError('it has no "file_name". Add it.')
             if by_id.setdefault(identifier(image, "id"), image) is not image:
                 raise InputError(f"another image has its id, {brief(image['id'])}. Renumber one.")
-        except InputError as error:
-            findings.error(f"image {number}: {error}")
     objects = defaultdict(list)
     for number, entry in enumerate(annotations, 1):
-        try:
+        with findings.of(f"annotation {number}"):
             image_id = identifier(entry, "image_id")
             if image_id not in by_id:
                 raise InputError(f"no image has its image_id, {brief(image_id)}. Add that image.")
             objects[image_id].append(entry)
-        except InputError as error:
-            findings.error(f"annotation {number}: {error}")
     return by_id, objects
 
 
@@ -134,6 +140,7 @@ class _Reader:
         self._training: list[Entry] = []
         self._truth: list[Entry] = []
         self._files: set[str] = set()
+        self.convention = Convention()
         # These counts tell boxes written as two corners from those with a width and a height.
         self._boxes = 0
         self._overflowing = 0
@@ -151,19 +158,22 @@ class _Reader:
             return list(lists.pop())
         return [str(number + 1) for number in range(count)]
 
-    def read(self, image_id: Any, image: Entry, path: Path, entries: list[Entry]) -> None:
+    def open(self, image: Entry, path: Path) -> ImageHeader:
         header = read_header(path)
-        note = partial(self._findings.note, where=path.name)
+        written_size = [image.get("width") or 0, image.get("height") or 0]
+        width, height = numbers(written_size, "width, height")
+        self.convention.observe(header, (round(width), round(height)) if width and height else None)
+        return header
+
+    def read(self, image_id: Any, image: Entry, header: ImageHeader, entries: list[Entry]) -> None:
+        note = partial(self._findings.note, where=Path(header.file_name).name)
         if header.file_name in self._files:
             note("images listed again under another id, kept")
         self._files.add(header.file_name)
-        written_size = [image.get("width") or 0, image.get("height") or 0]
-        width, height = numbers(written_size, "width, height")
-        size = (round(width), round(height)) if width and height else None
-        turn = pending_rotation(header, size, note)
+        turn = self.convention.pending_rotation(header, note)
         boxes = [box for box in map(written_box, entries) if box]
         check_in_pixels(boxes)
-        self._tally(boxes, size or header.shown)
+        self._tally(boxes, header.shown if turn is None else header.stored)
         for entry in entries:
             category = self._categories.get(identifier(entry, "category_id"))
             if category is None:

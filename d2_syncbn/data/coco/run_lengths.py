@@ -6,6 +6,7 @@ import numpy as np
 from pycocotools import mask as rle
 
 from ...core.errors import InputError
+from ..geometry import FLIPPED_ACROSS, FLIPPED_DOWN, TRANSPOSED
 from ..text import brief
 from .fields import numbers
 
@@ -69,16 +70,18 @@ def compressed_mask(
     written: dict[str, Any], size: tuple[int, int], turn: int | None
 ) -> dict[str, Any]:
     """The mask with its counts as text, after the EXIF orientation ``turn``."""
-    height, width = size[::-1] if turn is None else size
+    height, width = size if turn in TRANSPOSED else size[::-1]
     counts = check_run_lengths(written, height, width)
     mask = {"size": [height, width], "counts": counts}
     if isinstance(counts, list):
         mask = rle.frPyObjects(mask, height, width)
     if turn is not None:
-        pixels = rle.decode(mask).T
-        if turn in (6, 7):
+        pixels = rle.decode(mask)
+        if turn in TRANSPOSED:
+            pixels = pixels.T
+        if turn in FLIPPED_ACROSS:
             pixels = np.fliplr(pixels)
-        if turn in (7, 8):
+        if turn in FLIPPED_DOWN:
             pixels = np.flipud(pixels)
         mask = rle.encode(np.asfortranarray(pixels))
     text = mask["counts"]

@@ -4,9 +4,10 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from detectron2.structures import BoxMode
 
@@ -15,16 +16,16 @@ from ...progress import Progress
 from ..findings import Findings
 from ..geometry import (
     Box,
+    Convention,
     Note,
     clip_box,
     enclosing_box,
     order_corners,
-    pending_rotation,
     rotate_box,
 )
-from ..images import read_header
+from ..images import ImageHeader, read_header
 from ..text import brief, class_name, fold
-from .folder import VOCFolder
+from .folder import VOCFolder, list_splits
 from .xml import VOCAnnotation, VOCObject, read_annotation
 
 
@@ -116,19 +117,24 @@ def read_voc(
     folder.check_names_pair_up()
     findings = Findings(f"Split {split!r} of {folder.root}")
     classes = ClassIndex(class_names)
-    reader = _Reader(folder, classes, cache, findings)
+    convention = Convention()
+    reader = _Reader(folder, classes, cache, findings, convention)
     if folder.is_entire_folder and split != "all":
         findings.note(f"no split files, so {split!r} is the entire folder", folder.root)
     ids = folder.ids()
-    dicts = []
+    images = []
     for image_id in Progress(ids, f"Reading split {split!r}"):
         if ids[image_id] > 1:
             findings.note("repeated ids, used once", image_id)
         try:
-            dicts.append(reader.read(image_id))
+            images.append(reader.open(image_id))
         except InputError as error:
             findings.error(error)
+    if not convention.is_known and any(image.header.is_turned for image in images):
+        _observe_all_splits(folder.root, cache, convention)
+    convention.check(findings)
     findings.raise_errors()
+    dicts = [reader.record(image) for image in images]
     if not dicts:
         empty = some(folder.lists) or folder.images.folder
         raise InputError(f"Split {split!r} has no images: {empty} is empty.")
@@ -137,26 +143,47 @@ def read_voc(
     return dicts, findings
 
 
-class _Reader:
-    def __init__(
-        self, folder: VOCFolder, classes: ClassIndex, cache: AnnotationCache, findings: Findings
-    ) -> None:
-        self._folder = folder
-        self._classes = classes
-        self._cache = cache
-        self._findings = findings
+def _observe_all_splits(root: Path, cache: AnnotationCache, convention: Convention) -> None:
+    for split in list_splits(root):
+        folder = VOCFolder(root, split)
+        for image_id in folder.ids():
+            with suppress(InputError, IndexError):  # a split that is not in use may be broken
+                size = cache.read(folder.annotations.find(image_id)[0]).size
+                convention.observe(read_header(folder.images.find(image_id)[0]), size)
 
-    def read(self, image_id: str) -> dict[str, Any]:
-        """The image's record. A fault of its XML file is recorded, and one of its image raised."""
+
+class _Image(NamedTuple):
+    image_id: str
+    header: ImageHeader
+    xml: Path | None
+    annotation: VOCAnnotation
+    labels: list[int]
+
+
+@dataclass
+class _Reader:
+    _folder: VOCFolder
+    _classes: ClassIndex
+    _cache: AnnotationCache
+    _findings: Findings
+    _convention: Convention
+
+    def open(self, image_id: str) -> _Image:
+        """A fault of the XML file is recorded, and one of the image raised."""
         xml = next(iter(self._folder.annotations.find(image_id)), None)
         annotation, labels = self._annotation(xml)
-        image = self._choose_image(image_id, annotation)
-        header = read_header(image)
-        note_image = partial(self._findings.note, where=image.name)
+        header = read_header(self._choose_image(image_id, annotation))
         try:
-            turn = pending_rotation(header, annotation.size, note_image)
+            self._convention.observe(header, annotation.size)
         except InputError as error:
             raise InputError(f"{xml}: {error}") from None
+        return _Image(image_id, header, xml, annotation, labels)
+
+    def record(self, opened: _Image) -> dict[str, Any]:
+        image_id, header, xml, annotation, labels = opened
+        image = Path(header.file_name)
+        note_image = partial(self._findings.note, where=image.name)
+        turn = self._convention.pending_rotation(header, note_image)
         if xml is None:
             note_image("images with no XML file, taken to have no boxes")
         note = partial(self._findings.note, where=(xml or image).name)

@@ -17,6 +17,11 @@ MAX_XML_BYTES = 16 << 20
 
 _DECLARATION = re.compile(r"\s*<\?xml\s[^>]*\?>")
 _ENCODING = re.compile(rb"""\s*<\?xml\s[^>]*?encoding\s*=\s*["'](?!(?i:utf))([\w.-]+)""")
+_OTHER_SHAPES = {
+    "robndbox": "a rotated box of roLabelImg's. Export upright boxes, or register the set with "
+    "BoxMode.XYWHA_ABS for a rotated model.",
+    "polygon": "a polygon in LabelMe's format. Export the set as a COCO file, and name that.",
+}
 _UNSET = ("", "unspecified")
 _FLAGS = {"0": False, "0.0": False, "false": False, "no": False}
 _FLAGS |= {"1": True, "1.0": True, "true": True, "yes": True}
@@ -119,6 +124,9 @@ def _object(element: Element, number: int) -> VOCObject:
     boxes = element.findall("bndbox")
     if not name:
         raise InputError(f"{where} has no <name>. Give it its class.")
+    for tag, what in _OTHER_SHAPES.items():
+        if not boxes and element.find(tag) is not None:
+            raise InputError(f"{where} is {what}")
     if len(boxes) != 1:
         raise InputError(f"{where} has {len(boxes)} <bndbox> tags. Give it exactly one.")
     difficult = _only_text(element, "difficult", where).lower()

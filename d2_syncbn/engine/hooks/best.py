@@ -33,18 +33,19 @@ class KeepBest(HookBase):
 
     It stops the run after TEST.PATIENCE evaluations that do not. Unlike detectron2's
     ``BestCheckpointer``, it remembers its best across a resume.
-
-    Args:
-        test_data: a digest of the test sets.
     """
 
-    def __init__(self, recipe: Recipe, test_data: str) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._metric = recipe.settings.best_metric
         self._mode = recipe.settings.mode_of_best()
-        # Scores are comparable only if all of these are the same.
-        self._terms = {"metric": self._metric, "mode": self._mode, "test_data": test_data}
         self._state: dict[str, Any] = {}
+
+    @property
+    def _terms(self) -> dict[str, Any]:
+        """Scores are comparable only if all of these are the same."""
+        digests = [digest for what, digest in self.trainer._state.data.items() if "test" in what]
+        return {"metric": self._metric, "mode": self._mode, "test_data": " ".join(digests)}
 
     def _is_comparable(self, state: Mapping[str, Any]) -> bool:
         return all(state.get(name, now) == now for name, now in self._terms.items())

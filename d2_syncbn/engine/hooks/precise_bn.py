@@ -253,5 +253,7 @@ def build_precise_bn_hook(
     Returns:
         None if TEST.PRECISE_BN.ENABLED is off, or the model has no BN layer in training mode.
     """
+    if not cfg.TEST.PRECISE_BN.ENABLED:
+        logger.warning("TEST.PRECISE_BN.ENABLED is off, so d2_syncbn's PreciseBN will not run.")
     options = {} if data_loader is None else {"data_loader": data_loader}
     return YAMLRecipe(cfg).build_precise_bn_hook(model, **options)

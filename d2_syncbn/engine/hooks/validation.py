@@ -47,9 +47,9 @@ class ValidationLoss(hooks.EvalHook):
         self._recipe = recipe_of(cfg).for_inference()
         super().__init__(self._recipe.settings.eval_period, self._evaluate)
         with failing_together():
-            self._sets, default_mapper = self._recipe.labelled_test_sets()
+            sets, default_mapper = self._recipe.labelled_test_sets()
             self._mapper = mapper or default_mapper
-            _check_labels(self._sets, self._recipe)
+            _check_labels(sets, self._recipe)
 
     def before_train(self) -> None:
         move_before(self, hooks_of(self.trainer, hooks.PeriodicWriter, hooks.BestCheckpointer))
@@ -62,7 +62,8 @@ class ValidationLoss(hooks.EvalHook):
     ) -> dict[str, Any]:
         """The means over all images, and with several sets over each. Every rank must call this."""
         weights = _weights_of_rank_0(model)
-        loader = self._build_loader()
+        sets, _ = self._recipe.labelled_test_sets()  # a resume may have divided them otherwise
+        loader = self._build_loader(sets)
         with (
             failing_together(),
             alone() as group,
@@ -76,18 +77,18 @@ class ValidationLoss(hooks.EvalHook):
             own = _losses(_filled(twin, weights), loader)
         losses = gather_samples(own)
         results: dict[str, Any] = {"val": _means(losses.values())}
-        if len(self._sets) > 1:
-            for name in self._sets:
+        if len(sets) > 1:
+            for name in sets:
                 of_set = (value for key, value in losses.items() if key[0] == name)
                 results[without_part(name)] = {"val": _means(of_set)}
         listed = ", ".join(f"val/{name}: {value:.4f}" for name, value in results["val"].items())
         logger.info(f"Losses on {len(losses)} test images: {listed}")
         return results
 
-    def _build_loader(self) -> Iterable[Any]:
+    def _build_loader(self, sets: dict[str, Any]) -> Iterable[Any]:
         items = [
             (name, number, record)
-            for name, records in self._sets.items()
+            for name, records in sets.items()
             for number, record in enumerate(records)
         ]
         workers = self._recipe.get(self._recipe.key("workers")) or 0

@@ -31,11 +31,11 @@ logger = get_logger(__name__)
 
 METRICS = "metrics.json"
 STEPS = "steps.jsonl"
-_RECORD = "run.json"
+RECORD = "run.json"
 _RECORD_VERSION = 2
 _CONFIGS = ("config.yaml", "config.yaml.pkl")
 _CHECKPOINT_NAME = re.compile(r"model_(\d{7,}|final|best(_\d+)?|unfinished)\.pth")
-_RESULTS = (_RECORD, STEPS, "events.out.tfevents.*", "inference", "inference_TTA")
+_RESULTS = (RECORD, STEPS, "events.out.tfevents.*", "inference", "inference_TTA")
 
 
 def new_subfolder(folder: Path, prefix: str) -> Path:
@@ -60,7 +60,7 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 
 def read_record(folder: Path, *, trust: bool = False) -> dict[str, Any]:
     """The run's "config" as `Recipe.as_text` gives it, its "software" and its "data", if known."""
-    record = folder / _RECORD
+    record = folder / RECORD
     dumped = folder / _CONFIGS[0]
     try:
         if record.exists():
@@ -194,7 +194,7 @@ class RunFolder:
         if not later:
             return
         target = new_subfolder(self._path, "abandoned")
-        for name in (*_CONFIGS, _RECORD, METRICS, STEPS):
+        for name in (*_CONFIGS, RECORD, METRICS, STEPS):
             if (self._path / name).is_file():
                 shutil.copy2(self._path / name, target)
         for path in later:
@@ -210,7 +210,7 @@ class RunFolder:
 
     def _has_own_config(self) -> bool:
         """Whether a trainer wrote config.yaml, and not a script's ``default_setup`` or a user."""
-        record = read_record(self._path) if (self._path / _RECORD).exists() else {}
+        record = read_record(self._path) if (self._path / RECORD).exists() else {}
         return self._config_digest() == record.get("config.yaml", "")
 
     def record(self, recipe: Recipe, record: dict[str, Any], *, replace_config: bool) -> None:
@@ -222,7 +222,7 @@ class RunFolder:
                 recipe.save(str(self._path / _CONFIGS[0]))
                 own = {"config.yaml": self._config_digest()}
             text = json.dumps({"version": _RECORD_VERSION, **own, **record}, indent=1)
-            write_atomically(self._path / _RECORD, lambda file: file.write(text.encode()))
+            write_atomically(self._path / RECORD, lambda file: file.write(text.encode()))
 
         self._once(write)
         if self._uri and replace_config:

@@ -12,7 +12,7 @@ from ...compat import get_logger
 from ...core.errors import InputError, some
 from ...trust.pickles import peek
 from .plan import RunProgress
-from .upgrade import VERSION, upgrade
+from .upgrade import upgrade
 
 logger = get_logger(__name__)
 
@@ -98,7 +98,7 @@ def newest_intact_checkpoint(
         progress = RunProgress.of(state)
         if path in named and progress.is_complete:
             return path
-        is_first_write = progress.phase == "hooks" and state["d2_syncbn"]["saved_by"] == VERSION
+        is_first_write = progress.phase == "hooks" and state["d2_syncbn"]["saved_by"] >= 4
         if is_first_write and to_resume:
             has_first_writes = True
             continue

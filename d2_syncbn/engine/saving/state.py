@@ -82,6 +82,7 @@ class RunState:
         self.seed = recipe.settings.seed
         self.loss_hash = ""
         self.data = dict(data)
+        self.holdout_by_name = False
         self.unclaimed: dict[str, Any] = {}
 
     def _hook_states(self) -> dict[str, Any]:
@@ -158,6 +159,7 @@ class RunState:
             "class_names": self._classes["thing"],
             "stuff_names": self._classes["stuff"],
             "data": self.data,
+            "holdout_by_name": self.holdout_by_name,
             "loss_hash": self.loss_hash,
             "optimizer": self._optimizer.describe(self._scheduler()),
             **self._gathered,

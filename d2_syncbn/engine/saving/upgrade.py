@@ -6,7 +6,7 @@ from typing import Any
 
 from ...core.errors import check_version
 
-VERSION = 4
+VERSION = 5
 
 # The work that a checkpoint of version 1 left undone.
 _PENDING = {
@@ -22,7 +22,7 @@ def upgrade(state: Mapping[str, Any]) -> dict[str, Any]:
     """
     ours = dict(state.get("d2_syncbn", {}))
     version = ours.get("version", 0)
-    if ours and version not in (1, 2, 3):
+    if ours and version not in (1, 2, 3, 4):
         check_version(ours, VERSION, "the trainer")
     hooks = dict(state.get("hooks", {}))
     iteration = state["iteration"]
@@ -45,10 +45,16 @@ def upgrade(state: Mapping[str, Any]) -> dict[str, Any]:
             hooks["KeepBest"] = {**hooks["KeepBest"], "mode": mode}
         if ours.get("data_loader") == {"version": 1}:  # detectron2's samplers saved no place
             ours["data_loader"] = {"version": 1, "batches": iteration + 1}
+    ours["holdout_by_name"] = holds_out_by_name(ours)
     # detectron2's lazy script keeps the optimizer at the top, and 0.6's DefaultTrainer drops it.
     step = state.get("_trainer", state)
     ours |= {"version": VERSION, "saved_by": ours.get("saved_by", version)}
     return {"iteration": iteration, "hooks": hooks, "_trainer": step, "d2_syncbn": ours}
+
+
+def holds_out_by_name(ours: Mapping[str, Any]) -> bool:
+    """Whether the run began before format version 5, whose HOLDOUT keeps copies together."""
+    return ours.get("holdout_by_name", "version" in ours)
 
 
 def our_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any]:

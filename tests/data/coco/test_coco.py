@@ -194,8 +194,8 @@ def test_what_the_model_needs_of_a_file(tmp_path):
     mask = {"size": [48, 64], "counts": [100, 50, 48 * 64 - 150]}
     runs = write(tmp_path, change(clean(), "annotations", segmentation=lambda e: mask), "rle.json")
     assert "bitmask" in problems([runs], [], "MODEL.MASK_ON", True)
-    swapped = change(clean(1), "categories", id=lambda e: 3 - e["id"])
-    assert "same order" in problems([name], [write(tmp_path / "val", swapped)])
+    other = change(clean(1), "categories", name=lambda e: e["name"] + "s")
+    assert "must list every class" in problems([name], [write(tmp_path / "val", other)])
     one = change(clean(), "annotations", category_id=lambda e: 1)
     one["categories"].pop()
     assert "has 1 classes. Set it to 1" in problems([write(tmp_path, one, "one.json")], [])
@@ -207,7 +207,7 @@ def test_the_image_root(tmp_path):
     assert problems([name], [], "DATASETS.COCO.IMAGE_ROOT", str(tmp_path / "elsewhere")) == ""
 
 
-@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+@pytest.mark.parametrize("orientation", range(2, 9))
 def test_boxes_masks_and_keypoints_follow_an_exif_rotation(tmp_path, orientation):
     data, pixels, exif = clean(1), np.zeros((48, 64), np.uint8), Image.Exif()
     pixels[5:35, 5:25], exif[0x0112] = 128, orientation
@@ -215,10 +215,13 @@ def test_boxes_masks_and_keypoints_follow_an_exif_rotation(tmp_path, orientation
     pixels[20, 14] = 255
     data["annotations"][1]["segmentation"] = {**mask, "counts": mask["counts"].decode()}
     data["images"][0]["file_name"] = "a.png"
+    data["images"].append({"id": 2, "file_name": "proof.png", "width": 64, "height": 48})
     name = write(tmp_path, data)
     Image.fromarray(pixels).save(tmp_path / "a.png", exif=exif)
+    exif[0x0112] = 6
+    Image.fromarray(pixels).save(tmp_path / "proof.png", exif=exif)
     adopt(name)
-    [record] = DatasetCatalog.get(name)
+    [record, _] = DatasetCatalog.get(name)
     shown, (first, second) = read_image(record["file_name"]), record["annotations"]
     polygon = rle.merge(rle.frPyObjects(first["segmentation"], *shown.shape))
     assert (rle.decode(polygon) == (shown > 0)).all()
@@ -242,3 +245,61 @@ def test_masks_and_keypoints_train_and_are_scored_on_a_held_out_part(tmp_path):
     scored = {entry["image_id"] for entry in json.loads(results.read_text())}
     [trained] = trainer.cfg.DATASETS.TRAIN
     assert scored == set(range(8)) - {record["image_id"] for record in DatasetCatalog.get(trained)}
+
+
+def keypoint_ap(name):
+    evaluator = build_evaluator(name, kpt_oks_sigmas=(0.1,) * 3)
+    evaluator.reset()
+    for record in DatasetCatalog.get(name):
+        objects = record["annotations"]
+        found = Instances((48, 64), scores=torch.ones(2), pred_classes=torch.arange(2))
+        found.pred_boxes = Boxes(torch.tensor([[5.0, 5, 25, 35], [34, 5, 54, 35]]))
+        points = torch.tensor([obj["keypoints"] for obj in objects]).view(2, 3, 3)
+        found.pred_keypoints = points + 0.25  # a model is never exact
+        evaluator.process([record], [{"instances": found}])
+    return evaluator.evaluate()["keypoints"]["AP"]
+
+
+@pytest.mark.parametrize(
+    "field, value", [("area", 0), ("area", 1), ("num_keypoints", 0), ("bbox", [0, 0, 0, 0])]
+)
+def test_a_placeholder_is_filled_in(tmp_path, log, field, value):
+    name = write(tmp_path, change(clean(), "annotations", **{field: lambda e: value}))
+    assert contents(name) == contents(write(tmp_path, clean(), "clean.json"))
+    assert keypoint_ap(name) == pytest.approx(100)
+    assert "placeholders" in log.text
+    if field != "bbox":
+        register_coco_instances(f"{name} of detectron2", {}, name, tmp_path)
+        assert keypoint_ap(f"{name} of detectron2") == pytest.approx(100)
+
+
+@pytest.mark.parametrize("file, images", [("{}/labels.json", "{}/data"), ("{}_coco.json", "{}")])
+def test_each_file_finds_its_own_images(tmp_path, file, images):
+    for split in ("train", "val"):
+        write(tmp_path, clean(), file.format(split), images.format(split))
+    for split in ("train", "val"):
+        adopt(name := str(tmp_path / file.format(split)))
+        assert MetadataCatalog.get(name).image_root == str(tmp_path / images.format(split))
+
+
+@pytest.mark.parametrize("lacks_one", [False, True])
+def test_classes_match_by_name(tmp_path, lacks_one):
+    data = change(clean(2), "categories", id=lambda e: 3 - e["id"])
+    data = change(data, "annotations", category_id=lambda e: 3 - e["category_id"])
+    if lacks_one:
+        del data["categories"][0]
+        data["annotations"] = [e for e in data["annotations"] if e["category_id"] == 1]
+    names = write(tmp_path, clean()), write(tmp_path / "val", data)
+    options = "DATASETS.TRAIN", names[:1], "DATASETS.TEST", names[1:]
+    cfg = tiny_config("", tmp_path, *options, "MODEL.ROI_HEADS.NUM_CLASSES", 2)
+    assert data_problems(cfg) == ""
+    evaluator = build_evaluator(cfg, names[1])
+    evaluator.reset()
+    for record in DatasetCatalog.get(names[1]):
+        assert record["annotations"][-1]["category_id"] == 1
+        dog = Instances((48, 64), scores=torch.ones(1), pred_classes=torch.tensor([1]))
+        dog.pred_boxes = Boxes(torch.tensor([[34.0, 5, 54, 35]]))
+        evaluator.process([record], [{"instances": dog}])
+    scores = evaluator.evaluate()["bbox"]
+    assert scores["AP-dog"] == pytest.approx(100)
+    assert np.isnan(scores["AP-café"]) if lacks_one else scores["AP-café"] == 0
