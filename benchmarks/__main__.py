@@ -6,19 +6,8 @@ from pathlib import Path
 
 import torch
 
-NAMES = ("sync_bn", "accuracy", "budget", "precise_bn", "train_step", "data", "evaluation")
-NAMES += (
-    "parallel",
-    "virtual",
-    "sums",
-    "fit",
-    "recompute",
-    "gpu_cost",
-    "bccd",
-    "elastic",
-    "demo_seeds",
-)
-ON_REQUEST = ("soak", "averaging", "gpu_layer")
+NAMES = ("sync_bn", "precise_bn", "evaluation", "virtual", "sums", "fit", "recompute", "gpu_cost")
+ON_REQUEST = ("soak", "gpu_layer")
 
 
 def main() -> None:
@@ -31,7 +20,7 @@ def main() -> None:
         "--data",
         type=Path,
         default="../shared/data",
-        help="a folder that holds voc-sample/VOC2007 and bccd (default: %(default)s)",
+        help="a folder that holds voc-sample/VOC2007 (default: %(default)s)",
     )
     parser.add_argument("--output-dir", type=Path, default="output/bench")
     args = parser.parse_args()

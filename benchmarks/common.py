@@ -2,7 +2,6 @@
 
 import argparse
 import ctypes
-import importlib
 import itertools
 import logging
 import pickle
@@ -29,21 +28,11 @@ from .report import show as show
 
 silence_iopath()
 
-PEERS = Path(__file__).parents[1] / ".bench"
-
-
-def peer(module: str, package: str) -> Any:
-    """Import a peer, installing it from PyPI beside the environment if need be."""
-    sys.path.append(str(PEERS))
-    if importlib.util.find_spec(module.partition(".")[0]) is None:
-        pip = [sys.executable, "-m", "pip", "install", "-qq", "--no-deps", "--target", str(PEERS)]
-        subprocess.run([*pip, package], check=True)
-        importlib.invalidate_caches()
-    return importlib.import_module(module)
+DOWNLOADS = Path(__file__).parents[1] / ".bench"
 
 
 def pretrained(name: str) -> str:
-    path = PEERS / f"{name}.pth"
+    path = DOWNLOADS / f"{name}.pth"
     if not path.exists() and command(["convert-weights", f"timm/{name}", str(path)]):
         sys.exit(1)
     return str(path)
@@ -114,21 +103,6 @@ def peak_mib(work: Callable[[], object], device: str) -> float:
     before = high_water()
     work()
     return high_water() - before
-
-
-def profiled(work: Callable[[], object]) -> str:
-    """The shares of this rank's host time. The rest is mostly waiting for other ranks."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        start = now()
-        work()
-        total = now() - start
-    shares = {"convolutions": 0.0, "other operators": 0.0}
-    for event in profile.key_averages():
-        if event.key.startswith(("aten::", "torchvision::")):
-            kind = "convolutions" if "conv" in event.key else "other operators"
-            shares[kind] += event.self_cpu_time_total / 1e6 / total
-    shares["waiting and Python"] = 1 - sum(shares.values())
-    return ", ".join(f"{share:.0%} {kind}" for kind, share in shares.items())
 
 
 def voc_recipe(args: argparse.Namespace, short_sides: tuple[int, ...], rois: int) -> CfgNode:

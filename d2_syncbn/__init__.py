@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from .core.precise_bn.estimator import update_bn_stats as update_bn_stats
     from .core.sampling.sampler import PaddedSampler as PaddedSampler
     from .data.catalog import register_voc as register_voc
+    from .data.eval_loader import build_test_loader as build_test_loader
     from .data.samplers import SAMPLER_REGISTRY as SAMPLER_REGISTRY
     from .data.samplers import PaddedTrainingSampler as PaddedTrainingSampler
-    from .data.test_loader import build_test_loader as build_test_loader
     from .data.train_loader import build_train_loader as build_train_loader
     from .engine.hooks.average import AverageWeights as AverageWeights
     from .engine.hooks.precise_bn import DistributedPreciseBN as DistributedPreciseBN
@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from .launcher.launch import launch as launch
     from .modeling.sync_groups import SYNC_GROUP_REGISTRY as SYNC_GROUP_REGISTRY
     from .modeling.sync_groups import build_sync_group as build_sync_group
+
+__version__ = "0.5.0"
 
 _MODULES = {
     "audit_bn": "core.precise_bn.audit",
@@ -50,7 +52,7 @@ _MODULES = {
     "register_voc": "data.catalog",
     "SAMPLER_REGISTRY": "data.samplers",
     "PaddedTrainingSampler": "data.samplers",
-    "build_test_loader": "data.test_loader",
+    "build_test_loader": "data.eval_loader",
     "build_train_loader": "data.train_loader",
     "launch": "launcher.launch",
     "HOOK_REGISTRY": "engine.hooks.precise_bn",  # which registers the two hooks

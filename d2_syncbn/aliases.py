@@ -21,6 +21,7 @@ _MOVED = {
     "core.virtual": "core.stored",
     "core.virtual.state": "core.stored",
     "data.hosted": "data.train_loader",
+    "data.test_loader": "data.eval_loader",
     "engine.launch": "launcher.launch",
     "engine.precise_bn": "engine.hooks.precise_bn",
     "modeling.invariant.parts": "modeling.invariant",

@@ -7,7 +7,9 @@ from detectron2.utils.registry import Registry
 
 from .core.errors import InputError
 
-_DEFAULTS: dict[str, Any] = {
+NORMS = ("BN", "SyncBN", "FrozenBN", "GN", "LN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
+
+DEFAULTS: dict[str, Any] = {
     # The entry of HOOK_REGISTRY that runs when TEST.PRECISE_BN.ENABLED is set. "PreciseBN" is
     # detectron2's own hook, which leaves each rank with different statistics.
     "TEST.PRECISE_BN.NAME": "DistributedPreciseBN",
@@ -76,7 +78,7 @@ returns a ``HookBase``.
 
 def add_syncbn_config(cfg: CfgNode) -> None:
     """Add our keys to ``cfg``. Keys that it already has keep their values."""
-    for key, default in _DEFAULTS.items():
+    for key, default in DEFAULTS.items():
         *path, leaf = key.split(".")
         node = cfg
         for depth, name in enumerate(path, 1):
@@ -108,9 +110,15 @@ def look_up(registry: Registry, name: str, key: str, also: tuple[str, ...] = ())
     return registry.get(name)
 
 
-def check_choice(value: str, choices: tuple[str, ...], key: str) -> None:
+def check_norm(value: object, key: str) -> None:
+    """For a layer of detectron2's, which also takes a class."""
+    if isinstance(value, str) and value:
+        check_choice(value, NORMS, key)
+
+
+def check_choice(value: object, choices: tuple[object, ...], key: str) -> None:
     if value not in choices:
-        raise InputError(f"{key} is {value!r}. Use one of {', '.join(choices)}.")
+        raise InputError(f"{key} is {value!r}. Use one of {', '.join(map(str, choices))}.")
 
 
 def check_num_iter(num_iter: int) -> None:

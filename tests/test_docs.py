@@ -12,7 +12,7 @@ from reference import identical
 from torch.testing import assert_close
 
 from d2_syncbn import DistributedPreciseBN, build_train_loader
-from d2_syncbn.config import _DEFAULTS
+from d2_syncbn.config import DEFAULTS
 from d2_syncbn.modeling.build import register_parts
 from d2_syncbn.recipe.settings import Settings
 
@@ -36,7 +36,7 @@ def test_every_page_with_examples_is_run_here():
 
 def test_every_config_key_is_documented():
     text = (ROOT / "docs/config.md").read_text()
-    assert [key for key in _DEFAULTS if f"`{key}`" not in text] == []
+    assert [key for key in DEFAULTS if f"`{key}`" not in text] == []
     keys = [option.metadata["lazy"] for option in fields(Settings)]
     assert [key for key in keys if f"`{key}`" not in text] == []
 

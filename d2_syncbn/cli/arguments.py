@@ -3,6 +3,8 @@
 import argparse
 from contextlib import suppress
 
+from .. import __version__
+
 
 def _positive(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
@@ -78,6 +80,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="d2-syncbn", description="Detection training that does not depend on the rank count."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, text: str) -> argparse.ArgumentParser:

@@ -21,7 +21,7 @@ from ..modeling.export import stock_weights
 from ..recipe.settings import check_writable
 from .common import check_replaceable, note_written
 from .finished_run import FinishedRun, first_dataset, open_run
-from .logs import RunLog
+from .logs import CommandLog
 
 _FILES = ("model.pth", "classes.json", "config.yaml")
 _IMAGES_COMPARED = 4
@@ -33,7 +33,7 @@ _PIXEL_TOLERANCE = 1e-3
 
 
 def run(args: argparse.Namespace) -> None:
-    RunLog()
+    CommandLog()
     output = Path(args.output)
     check_writable(str(output), "--output")
     weights = str(output.resolve() / "model.pth")

@@ -41,7 +41,7 @@ def _belongs_on_console(record: logging.LogRecord) -> bool:
     return record.levelno >= lowest
 
 
-class RunLog:
+class CommandLog:
     """Takes over detectron2's loggers. Records wait in memory until the run owns its folder."""
 
     def __init__(self, *, console: bool = True) -> None:

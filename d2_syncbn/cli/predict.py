@@ -20,12 +20,12 @@ from ..data.findings import MAX_ERRORS, Findings
 from ..data.geometry import enclosing_box
 from ..data.images import IMAGE_SUFFIXES, ImageHeader, find_files, read_header
 from ..data.text import file_names
-from ..evaluation.run import with_boxes
+from ..evaluation.inference import with_boxes
 from ..progress import Progress
 from ..recipe.settings import check_writable
 from .common import check_replaceable, note_written
 from .finished_run import open_run
-from .logs import RunLog
+from .logs import CommandLog
 from .painter import Painter
 
 _RESULTS = "predictions.json"
@@ -33,7 +33,7 @@ MAX_PIXELS = 50_000_000
 
 
 def run(args: argparse.Namespace) -> None:
-    RunLog()
+    CommandLog()
     output = Path(args.output)
     check_writable(str(output), "--output")
     headers = _read_headers(_image_paths(args.images, output))

@@ -20,9 +20,9 @@ from ..core.memory.running_out import check_swallowed
 from ..data.samplers import PaddedTrainingSampler, aspect_ratio_groups
 from ..data.spec import without_part
 from ..data.train_loader import TrainLoader
+from ..engine.assembly import join_virtual_ranks, prepare_rank
 from ..engine.hooks.precise_bn import recalibrate
 from ..engine.saving.weights import check_weights
-from ..engine.trainer import join_virtual_ranks, prepare_rank
 from ..engine.virtual_step import repeatably
 from ..recipe import Recipe
 from .common import (
@@ -33,7 +33,7 @@ from .common import (
     load_trained,
     note_written,
 )
-from .logs import RunLog
+from .logs import CommandLog
 from .plot import plot_layers
 from .train import check_test_set, evaluation_folder
 
@@ -86,7 +86,7 @@ def _data(recipe: Recipe, args: argparse.Namespace) -> tuple[Iterable[Any], int]
 
 
 def _main(job: Job) -> None:
-    RunLog()
+    CommandLog()
     recipe = _configure(job)
     with recipe.applied():
         _recalibrate(recipe, job.args)

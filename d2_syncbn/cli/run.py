@@ -11,8 +11,8 @@ from importlib.util import find_spec
 
 from ..core.errors import InputError
 from ..core.memory.host import free_by_the_page
-from ..runner.command import run_command
-from ..runner.request import SITE, VARIABLE, VISIBLE, RunRequest, visible_gpus
+from ..emulator.command import run_command
+from ..emulator.options import SITE, VARIABLE, VISIBLE, Options, visible_gpus
 
 
 def _real_gpus(visible: str | None) -> list[str]:
@@ -26,15 +26,15 @@ def _real_gpus(visible: str | None) -> list[str]:
     return [str(n) for n in range(count)] if visible is None else visible.split(",")[:count]
 
 
-def _environment(request: RunRequest) -> dict[str, str]:
-    env = {**os.environ, **visible_gpus(request.gpus, None)}
-    env[VARIABLE] = json.dumps(asdict(request))
+def _environment(options: Options) -> dict[str, str]:
+    env = {**os.environ, **visible_gpus(options.gpus, None)}
+    env[VARIABLE] = json.dumps(asdict(options))
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), env.get("PYTHONPATH")]))
-    if len(request.gpus) < request.ranks:
+    if len(options.gpus) < options.ranks:
         free_by_the_page(env)
-    if request.seed is not None:
-        env.setdefault("PYTHONHASHSEED", str(request.seed % 2**32))
-    if request.steps:  # multiprocessing cleans up after the killed processes, and would say so
+    if options.seed is not None:
+        env.setdefault("PYTHONHASHSEED", str(options.seed % 2**32))
+    if options.steps:  # multiprocessing cleans up after the killed processes, and would say so
         quiet = "ignore:resource_tracker:UserWarning"
         env["PYTHONWARNINGS"] = ",".join(filter(None, [env.get("PYTHONWARNINGS"), quiet]))
     # torchrun's default too. A CPU's rounding depends on the number of threads.
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("This is already a process of `d2-syncbn run`. Leave out one of the two.")
     gpus = _real_gpus(os.environ.get(VISIBLE))[: args.num_ranks]
     flags = args.num_ranks, args.seed, args.deterministic, args.precise_bn, args.steps
-    request = RunRequest(*flags, gpus, tempfile.mkdtemp(prefix="d2_syncbn-"))
+    options = Options(*flags, gpus, tempfile.mkdtemp(prefix="d2_syncbn-"))
     where = f"{len(gpus)} real one(s)" if gpus else "the CPU"
     print(f"Running as if this machine had {args.num_ranks} GPUs, on {where}.", file=sys.stderr)
-    return run_command(words, _environment(request), request)
+    return run_command(words, _environment(options), options)

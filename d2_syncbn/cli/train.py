@@ -23,7 +23,7 @@ from ..engine.trainer import SyncBNTrainer
 from ..recipe import Recipe
 from ..recipe.settings import is_local
 from .common import Job, follow_division, load_trained
-from .logs import RunLog
+from .logs import CommandLog
 from .summary import PLOT, log_overview, log_summary
 
 logger = get_logger(__name__)
@@ -46,7 +46,7 @@ class _Trainer(SyncBNTrainer):
 
     def __init__(self, job: Job) -> None:
         self._args = job.args
-        self._log = RunLog()
+        self._log = CommandLog()
         super().__init__(job.recipe.cfg)
 
     def more_checks(self, recipe: Recipe) -> list[Check]:
@@ -68,7 +68,7 @@ def _train(job: Job) -> None:
 
 
 def _evaluate(job: Job) -> None:
-    log = RunLog()
+    log = CommandLog()
     args = job.args
     recipe = job.recipe.for_inference()
     settings = recipe.settings
@@ -160,7 +160,7 @@ def evaluation_folder(folder: str) -> str:
     return on_rank_0(choose)
 
 
-def _start_log(log: RunLog, recipe: Recipe, args: argparse.Namespace) -> None:
+def _start_log(log: CommandLog, recipe: Recipe, args: argparse.Namespace) -> None:
     with failing_together():
         folder = recipe.settings.output_dir
         if folder:

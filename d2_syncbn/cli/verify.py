@@ -21,7 +21,7 @@ from ..engine.trainer import SyncBNTrainer
 from ..recipe import Recipe
 from ..recipe.settings import device_type
 from .common import Job, start_here
-from .logs import RunLog
+from .logs import CommandLog
 
 _SHOWN = 5
 
@@ -90,7 +90,7 @@ class _Trainer(SyncBNTrainer):
 
 
 def _train(job: Job, folder: Path) -> None:
-    RunLog(console=False)
+    CommandLog(console=False)
     seed = max(job.recipe.settings.seed, 0)
     trainer = _Trainer(job.recipe.changed(output_dir=str(folder), seed=seed).cfg)
     trace = _Trace(job.args.steps)

@@ -104,7 +104,7 @@ class Loop(TrainerBase):
         check_swallowed()
         self._record_loss(number)
         state.note(iteration=number, phase="hooks")
-        state.check_kernels()
+        state.kernels.warn_of_change()
         saver.signals.set_all_saved(long_pass_is_due(self))
         self._step.reseed(self.seed, "hooks", number)
         self.after_step()
@@ -150,10 +150,10 @@ class Loop(TrainerBase):
         done = self.start_iter
         if state.progress.iteration + 1 != done:  # a script has set start_iter
             state.progress = replace(state.progress, iteration=done - 1)
-        state.load_hooks()
+        state.hooks.hand_out()
         plan = plan_resume(state.progress, self._goal(self.max_iter))
         self._end_averaging(is_training=plan.end > done)
-        state.drop_unclaimed()
+        state.hooks.drop_unclaimed()
         if plan.end < self.max_iter:
             more = "patience" if state.progress.stopped == "patience" else "number of iterations"
             logger.info(f"This run has stopped early, and goes on only if its {more} is raised.")
@@ -172,7 +172,7 @@ class Loop(TrainerBase):
 
     def _end_averaging(self, *, is_training: bool) -> None:
         """Deal with the average of a saved run, if this run keeps none."""
-        saved = self._state.unclaimed.pop(AverageWeights.__name__, None)
+        saved = self._state.hooks.unclaimed.pop(AverageWeights.__name__, None)
         if not saved:
             return
         average = AverageWeights(0.0)

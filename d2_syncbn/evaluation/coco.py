@@ -22,7 +22,7 @@ from ..data.catalog import spec_of
 from ..data.coco.objects import is_area
 from ..data.coco.reader import temporary_json
 from ..data.spec import without_part
-from .run import ROTATED, class_table, output_kinds, with_boxes, without_padding
+from .inference import ROTATED, class_table, output_kinds, with_boxes, without_padding
 
 logger = get_logger(__name__)
 

@@ -15,7 +15,7 @@ from ..core.errors import InputError
 from ..data.coco.reader import LVIS_KEYS
 from ..data.spec import without_part
 from .coco import by_image, ground_truth, scratch_dataset
-from .run import with_boxes, without_padding
+from .inference import with_boxes, without_padding
 
 
 def check_lvis_package(name: str) -> None:

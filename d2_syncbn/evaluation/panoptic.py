@@ -18,7 +18,7 @@ from PIL import Image
 from ..core.comm.collectives import get_rank
 from ..core.comm.gather import gather_on_main
 from ..core.errors import InputError
-from .run import without_padding
+from .inference import without_padding
 
 _VOID = 0
 _MATCHES, _ERRORS, _IOU = range(3)

@@ -16,7 +16,7 @@ from ..compat import get_logger
 from ..core.comm.collectives import get_rank
 from ..core.comm.gather import gather_on_main
 from ..core.errors import InputError
-from .run import class_table, without_padding
+from .inference import class_table, without_padding
 
 logger = get_logger(__name__)
 

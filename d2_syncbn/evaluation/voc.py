@@ -17,7 +17,7 @@ from ..data.catalog import adopt, voc_spec_of
 from ..data.spec import without_part
 from ..data.text import file_names
 from .average_precision import Boxes, average_precisions
-from .run import class_table, with_boxes, without_padding
+from .inference import class_table, with_boxes, without_padding
 
 logger = get_logger(__name__)
 

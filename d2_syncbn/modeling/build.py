@@ -42,6 +42,8 @@ def build_model(cfg: CfgNode) -> nn.Module:
     """Build detectron2's model and apply our keys to it. Every rank must call this."""
     register_parts()
     cfg = editable_copy(cfg)
+    if not cfg.MODEL.SYNC_BN.ENABLED and cfg.MODEL.SYNC_BN.GROUP != "World":
+        logger.warning("MODEL.SYNC_BN.GROUP is ignored, because MODEL.SYNC_BN.ENABLED is False.")
     return apply_sync_bn_config(cfg, modeling.build_model(cfg))
 
 
@@ -49,8 +51,6 @@ def apply_sync_bn_config(cfg: CfgNode, model: nn.Module) -> nn.Module:
     """Apply MODEL.SYNC_BN to the synced layers that are not ours yet."""
     if cfg.MODEL.SYNC_BN.ENABLED:
         model = use_our_sync_bn(model, lambda: build_sync_group(cfg))
-    elif cfg.MODEL.SYNC_BN.GROUP != "World":
-        logger.warning("MODEL.SYNC_BN.GROUP is ignored, because MODEL.SYNC_BN.ENABLED is False.")
     return model
 
 

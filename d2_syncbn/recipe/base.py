@@ -2,11 +2,10 @@
 
 import os
 import re
-import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,7 +19,7 @@ from torch import nn
 from ..compat import fix_openmp_thread_count, get_logger, machines
 from ..core.batch_norm.convert import name_layers
 from ..core.batch_norm.paths import pinned
-from ..core.comm.collectives import failing_together, get_rank
+from ..core.comm.collectives import all_gather_objects, failing_together, get_rank
 from ..core.errors import Check, InputError, describe, problems_of
 from ..core.files import write_atomically
 from ..core.memory.running_out import refusing_swallowed_errors
@@ -30,8 +29,8 @@ from ..data.catalog import Datasets
 from ..data.checks import DataCheck
 from ..data.needs import Needs
 from ..data.samplers import check_batch_size
-from ..data.spec import PARTS
-from ..evaluation.run import check_output, trial_output
+from ..data.spec import PARTS, without_part
+from ..evaluation.inference import check_output, run_evaluation, trial_output
 from ..modeling.deterministic import check_deterministic_model
 from ..trust.configs import note_own_dump
 from .settings import Settings, check_minimum, check_writable, is_local
@@ -40,7 +39,6 @@ logger = get_logger(__name__)
 
 Mapper = Callable[[dict[str, Any]], Any]
 
-_LIBRARIES = ("d2_syncbn", "detectron2", "fvcore", "torch", "omegaconf", "yacs", "contextlib")
 _NAMES = [option.name for option in fields(Settings)]
 
 _NEEDS = (
@@ -100,14 +98,19 @@ class Recipe(ABC):
             PathManager.rm(f"{path}.pkl")
 
     def check(
-        self, *, training: bool, more: Iterable[Check] = (), overridden: Collection[str] = ()
+        self,
+        *,
+        training: bool,
+        more: Iterable[Check] = (),
+        has_own_data: Callable[[], bool] = lambda: False,
     ) -> dict[str, str]:
         """Raise one error that lists every problem, and register the data sets.
 
         Every rank must call this, and the first of each machine does the work.
 
         Args:
-            overridden: the ``build_*`` methods that a trainer has its own versions of.
+            has_own_data: is asked on every rank if only the config's data has problems. A trainer
+                whose loader does without that data may go on.
 
         Returns:
             On rank 0, the digests of `DataCheck`.
@@ -117,22 +120,18 @@ class Recipe(ABC):
         uses = ("train", "test") if training else ("test",)
         data = DataCheck(datasets, self.needs(), uses)
         data.forget()
-        has_own_data = "build_train_loader" in overridden
-        with failing_together():
-            if any(first == get_rank() for first, *_ in ranks):
-                writable = partial(check_writable, self.settings.output_dir, self.key("output_dir"))
-                of_settings = self.settings.checks(self.key) if training else []
-                of_data = [data.only_hash] if has_own_data else data.checks()
-                of_kind = self._checks(training, overridden)
-                problems = problems_of([writable, *of_settings, *of_data, *of_kind, *more])
-                if problems:
-                    lines = "\n".join(problems).replace("\n", "\n  ")
-                    raise InputError(f"The run cannot start:\n  {lines}")
+        writable = partial(check_writable, self.settings.output_dir, self.key("output_dir"))
+        of_settings = self.settings.checks(self.key) if training else []
+        of_data = _problems([*data.checks(), *self._input_checks(training)], ranks)
+        others = _problems([writable, *of_settings, *self._checks(training), *more], ranks)
+        if others or (of_data and not has_own_data()):
+            lines = "\n".join(dict.fromkeys([*of_data, *others])).replace("\n", "\n  ")
+            raise InputError(f"The run cannot start:\n  {lines}")
         data.share(ranks)
         with failing_together():
             for use in uses:
                 for name in datasets.names(use):
-                    if not has_own_data or name.endswith(PARTS[use]):
+                    if not of_data or name.endswith(PARTS[use]):
                         datasets.register(name, use)
         return data.digests
 
@@ -217,58 +216,52 @@ class Recipe(ABC):
         finally:
             torch.set_num_threads(before)
 
-    @contextmanager
-    def building(self, part: str) -> Iterator[None]:
-        """Turn an error of detectron2's or torch's in building ``part`` into one line.
-
-        Those libraries check a config with asserts and dict look-ups. An error that passed through
-        the user's own code keeps its traceback.
-        """
-        try:
-            yield
-        except (InputError, torch.distributed.DistError, torch.cuda.OutOfMemoryError, MemoryError):
-            raise
-        except Exception as error:
-            if "Unknown training sampler" in str(error):
-                raise InputError(
-                    f"detectron2's loader does not know our samplers ({error}). Return d2_syncbn's "
-                    "build_train_loader(cfg, mapper=...) in place of build_detection_train_loader."
-                ) from error
-            if _passed_through_users_code(error):
-                raise
-            source = traceback.extract_tb(error.__traceback__)[-1].line or ""
-            text = describe(error) if str(error) else source  # a bare assert has no message
-            cause = " ".join(text.split())[:300].rstrip(".")
-            raise InputError(
-                f"Cannot build the {part} ({cause}). Check the config's {self.key(part)} keys."
-            ) from error
-
     def complete_model(self, build: Callable[[Any], nn.Module] | None = None) -> nn.Module:
         """The model with the layers that the config asks for.
 
         Args:
-            build: a trainer's own ``build_model``.
+            build: a trainer's ``build_model``, which may not know of our layers.
         """
-        with self.building("model"):
-            model = self.build_model() if build is None else self._convert(build(self.cfg))
+        model = self.build_model() if build is None else self._convert(build(self.cfg))
         if self.settings.deterministic:
             check_deterministic_model(model)
         name_layers(model)
         return model
 
     def check_scoring(self, model: nn.Module, builders: Any) -> None:
-        """Try the model's output on each test set's evaluator. Every rank must call this."""
-        with failing_together():
-            for name in self.datasets().names("test"):
+        """Build each test set's evaluator, and try the model's output on it, on every rank."""
+        with failing_together(), preserved_rng(device=True):
+            for name, sets in self._evaluations(builders).items():
+                evaluator = None
                 try:
-                    with preserved_rng(device=True):
-                        evaluator = self.evaluator(name, builders)
-                        sample = self.test_mapper()(DatasetCatalog.get(name)[0])
-                        output = trial_output(model, evaluator, sample)
-                except Exception as error:  # a user's own test may not need any of these
-                    logger.debug(f"The evaluation of {name} could not be tried: {describe(error)}")
+                    evaluator = builders.build_evaluator(self.cfg, name)
+                    sample = self.test_mapper()(DatasetCatalog.get(sets[0])[0])
+                    output = trial_output(model, evaluator, sample)
+                except Exception as error:  # both may rely on the trainer's own test loader
+                    if evaluator is None and isinstance(error, InputError):
+                        raise
+                    logger.debug(f"The model could not be tried on {name}: {describe(error)}")
                 else:
                     check_output(evaluator, output)
+
+    def test(self, model: nn.Module, evaluators: Any = None, builders: Any = None) -> Any:
+        """Evaluate. ``builders`` is a trainer, for its test loaders and evaluators."""
+        builders = builders or _Builders(self)
+        evaluations = self._evaluations(builders)
+        given = self._given_evaluators(evaluators)
+        results: dict[str, Any] = {without_part(name): {} for name in evaluations}
+        for number, (name, sets) in enumerate(evaluations.items()):
+            if name != without_part(name):
+                self.datasets().register(name, "test")
+            logger.info(f"Evaluating on {name}.")
+            loader = builders.build_test_loader(self.cfg, name)
+            try:
+                evaluator = given[number] if given else builders.build_evaluator(self.cfg, name)
+            except NotImplementedError:
+                logger.warning(f"build_evaluator has no evaluator for {name}, so it is skipped.")
+                continue
+            results[without_part(name)] = run_evaluation(model, loader, evaluator, sets)
+        return next(iter(results.values())) if len(results) == 1 else results
 
     def test_with_augmentation(self, model: nn.Module, builders: Any = None) -> dict[str, Any]:
         """The results of TEST.AUG, which only a YAML config has."""
@@ -307,8 +300,12 @@ class Recipe(ABC):
         """As `for_training`, without the settings that tie the recipe to a number of ranks."""
 
     @abstractmethod
-    def _checks(self, training: bool, overridden: Collection[str]) -> list[Check]:
+    def _checks(self, training: bool) -> list[Check]:
         """The checks that only this kind of config needs."""
+
+    def _input_checks(self, training: bool) -> list[Check]:
+        """Those of the keys that only the config's own loader reads."""
+        return []
 
     @abstractmethod
     def build_model(self) -> nn.Module: ...
@@ -330,14 +327,21 @@ class Recipe(ABC):
     def build_precise_bn_hook(
         self, model: nn.Module, build_loader: Callable[[Any], Any] | None = None
     ) -> HookBase | None:
-        """``build_loader`` is a trainer's own ``build_train_loader``."""
+        """``build_loader`` is a trainer's ``build_train_loader``."""
 
     @abstractmethod
-    def evaluator(self, name: str, builders: Any = None) -> Any: ...
+    def build_test_loader(self, name: str) -> Any: ...
 
     @abstractmethod
-    def test(self, model: nn.Module, evaluators: Any = None, builders: Any = None) -> Any:
-        """Evaluate. ``builders`` is a trainer, for its test loaders and evaluators."""
+    def build_evaluator(self, name: str) -> Any: ...
+
+    @abstractmethod
+    def _evaluations(self, builders: Any) -> dict[str, Sequence[str]]:
+        """The name that each evaluation's builders get, and the sets that it covers."""
+
+    @abstractmethod
+    def _given_evaluators(self, evaluators: Any) -> list[Any] | None:
+        """One for each evaluation, from what a caller has passed to `test`."""
 
     @abstractmethod
     def test_mapper(self) -> Mapper:
@@ -358,6 +362,27 @@ class Recipe(ABC):
         self, model: nn.Module, mask_width: int | None, path: Path, weights: str
     ) -> nn.Module:
         """Write the config for stock detectron2, and return the model that it builds from that."""
+
+
+@dataclass
+class _Builders:
+    """Stands for a trainer where there is none."""
+
+    recipe: Recipe
+
+    def build_test_loader(self, cfg: Any, name: str) -> Any:
+        return self.recipe.build_test_loader(name)
+
+    def build_evaluator(self, cfg: Any, name: str) -> Any:
+        return self.recipe.build_evaluator(name)
+
+
+def _problems(checks: Iterable[Check], machines: list[list[int]]) -> list[str]:
+    """What the first rank of any machine finds. Every rank must call this."""
+    with failing_together():
+        is_first = any(first == get_rank() for first, *_ in machines)
+        own = problems_of(checks) if is_first else []
+    return [problem for found in all_gather_objects(own) for problem in found]
 
 
 def _write(path: str, data: bytes) -> None:
@@ -382,9 +407,3 @@ def _as_text(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, str]]:
         text = re.sub(r" at 0x\w+", "", repr(value))
         with_lists = text.replace(",)", ")").replace("(", "[").replace(")", "]")
         yield ".".join(path), with_lists
-
-
-def _passed_through_users_code(error: Exception) -> bool:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
-    return not packages.issubset(_LIBRARIES)

@@ -3,7 +3,8 @@
 import copy
 import pickle
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from detectron2.utils.registry import locate
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
+from ..config import check_norm
 from ..core.comm.collectives import get_world_size
 from ..core.errors import Check, InputError
 from ..core.sampling.seeds import precise_bn_seed
@@ -29,7 +31,6 @@ from ..data.samplers import PaddedTrainingSampler, check_batch_size
 from ..data.spec import without_part
 from ..data.train_loader import build_seeded, build_train_loader
 from ..evaluation.build import build_evaluator
-from ..evaluation.run import run_evaluation
 from ..modeling.build import has_layers_to_update, use_our_sync_bn
 from ..modeling.export import stock_lazy_model
 from .base import Mapper, Recipe
@@ -48,10 +49,6 @@ def _target(node: Any) -> Any:
 class LazyRecipe(Recipe):
     _kind = "lazy"
     _keys = {  # noqa: RUF012
-        "model": "model",
-        "optimizer": "optimizer",
-        "schedule": "lr_multiplier",
-        "loader": "dataloader",
         "train_sets": "dataloader.train.dataset.names",
         "test_sets": "dataloader.test.dataset.names",
         "evaluation": "dataloader.evaluator",
@@ -204,7 +201,7 @@ class LazyRecipe(Recipe):
             )
         return node
 
-    def _checks(self, training: bool, overridden: Collection[str]) -> list[Check]:
+    def _checks(self, training: bool) -> list[Check]:
         needed = ["model"]
         if training:
             needed += ["dataloader.train", "optimizer", "lr_multiplier"]
@@ -215,7 +212,16 @@ class LazyRecipe(Recipe):
         size = self.get(key)
         if training and size is not None:
             checks.append(partial(check_batch_size, size, get_world_size(), key))
-        return checks
+        return [*checks, self._check_norms]
+
+    def _check_norms(self) -> None:
+        """A project's own layers may know other norms than detectron2's do."""
+        for key in self.as_text():
+            node, _, name = key.rpartition(".")
+            if name == "norm":
+                module = getattr(_target(self.get(node)), "__module__", "")
+                if module.startswith("detectron2."):
+                    check_norm(self.get(key), key)
 
     def build_model(self) -> nn.Module:
         model = instantiate(copy.deepcopy(self.with_class_counts().cfg).model)
@@ -235,7 +241,10 @@ class LazyRecipe(Recipe):
         return LRMultiplier(optimizer, instantiate(self.cfg.lr_multiplier), self.settings.max_iter)
 
     def build_train_loader(self) -> Any:
-        return instantiate(self.cfg.dataloader.train)
+        loader = instantiate(self.cfg.dataloader.train)
+        with suppress(AttributeError):  # a generator takes no attribute
+            loader.is_of_config = True
+        return loader
 
     def build_precise_bn_hook(
         self, model: nn.Module, build_loader: Callable[[Any], Any] | None = None
@@ -254,23 +263,21 @@ class LazyRecipe(Recipe):
         node.model = model
         return instantiate(node)
 
-    def evaluator(self, name: str, builders: Any = None) -> Any:
-        if builders is not None and "build_evaluator" in builders._overridden():
-            return builders.build_evaluator(self.cfg, name)
+    def build_test_loader(self, name: str) -> Any:
+        return instantiate(self.cfg.dataloader.test)
+
+    def build_evaluator(self, name: str) -> Any:
         return instantiate(self.get("dataloader.evaluator"))
 
-    def test(self, model: nn.Module, evaluators: Any = None, builders: Any = None) -> Any:
-        own = builders._overridden() if builders is not None else ()
-        node = self.get("dataloader.evaluator")
-        if node is None and "build_evaluator" not in own:
-            return {}
+    def _evaluations(self, builders: Any) -> dict[str, Sequence[str]]:
+        """The config has one test loader, whatever its sets are."""
         sets = self.datasets().names("test")
         name = sets[0] if len(sets) == 1 else "test"
-        if "build_test_loader" in own:
-            loader = builders.build_test_loader(self.cfg, name)
-        else:
-            loader = instantiate(self.cfg.dataloader.test)
-        return run_evaluation(model, loader, evaluators or self.evaluator(name, builders), sets)
+        has_node = self.get("dataloader.evaluator") is not None
+        return {name: sets} if has_node or builders.build_evaluator(self.cfg, name) else {}
+
+    def _given_evaluators(self, evaluators: Any) -> list[Any] | None:
+        return [evaluators] if evaluators else None
 
     def test_mapper(self) -> Mapper:
         return instantiate(self._required("dataloader.test.mapper"))

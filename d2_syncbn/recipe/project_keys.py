@@ -1,9 +1,9 @@
 """Refusing a project's config keys that only its own training script would act on."""
 
+import ast
 import inspect
-import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,16 +19,15 @@ _NEUTRAL = ("SGD", "1.0")
 _OURS = ("COLOR_AUG_SSD", "SINGLE_CATEGORY_MAX_AREA")
 
 
-def check_project_keys(cfg: CfgNode, overridden: Collection[str]) -> None:
-    """Refuse a key for the optimizer or the data that is set, and that no imported code names.
+def check_project_keys(cfg: CfgNode) -> None:
+    """Refuse a key for the optimizer or the data that is set, and that no imported code reads.
 
-    Args:
-        overridden: the ``build_*`` methods that a trainer has its own versions of.
+    Code reads a key if it has it as an attribute, as in ``cfg.SOLVER.KEY``, or looks it up by name.
     """
     if not extensions_of(cfg):
         return
-    has_optimizer = provided(cfg, "build_optimizer") or "build_optimizer" in overridden
-    has_mapper = provided(cfg, "build_train_mapper") or "build_train_loader" in overridden
+    has_optimizer = provided(cfg, "build_optimizer")
+    has_mapper = provided(cfg, "build_train_mapper")
     asking = {}
     for key, value in _added_keys(cfg, editable_copy(get_cfg())):
         is_for_data = key.startswith(("INPUT.", "DATALOADER.")) or "MAPPER" in key
@@ -40,7 +39,7 @@ def check_project_keys(cfg: CfgNode, overridden: Collection[str]) -> None:
             asking[key] = value
     if not asking:
         return
-    named = _words_of_projects(cfg) | set(_OURS)
+    named = _names_read_by_projects(cfg) | set(_OURS)
     unread = [f"{key} {asking[key]}" for key in asking if key.rpartition(".")[2] not in named]
     if unread:
         raise InputError(
@@ -60,18 +59,24 @@ def _added_keys(cfg: CfgNode, known: Any, prefix: str = "") -> Iterator[tuple[st
             yield prefix + name, value
 
 
-def _words_of_projects(cfg: CfgNode) -> set[str]:
-    """The words in the projects' loaded source, outside the functions that add their keys."""
+def _names_read_by_projects(cfg: CfgNode) -> set[str]:
     extensions = extensions_of(cfg)
-    functions = config_functions(extensions)
-    names = [module.__name__ for module in extensions] + [f.__module__ for f in functions]
+    names = [module.__name__ for module in extensions]
+    names += [function.__module__ for function in config_functions(extensions)]
     packages = {name.partition(".")[0] for name in names}
-    text = ""
+    found: set[str] = set()
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] in packages:
             with suppress(OSError, TypeError):  # a compiled module has no source
-                text += inspect.getsource(module)
-    for function in functions:
-        with suppress(OSError, TypeError):
-            text = text.replace(inspect.getsource(function), "")
-    return set(re.findall(r"\w+", text))
+                found.update(_names_read(ast.parse(inspect.getsource(module))))
+    return found
+
+
+def _names_read(code: ast.AST) -> Iterator[str]:
+    for node in ast.walk(code):
+        keys = node.args if isinstance(node, ast.Call) else []
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+            yield node.attr
+        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
+            keys = [node.slice]
+        yield from (str(key.value) for key in keys if isinstance(key, ast.Constant))

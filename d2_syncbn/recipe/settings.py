@@ -12,10 +12,12 @@ from typing import Any
 import torch
 
 from .. import compat
-from ..config import check_choice
+from ..config import DEFAULTS, check_choice
 from ..core.batch_norm.paths import KERNELS
 from ..core.errors import Check, InputError
 from .metrics import known_mode
+
+logger = compat.get_logger(__name__)
 
 _CHOICES = {
     "parallel": ("DDP", "FSDP"),
@@ -27,7 +29,9 @@ _CHOICES = {
 _MINIMA = {"max_iter": 1, "log_period": 1, "max_checkpoints": 0, "patience": 0}
 
 
-def _option(yaml_key: str | None, lazy_field: str, default: Any) -> Any:
+def _option(yaml_key: str | None, lazy_field: str, default: Any = None) -> Any:
+    """Our own keys have their defaults in config.py. ``default`` is for a LazyConfig's others."""
+    default = DEFAULTS.get(yaml_key or "", default)
     return field(default=default, metadata={"yaml": yaml_key, "lazy": f"train.{lazy_field}"})
 
 
@@ -42,25 +46,25 @@ class Settings:
     max_iter: int = _option("SOLVER.MAX_ITER", "max_iter", 0)
     log_period: int = _option(None, "log_period", 20)
     eval_period: int = _option("TEST.EVAL_PERIOD", "eval_period", 0)
-    best_metric: str = _option("TEST.BEST_METRIC", "best_metric", "")
-    best_mode: str = _option("TEST.BEST_MODE", "best_mode", "auto")
-    patience: int = _option("TEST.PATIENCE", "patience", 0)
-    val_loss: bool = _option("TEST.VAL_LOSS", "val_loss", False)
-    ema_decay: float = _option("SOLVER.EMA_DECAY", "ema_decay", 0.0)
+    best_metric: str = _option("TEST.BEST_METRIC", "best_metric")
+    best_mode: str = _option("TEST.BEST_MODE", "best_mode")
+    patience: int = _option("TEST.PATIENCE", "patience")
+    val_loss: bool = _option("TEST.VAL_LOSS", "val_loss")
+    ema_decay: float = _option("SOLVER.EMA_DECAY", "ema_decay")
     checkpoint_period: int = _option("SOLVER.CHECKPOINT_PERIOD", "checkpointer.period", 5000)
     checkpoint_prefix: str = _option(None, "checkpointer.file_prefix", "model")
-    max_checkpoints: int = _option("SOLVER.MAX_CHECKPOINTS", "checkpointer.max_to_keep", 0)
-    parallel: str = _option("SOLVER.PARALLEL", "parallel", "DDP")
-    ddp: Mapping[str, Any] | None = _option(None, "ddp", None)
+    max_checkpoints: int = _option("SOLVER.MAX_CHECKPOINTS", "checkpointer.max_to_keep")
+    parallel: str = _option("SOLVER.PARALLEL", "parallel")
+    ddp: Mapping[str, Any] | None = _option(None, "ddp")
     amp: bool = _option("SOLVER.AMP.ENABLED", "amp.enabled", False)
-    amp_dtype: str = _option("SOLVER.AMP.DTYPE", "amp.dtype", "auto")
-    sync_bn: bool = _option("MODEL.SYNC_BN.ENABLED", "sync_bn", True)
-    sync_bn_debug: bool = _option("MODEL.SYNC_BN.DEBUG", "sync_bn_debug", False)
-    kernels: str = _option("MODEL.SYNC_BN.KERNELS", "sync_bn_kernels", "auto")
-    rank_invariant: bool = _option("SOLVER.RANK_INVARIANT", "rank_invariant", False)
-    virtual_ranks: int = _option("SOLVER.VIRTUAL_RANKS", "virtual_ranks", 0)
-    recompute: bool = _option("SOLVER.RECOMPUTE", "recompute", False)
-    deterministic: bool = _option("SOLVER.DETERMINISTIC", "deterministic", False)
+    amp_dtype: str = _option("SOLVER.AMP.DTYPE", "amp.dtype")
+    sync_bn: bool = _option("MODEL.SYNC_BN.ENABLED", "sync_bn")
+    sync_bn_debug: bool = _option("MODEL.SYNC_BN.DEBUG", "sync_bn_debug")
+    kernels: str = _option("MODEL.SYNC_BN.KERNELS", "sync_bn_kernels")
+    rank_invariant: bool = _option("SOLVER.RANK_INVARIANT", "rank_invariant")
+    virtual_ranks: int = _option("SOLVER.VIRTUAL_RANKS", "virtual_ranks")
+    recompute: bool = _option("SOLVER.RECOMPUTE", "recompute")
+    deterministic: bool = _option("SOLVER.DETERMINISTIC", "deterministic")
     cudnn_benchmark: bool = _option("CUDNN_BENCHMARK", "cudnn_benchmark", False)
     float32_precision: str = _option("FLOAT32_PRECISION", "float32_precision", "")
 
@@ -69,6 +73,7 @@ class Settings:
         checks: list[Check] = [
             partial(self._check_together, key),
             partial(device_type, self.device),
+            partial(self._warn, key),
         ]
         for name, minimum in _MINIMA.items():
             checks.append(partial(check_minimum, getattr(self, name), minimum, key(name)))
@@ -81,6 +86,17 @@ class Settings:
     def mode_of_best(self) -> str | None:
         """Whether the best metric's "max" or "min" is best. None if that is not known."""
         return known_mode(self.best_metric) if self.best_mode == "auto" else self.best_mode
+
+    def _warn(self, key: Callable[[str], str]) -> None:
+        if self.virtual_ranks and (self.ddp or {}).get("fp16_compression"):
+            logger.warning("fp16_compression is ignored: virtual ranks never compress gradients.")
+        is_timed = self.cudnn_benchmark and not self.deterministic
+        for name in ("recompute", "virtual_ranks"):
+            if is_timed and getattr(self, name):
+                logger.warning(
+                    f"With {key('cudnn_benchmark')}, cuDNN picks its algorithms by their timings, "
+                    f"so {key(name)} can change the result. Set {key('deterministic')} instead."
+                )
 
     def _check_together(self, key: Callable[[str], str]) -> None:
         if self.rank_invariant:

@@ -1,6 +1,6 @@
 """The checks of the keys that only a YAML config has."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -11,21 +11,23 @@ from detectron2.data import transforms as T
 from detectron2.data.detection_utils import build_augmentation
 
 from ..compat import STOCK_SAMPLERS
-from ..config import HOOK_REGISTRY, check_choice, check_num_iter, look_up
+from ..config import HOOK_REGISTRY, NORMS, check_choice, check_norm, check_num_iter, look_up
 from ..core.comm.collectives import get_world_size
 from ..core.comm.groups import check_group_size
 from ..core.errors import Check, InputError, describe
 from ..core.sampling.seeds import preserved_rng
 from ..data.samplers import SOURCES, check_batch_size
 from ..data.train_loader import sampler_entry
-from ..evaluation.build import evaluator_type
-from ..extensions import provided
 from ..modeling.build import register_parts
 from ..modeling.sync_groups import SYNC_GROUP_REGISTRY
 from .project_keys import check_project_keys
 from .settings import check_minimum
 
 HAVE_ROI_HEADS = ("GeneralizedRCNN", "PanopticFPN")
+
+_RESNETS = [f"build_{name}_backbone" for name in ("resnet", "resnet_fpn", "retinanet_resnet_fpn")]
+_HEADS = ("Res5ROIHeads", "Res5ROIHeadsExtraNorm", "StandardROIHeads", "CascadeROIHeads")
+_POOLERS = ("ROIAlign", "ROIAlignV2", "ROIPool", "ROIAlignRotated")
 
 # detectron2 first looks at these keys in a step or an evaluation, so building does not check them.
 _BOX_LOSSES = ("smooth_l1", "giou", "diou", "ciou")
@@ -50,9 +52,12 @@ _MINIMA = {
 }
 
 
-def yaml_checks(
-    cfg: CfgNode, get: Callable[[str], Any], training: bool, overridden: Collection[str]
-) -> list[Check]:
+def input_checks(cfg: CfgNode, get: Callable[[str], Any], training: bool) -> list[Check]:
+    checks: list[Check] = [partial(check_choice, get(k), known, k) for k, known in _CHOICES.items()]
+    return [*checks, partial(_check_input, cfg, training=training)]
+
+
+def yaml_checks(cfg: CfgNode, get: Callable[[str], Any], training: bool) -> list[Check]:
     register_parts()
     model = cfg.MODEL
     registries = {
@@ -66,19 +71,22 @@ def yaml_checks(
         partial(look_up, registry, get(key), key) for key, registry in registries.items()
     ]
     checks += [partial(check_minimum, get(key), low, key) for key, low in _MINIMA.items()]
-    checks.append(partial(_check_norm, model.RESNETS.NORM, "MODEL.RESNETS.NORM"))
-    if training:
-        checks += _training_checks(cfg)
-    if "build_train_loader" not in overridden:
-        checks += [partial(check_choice, get(key), known, key) for key, known in _CHOICES.items()]
-        checks.append(partial(_check_input, cfg, training=training))
-    if training:
-        checks.append(partial(check_project_keys, cfg, overridden))
-    if "build_evaluator" not in overridden and not provided(cfg, "build_evaluator"):
-        checks += [partial(evaluator_type, name) for name in cfg.DATASETS.TEST]
-    if cfg.TEST.AUG.ENABLED and "test_with_TTA" not in overridden:
-        checks.append(partial(_check_test_augmentation, cfg))
-    return checks
+    checks.append(partial(_check_norms_case, model.RESNETS.NORM, "MODEL.RESNETS.NORM"))
+    checks += _stock_part_checks(cfg, get)
+    return checks + _training_checks(cfg) if training else checks
+
+
+def _stock_part_checks(cfg: CfgNode, get: Callable[[str], Any]) -> list[Check]:
+    """A project's own backbone or heads may know other values."""
+    choices: dict[str, tuple[Any, ...]] = {}
+    checks: list[Check] = []
+    if cfg.MODEL.BACKBONE.NAME in _RESNETS:
+        choices["MODEL.RESNETS.DEPTH"] = (18, 34, 50, 101, 152)
+        choices["MODEL.RESNETS.RES5_DILATION"] = (1, 2)
+        checks.append(partial(check_norm, cfg.MODEL.RESNETS.NORM, "MODEL.RESNETS.NORM"))
+    if cfg.MODEL.ROI_HEADS.NAME in _HEADS and cfg.MODEL.META_ARCHITECTURE in HAVE_ROI_HEADS:
+        choices["MODEL.ROI_BOX_HEAD.POOLER_TYPE"] = _POOLERS
+    return checks + [partial(check_choice, get(key), known, key) for key, known in choices.items()]
 
 
 def _training_checks(cfg: CfgNode) -> list[Check]:
@@ -88,6 +96,8 @@ def _training_checks(cfg: CfgNode) -> list[Check]:
     precise = cfg.TEST.PRECISE_BN
     checks: list[Check] = [
         partial(sampler_entry, cfg),
+        partial(check_project_keys, cfg),
+        partial(_check_rate, cfg.SOLVER.BASE_LR),
         partial(check_choice, source, SOURCES, "DATALOADER.PADDED_SAMPLER.SOURCE"),
         partial(check_batch_size, cfg.SOLVER.IMS_PER_BATCH, ranks),
     ]
@@ -125,7 +135,12 @@ def _refuse(key: str, remedy: str) -> NoReturn:
     raise InputError(f"{key} is set, and would have no effect. Set {remedy}, or remove it.")
 
 
-def _check_test_augmentation(cfg: CfgNode) -> None:
+def _check_rate(rate: float) -> None:
+    if rate < 0:
+        raise InputError(f"SOLVER.BASE_LR is {rate}. Use a rate of 0 or more, such as 0.02.")
+
+
+def check_test_augmentation(cfg: CfgNode) -> None:
     model = cfg.MODEL
     is_rcnn = model.META_ARCHITECTURE == "GeneralizedRCNN"
     if not is_rcnn or model.KEYPOINT_ON or model.LOAD_PROPOSALS or cfg.SOLVER.PARALLEL == "FSDP":
@@ -167,8 +182,8 @@ def _check_input(cfg: CfgNode, *, training: bool) -> None:
         raise InputError("'PrecomputedProposals' needs MODEL.LOAD_PROPOSALS. Set it, or use 'RPN'.")
 
 
-def _check_norm(name: str, key: str) -> None:
+def _check_norms_case(name: str, key: str) -> None:
     """Only a wrong case is certain to be a mistake, since a user's backbone may know more names."""
-    for known in ("BN", "SyncBN", "FrozenBN", "GN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N"):
+    for known in NORMS:
         if name != known and str(name).lower() == known.lower():
             raise InputError(f"{key} is {name!r}, which is not a kind of norm. Write {known!r}.")

@@ -1,9 +1,8 @@
 """The recipe of a YAML config."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,38 +19,29 @@ from ..core.comm.collectives import get_world_size
 from ..core.errors import Check, InputError
 from ..core.sampling.seeds import preserved_rng
 from ..data.catalog import Datasets
+from ..data.eval_loader import build_test_loader, test_dicts
 from ..data.mappers import build_test_mapper, build_train_mapper
 from ..data.needs import Needs
-from ..data.spec import without_part
-from ..data.test_loader import build_test_loader, test_dicts
 from ..data.train_loader import build_train_loader, training_dicts
 from ..evaluation.build import build_evaluator
-from ..evaluation.run import run_evaluation
 from ..extensions import extended_defaults, extensions_of, provided
 from ..modeling.build import apply_sync_bn_config, build_model, has_layers_to_update
 from ..modeling.export import stock_yaml_config
 from .base import Mapper, Recipe
-from .yaml_checks import HAVE_ROI_HEADS, check_effects, yaml_checks
+from .yaml_checks import (
+    HAVE_ROI_HEADS,
+    check_effects,
+    check_test_augmentation,
+    input_checks,
+    yaml_checks,
+)
 
 logger = get_logger(__name__)
-
-
-def evaluator_for(cfg: Any, dataset_name: str) -> DatasetEvaluator:
-    """The evaluator of a module given to --import, or else ours."""
-    build = provided(cfg, "build_evaluator") or build_evaluator
-    return build(cfg, dataset_name)
-
-
-_OUR_BUILDERS = SimpleNamespace(build_test_loader=build_test_loader, build_evaluator=evaluator_for)
 
 
 class YAMLRecipe(Recipe):
     _kind = "yaml"
     _keys = {  # noqa: RUF012
-        "model": "MODEL",
-        "optimizer": "SOLVER",
-        "schedule": "SOLVER",
-        "loader": "INPUT and DATALOADER",
         "train_sets": "DATASETS.TRAIN",
         "test_sets": "DATASETS.TEST",
         "evaluation": "DATASETS.TEST",
@@ -121,8 +111,7 @@ class YAMLRecipe(Recipe):
         cfg = self._divided().cfg
         ranks = get_world_size()
         if cfg.SOLVER.REFERENCE_WORLD_SIZE not in (0, ranks):
-            with self.building("schedule"):
-                cfg = DefaultTrainer.auto_scale_workers(cfg, ranks)
+            cfg = DefaultTrainer.auto_scale_workers(cfg, ranks)
             logger.warning(
                 f"SOLVER.REFERENCE_WORLD_SIZE changed the batch to {cfg.SOLVER.IMS_PER_BATCH} "
                 "images, and with it the rate, the schedule and the images that PreciseBN sees."
@@ -133,8 +122,11 @@ class YAMLRecipe(Recipe):
         world = {"MODEL.SYNC_BN.GROUP": "World", "MODEL.SYNC_BN.GROUP_SIZE": 0}
         return self._divided().with_class_counts().with_values(world).changed(parallel="DDP")
 
-    def _checks(self, training: bool, overridden: Collection[str]) -> list[Check]:
-        return yaml_checks(self.cfg, self.get, training, overridden)
+    def _checks(self, training: bool) -> list[Check]:
+        return yaml_checks(self.cfg, self.get, training)
+
+    def _input_checks(self, training: bool) -> list[Check]:
+        return input_checks(self.cfg, self.get, training)
 
     def check_new_run(self, loader: Any) -> None:
         check_effects(self.cfg, type(getattr(loader, "sampler", None)).__name__)
@@ -155,7 +147,9 @@ class YAMLRecipe(Recipe):
         return build(self.cfg, optimizer)
 
     def build_train_loader(self) -> Any:
-        return build_train_loader(self.cfg)
+        loader = build_train_loader(self.cfg)
+        loader.is_of_config = True
+        return loader
 
     def build_precise_bn_hook(
         self, model: nn.Module, build_loader: Any = None, **options: Any
@@ -168,33 +162,27 @@ class YAMLRecipe(Recipe):
         with preserved_rng():
             return entry(self.cfg, model, **options)
 
-    def evaluator(self, name: str, builders: Any = None) -> Any:
-        return (builders or _OUR_BUILDERS).build_evaluator(self.cfg, name)
+    def build_test_loader(self, name: str) -> Any:
+        return build_test_loader(self.cfg, name)
 
-    def test(self, model: nn.Module, evaluators: Any = None, builders: Any = None) -> Any:
-        datasets = self.datasets()
-        builders = builders or _OUR_BUILDERS
-        names = datasets.names("test")
+    def build_evaluator(self, name: str) -> DatasetEvaluator:
+        build = provided(self.cfg, "build_evaluator") or build_evaluator
+        return build(self.cfg, name)
+
+    def _evaluations(self, builders: Any) -> dict[str, Sequence[str]]:
+        return {name: [name] for name in self.datasets().names("test")}
+
+    def _given_evaluators(self, evaluators: Any) -> list[Any] | None:
+        names = self.datasets().names("test")
         evaluators = [evaluators] if isinstance(evaluators, DatasetEvaluator) else evaluators
         if evaluators is not None and len(evaluators) != len(names):
             raise InputError(f"Got {len(evaluators)} evaluators for {names}. Give one for each.")
-        results: dict[str, Any] = {without_part(name): {} for name in names}
-        for n, name in enumerate(names):
-            logger.info(f"Evaluating on {name}.")
-            if name != without_part(name):
-                datasets.register(name, "test")
-            loader = builders.build_test_loader(self.cfg, name)
-            try:
-                evaluator = evaluators[n] if evaluators else self.evaluator(name, builders)
-            except NotImplementedError:
-                logger.warning(f"build_evaluator has no evaluator for {name}, so it is skipped.")
-                continue
-            results[without_part(name)] = run_evaluation(model, loader, evaluator, [name])
-        return next(iter(results.values())) if len(names) == 1 else results
+        return evaluators
 
     def test_with_augmentation(self, model: nn.Module, builders: Any = None) -> dict[str, Any]:
         if not self.cfg.TEST.AUG.ENABLED:
             return {}
+        check_test_augmentation(self.cfg)
         logger.info("Evaluating with test-time augmentation.")
         apart = self.changed(output_dir=os.path.join(self.cfg.OUTPUT_DIR, "inference_TTA"))
         augmented = modeling.GeneralizedRCNNWithTTA(self.cfg, unwrap(model))

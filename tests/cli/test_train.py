@@ -83,7 +83,6 @@ def test_every_problem_of_a_config_gets_its_line(shapes, tmp_path):
     }
     output = train_command(shapes, tmp_path, *itertools.chain(*problems)).finish(1).output
     lines = output.partition("The run cannot start:\n")[2].splitlines()
-    assert "build_evaluator" in lines.pop(-2)
     assert len(lines) == len(problems) and "Model:" not in output and "Traceback" not in output
     assert all(any(way_out in line for line in lines) for way_out in problems.values())
 
@@ -284,7 +283,7 @@ def test_a_lazy_config_on_virtual_ranks_and_its_recalibration(lazy, tmp_path):
         ("train.max_iter=0", "train.max_iter is 0"),
         ("dataloader.train.total_batch_size=3", "dataloader.train.total_batch_size is 3"),
         ("model.roi_heads.num_classes=5", "Set it to 3"),
-        ("model.backbone.stem.norm=Batch", "model (KeyError: 'Batch')"),
+        ("model.backbone.stem.norm=Batch", "model.backbone.stem.norm is 'Batch'"),
     ],
 )
 def test_a_lazy_config_gets_the_same_checks(lazy, tmp_path, word, cause):

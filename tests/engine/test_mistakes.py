@@ -15,7 +15,7 @@ from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, Generaliz
 from ranks import error_of, run_ranks
 from torch import nn
 
-from d2_syncbn import SyncBatchNorm, add_syncbn_config
+from d2_syncbn import SyncBatchNorm, add_syncbn_config, build_train_loader
 
 RESNET = ("MODEL.BACKBONE.NAME", "build_resnet_backbone")
 
@@ -24,14 +24,13 @@ RESNET = ("MODEL.BACKBONE.NAME", "build_resnet_backbone")
     "words, cause",
     [
         (("MODEL.RESNETS.NORM", "syncbn"), "Write 'SyncBN'"),
-        ((*RESNET, "MODEL.RESNETS.NORM", "Batch"), "model (KeyError: 'Batch')"),
-        ((*RESNET, "MODEL.RESNETS.DEPTH", 51), "model (KeyError: 51)"),
-        ((*RESNET, "MODEL.RESNETS.RES5_DILATION", 3), "res5_dilation cannot be 3"),
-        (("MODEL.ROI_BOX_HEAD.POOLER_TYPE", "Align"), "pooler type: Align"),
+        ((*RESNET, "MODEL.RESNETS.NORM", "Batch"), "NORM is 'Batch'"),
+        ((*RESNET, "MODEL.RESNETS.DEPTH", 51), "DEPTH is 51"),
+        ((*RESNET, "MODEL.RESNETS.RES5_DILATION", 3), "RES5_DILATION is 3"),
+        (("MODEL.ROI_BOX_HEAD.POOLER_TYPE", "Align"), "POOLER_TYPE is 'Align'"),
         (("MODEL.DEVICE", "gpu"), "The device is 'gpu'"),
         (("SOLVER.MAX_ITER", 0), "SOLVER.MAX_ITER is 0"),
-        (("SOLVER.LR_SCHEDULER_NAME", "Cosine"), "LR scheduler: Cosine"),
-        (("SOLVER.BASE_LR", -0.5), "rate: -0.5). Check the config's SOLVER"),
+        (("SOLVER.BASE_LR", -0.5), "BASE_LR is -0.5"),
         (("DATALOADER.NUM_WORKERS", -1), "DATALOADER.NUM_WORKERS is -1"),
         (("MODEL.RPN.BBOX_REG_LOSS_TYPE", "l1"), "smooth_l1"),
         (("INPUT.MIN_SIZE_TRAIN", ()), "INPUT.MIN_SIZE_TRAIN"),
@@ -76,6 +75,24 @@ def test_a_folder_that_cannot_be_written_and_a_set_without_boxes(shapes, tmp_pat
 @BACKBONE_REGISTRY.register()
 def buggy_backbone(cfg, shape):
     return {}["res4"]
+
+
+class _CallsSuper(QuietTrainer):
+    @classmethod
+    def build_train_loader(cls, cfg):
+        return super().build_train_loader(cfg)
+
+
+class _HasOwnData(QuietTrainer):
+    @classmethod
+    def build_train_loader(cls, cfg):
+        return build_train_loader(cfg, mapper=lambda record: record)
+
+
+def test_what_a_builder_returns_decides_whether_the_configs_data_must_fit(shapes, tmp_path):
+    cfg = tiny_config(shapes, tmp_path, "MODEL.MASK_ON", True)
+    assert 'have no "segmentation"' in error_of(_CallsSuper, cfg)
+    assert _HasOwnData(cfg).model.roi_heads.mask_on
 
 
 def test_a_bug_in_the_users_code_keeps_its_own_error(shapes, tmp_path):
@@ -131,7 +148,7 @@ def test_unusable_weights_get_one_line_with_their_path(shapes, tmp_path, files, 
         ("backbone.pth", (), "has no usable value for proposal_generator"),
         ("good.pth", ("DATASETS.TEST", ()), "DATASETS.TEST is empty"),
         ("good.pth", ("DATASETS.VOC.CLASS_NAMES", ("triangle", "square", "disc")), "their order"),
-        ("good.pth", (*RESNET, "MODEL.RESNETS.DEPTH", 51), "KeyError: 51"),
+        ("good.pth", (*RESNET, "MODEL.RESNETS.DEPTH", 51), "DEPTH is 51"),
     ],
 )
 def test_eval_only_refuses_without_a_traceback(shapes, tmp_path, files, name, words, cause):
@@ -181,3 +198,11 @@ def test_a_subclasss_own_loader_and_evaluator_get_the_parts_of_a_held_out_set(sh
     trained = [record["image_id"] for record in trainer.data_loader]
     assert held_out and sorted(trained + held_out) == [f"trainval_{n:04d}" for n in range(10)]
     assert "against the entire split" in error_of(trainer.test, cfg, trainer.model)
+
+
+def test_a_set_without_an_evaluator_is_refused_before_the_first_step(shapes, tmp_path):
+    DatasetCatalog.register("depth_maps", lambda: [])
+    MetadataCatalog.get("depth_maps").set(evaluator_type="depth")
+    cfg = tiny_config(shapes, tmp_path, "DATASETS.TEST", ("depth_maps",))
+    assert "evaluator_type 'depth'" in error_of(lambda: QuietTrainer(cfg).train())
+    assert not list(tmp_path.glob("*.pth"))

@@ -77,13 +77,14 @@ def test_the_audit_finds_parameters_that_differ_between_ranks():
     assert run_ranks(2, _differing) == [("bias",)] * 2
 
 
-def test_detectron2s_loader_with_our_samplers_name_gets_the_way_out(shapes, tmp_path):
+def test_detectron2s_loader_with_our_samplers_name_gets_the_way_out(shapes, log):
     class Trainer(QuietTrainer):
         @classmethod
         def build_train_loader(cls, cfg):
             return build_detection_train_loader(cfg)
 
-    assert "Return d2_syncbn's build_train_loader" in error_of(Trainer, tiny_config(shapes, ""))
+    assert "Unknown training sampler" in error_of(Trainer, tiny_config(shapes, ""))
+    assert "return d2_syncbn's build_train_loader" in log.text
 
 
 class OwnLoop(QuietTrainer):

@@ -13,7 +13,7 @@ from detectron2.structures import Boxes, Instances
 from ranks import error_of, run_ranks
 
 from d2_syncbn import PaddedSampler, VOCEvaluator, build_evaluator, build_test_loader
-from d2_syncbn.evaluation.run import run_evaluation
+from d2_syncbn.evaluation.inference import run_evaluation
 
 
 def detections(name, ties):

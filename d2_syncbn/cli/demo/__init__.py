@@ -14,7 +14,7 @@ from ...data.voc.reader import find_class_names
 from ...engine.saving.checkpoint import fingerprint
 from ...recipe.files import load_recipe
 from ..common import start_here
-from ..logs import RunLog
+from ..logs import CommandLog
 from .hooks import QuietTrainer, compare_hooks
 
 _STEPS = 6  # of the second part
@@ -58,7 +58,7 @@ def _draw_data(root: Path, args: argparse.Namespace) -> str:
 
 
 def _train(cfg: CfgNode) -> None:
-    RunLog(console=False)
+    CommandLog(console=False)
     QuietTrainer(cfg).train()
 
 

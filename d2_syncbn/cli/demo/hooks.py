@@ -23,9 +23,10 @@ from ...core.batch_norm.moments import distance
 from ...core.comm.collectives import all_gather_objects, get_rank, get_world_size
 from ...core.precise_bn.audit import audit_bn
 from ...core.sampling.seeds import seeded_rng
-from ...engine.hooks.precise_bn import DistributedPreciseBN, precise_bn_config
+from ...engine.hooks.precise_bn import DistributedPreciseBN
+from ...engine.hooks.precise_bn_data import precise_bn_config
 from ...engine.trainer import SyncBNTrainer
-from ..logs import RunLog
+from ..logs import CommandLog
 from ..plot import plot_layers
 
 HOOKS = {"detectron2's": hooks.PreciseBN, "ours": DistributedPreciseBN}
@@ -41,7 +42,7 @@ class QuietTrainer(SyncBNTrainer):
         return [hook for hook in super().build_hooks() if not isinstance(hook, hooks.EvalHook)]
 
 
-class _Progress(HookBase):
+class _ProgressBar(HookBase):
     def before_train(self) -> None:
         self._bar = tqdm(total=self.trainer.max_iter, desc="Training", leave=False, disable=None)
 
@@ -68,7 +69,7 @@ def measure_hooks(cfg: CfgNode) -> dict[str, Measurement]:
     trainer = QuietTrainer(cfg)
     trainer.resume_or_load(resume=False)
     if get_rank() == 0:
-        trainer.register_hooks([_Progress()])
+        trainer.register_hooks([_ProgressBar()])
     trainer.train()
     loader = trainer.build_train_loader(precise_bn_config(trainer.cfg))
     batches = list(itertools.islice(loader, cfg.TEST.PRECISE_BN.NUM_ITER))
@@ -109,7 +110,7 @@ def _measure(trainer: SyncBNTrainer, hook: type, batches: list[Any]) -> Measurem
 
 
 def compare_hooks(cfg: CfgNode) -> None:
-    RunLog(console=False).write_to(cfg.OUTPUT_DIR)
+    CommandLog(console=False).write_to(cfg.OUTPUT_DIR)
     measured = measure_hooks(cfg)
     if get_rank() > 0:
         return

@@ -22,12 +22,10 @@ _POLL = timedelta(seconds=1)
 def debug_sync_batchnorm(model: nn.Module, *, timeout: float = 60.0) -> None:
     """Make the model's `SyncBatchNorm` layers check that all ranks are in the same layer.
 
-    Every rank must call this. Without the check the fault can be silent: ranks that meet in
-    different layers of the same width pool each other's statistics, and training goes on.
-
-    With it they raise an error that names the layers, and so does a rank that waits in a layer
-    for over ``timeout`` seconds. The check costs a host exchange before each collective. Copies of
-    the model are not checked.
+    Every rank must call this. Without the check, only layers of one width notice that they have
+    met, and any other mismatch can hang the job. With it, each gives an error that names the
+    layers, and so does a wait in a layer of over ``timeout`` seconds. The check costs a host
+    exchange before each collective. Copies of the model are not checked.
     """
     if comm.get_world_size() == 1:
         return

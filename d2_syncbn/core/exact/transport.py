@@ -116,8 +116,9 @@ class Transport:
         own = self.carried(tensor)
         with torch.inference_mode(False):  # an old gloo writes to them from outside that mode
             rows = own.new_empty(self.size, *own.shape)
+            arguments = as_bytes(rows), as_bytes(own)
         if own.numel():
-            self._carry(self._all_gather, as_bytes(rows), as_bytes(own), options=AllgatherOptions())
+            self._carry(self._all_gather, *arguments, options=AllgatherOptions())
         return rows
 
     def _exchange(self, parts: Sequence[Tensor], like: Sequence[Tensor]) -> Tensor:

@@ -44,7 +44,8 @@ class KeepBest(HookBase):
     @property
     def _terms(self) -> dict[str, Any]:
         """Scores are comparable only if all of these are the same."""
-        digests = [digest for what, digest in self.trainer._state.data.items() if "test" in what]
+        data = self.trainer._state.setup.data
+        digests = [digest for what, digest in data.items() if "test" in what]
         return {"metric": self._metric, "mode": self._mode, "test_data": " ".join(digests)}
 
     def _is_comparable(self, state: Mapping[str, Any]) -> bool:

@@ -20,8 +20,8 @@ from ...core.comm.groups import alone
 from ...core.errors import InputError, describe
 from ...core.sampling.seeds import derive_seed, on_device_of, seed_rng, seeded_rng
 from ...core.state.snapshot import Snapshot
+from ...data.eval_loader import build_test_loader
 from ...data.spec import image_key, without_part
-from ...data.test_loader import build_test_loader
 from ...progress import Progress
 from ...recipe import Recipe, recipe_of
 from ..parallel import unshard

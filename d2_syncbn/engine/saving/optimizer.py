@@ -5,13 +5,13 @@ from typing import Any
 
 from detectron2.solver import LRMultiplier
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from ...core.batch_norm.kinds import unwrap
 from ...core.errors import InputError
 from ...core.origin import module_of
 from ..parallel import shard_like
+from .part import Part
 
 
 def _configured(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,18 +31,19 @@ def _schedule_options(scheduler: Any) -> dict[str, Any]:
     return options
 
 
-class OptimizerState:
+class OptimizerState(Part):
     """Remembers the options of an optimizer and its scheduler as the config gave them.
 
     On a resume, an option that the config now gives otherwise gets the new value. All others get
     their saved values, since a hook may have changed them.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: Any) -> None:
-        self._optimizer = optimizer
-        self._schedule = _schedule_options(scheduler)
-        self._options = [_configured(group) for group in optimizer.param_groups]
-        self._names = {id(p): name for name, p in unwrap(model).named_parameters()}
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer  # scripts replace its scheduler and its step after building it
+        self._optimizer = trainer.optimizer
+        self._schedule = _schedule_options(trainer.scheduler)
+        self._options = [_configured(group) for group in self._optimizer.param_groups]
+        self._names = {id(p): name for name, p in unwrap(trainer.model).named_parameters()}
 
     def _parameters(self) -> dict[str, nn.Parameter]:
         """In the order in which a state dict numbers them."""
@@ -63,27 +64,24 @@ class OptimizerState:
         state["state"] |= {number: own[name] for number, name in numbered if name in own}
         self._optimizer.load_state_dict(state)
 
-    def describe(self, scheduler: Any) -> dict[str, Any]:
+    def entries(self) -> dict[str, Any]:
         """What `load` needs besides the optimizer's own state dict."""
-        return {
+        scheduler = self._trainer.scheduler
+        description = {
             "parameters": list(self._parameters()),
             "options": self._options,
             "schedule": self._schedule,
             "scheduled_rates": scheduler.get_lr() if isinstance(scheduler, LRMultiplier) else None,
         }
+        return {"optimizer": description}
 
-    def load(
-        self,
-        saved: Mapping[str, Any] | None,
-        description: Mapping[str, Any] | None,
-        scheduler: Any,
-        steps: int,
-    ) -> None:
-        """Call this after the scheduler has got its saved state.
-
-        Args:
-            description: from `describe`. Checkpoints before format version 2 have none.
-        """
+    def load(self, state: Mapping[str, Any]) -> None:
+        step = self._trainer._trainer
+        if state["_trainer"].get("grad_scaler") and hasattr(step, "grad_scaler"):
+            step.grad_scaler.load_state_dict(state["_trainer"]["grad_scaler"])
+        scheduler = self._trainer.scheduler
+        saved = state["_trainer"].get("optimizer")
+        description = state["d2_syncbn"].get("optimizer")  # format version 1 has none
         rates_changed = True
         if saved is not None:
             description = description or self._describe_old(saved)
@@ -91,7 +89,7 @@ class OptimizerState:
         groups = self._optimizer.param_groups
         if rates_changed and hasattr(scheduler, "base_lrs"):
             scheduler.base_lrs = [group["initial_lr"] for group in groups]
-        self._update_schedule(scheduler, description or {}, steps)
+        self._update_schedule(scheduler, description or {}, state["iteration"] + 1)
 
     def _update_schedule(self, scheduler: Any, description: Mapping[str, Any], steps: int) -> None:
         """Give the scheduler the options that the config has changed, and apply its rates."""

@@ -8,7 +8,7 @@ from ...compat import get_logger
 from ...recipe import Recipe
 from .folder import RunFolder, differences, software
 from .search import POINTER
-from .state import RunState
+from .setup import Setup
 
 logger = get_logger(__name__)
 
@@ -26,14 +26,14 @@ class Takeover:
     def __init__(
         self,
         folder: RunFolder,
-        state: RunState,
+        setup: Setup,
         *,
         given: Recipe,
         recipe: Recipe,
         run_files: Sequence[str],
     ) -> None:
         self._folder = folder
-        self._state = state
+        self._setup = setup
         self._given = given
         self._recipe = recipe
         self._run_files = run_files
@@ -68,12 +68,12 @@ class Takeover:
         key = "DATASETS.VOC.CLASS_NAMES"
         names = saved.get("config", {}).get(key)
         if names not in (None, now["config"].get(key)):
-            self._state.check_classes_of_config(names)
+            self._setup.check_classes_of_config(names)
 
     def _record(self) -> dict[str, Any]:
         with self._recipe.applied():
             used = software(self._recipe.settings.device)
-        return {"config": self._given.as_text(), "software": used, "data": self._state.data}
+        return {"config": self._given.as_text(), "software": used, "data": self._setup.data}
 
     def _set_aside_earlier_run(self, written: Iterable[str]) -> str:
         """Return where MODEL.WEIGHTS is afterwards, since it may have been that run's file."""

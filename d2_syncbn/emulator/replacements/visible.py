@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..request import TRANSLATED, VISIBLE, RunRequest, asked_gpus, visible_gpus
+from ..options import TRANSLATED, VISIBLE, Options, asked_gpus, visible_gpus
 from .patching import replace
 
 
@@ -24,8 +24,8 @@ class Visible:
         real_count: how many CUDA sees.
     """
 
-    def __init__(self, request: RunRequest) -> None:
-        self._request = request
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._choose(asked_gpus())
 
         @replace(torch.cuda, "_parse_visible_devices")
@@ -48,13 +48,13 @@ class Visible:
             self._choose(os.environ.get(VISIBLE))
 
     def _choose(self, asked: str | None) -> None:
-        ranks = self._request.ranks
+        ranks = self._options.ranks
         numbers = list(range(ranks)) if asked is None else []
         for word in (asked or "").split(","):
             if not word.strip().isdigit() or int(word) >= ranks:
                 break  # as CUDA does
             numbers.append(int(word))
-        gpus = self._request.gpus
+        gpus = self._options.gpus
         chosen = dict.fromkeys(gpus[number % len(gpus)] for number in numbers if gpus)
         variables = visible_gpus(chosen, asked)
         self.count = len(numbers)

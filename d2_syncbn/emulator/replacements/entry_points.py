@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..request import current_request
+from ..options import current_options
 from .numbers import Claim, Numbers, as_device
 from .patching import for_command, is_command, replace
 from .visible import Visible
@@ -26,12 +26,12 @@ nn.parallel.parallel_apply cuda.comm.broadcast cuda.comm.broadcast_coalesced cud
 
 @cache
 def current_numbers() -> Numbers:
-    return Numbers(Visible(current_request()))
+    return Numbers(Visible(current_options()))
 
 
 def is_translating() -> bool:
     """With enough real GPUs, the command sees the first of them as they are."""
-    return len(current_request().gpus) < current_request().ranks
+    return len(current_options().gpus) < current_options().ranks
 
 
 def _real(named: Any) -> Any:

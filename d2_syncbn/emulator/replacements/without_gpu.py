@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from abc import ABCMeta
 from contextlib import nullcontext
 from importlib import import_module
 from types import SimpleNamespace
@@ -75,7 +76,11 @@ def stand_in_for_cuda() -> None:
         def replaced(original: Any, *args: Any, _answer: Any = answer, **kwargs: Any) -> Any:
             return _answer if is_command() else original(*args, **kwargs)
 
-    vars(torch.cuda).update(Stream=Stream, Event=Event)
+    for stand_in in (Stream, Event):
+        real = getattr(torch.cuda, stand_in.__name__)
+        if isinstance(real, ABCMeta):  # in torch 2.4, whose Dynamo insists on the base class
+            real.register(stand_in)
+        setattr(torch.cuda, stand_in.__name__, stand_in)
 
     @replace(import_module("torch.cuda.nccl"), "version")
     def nccl_version(original: Any) -> Any:

@@ -61,7 +61,7 @@ def _start() -> None:
         if "d2_syncbn" not in sys.modules:  # the command's Python may not have it installed
             root = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
             _load(importlib.machinery.PathFinder.find_spec("d2_syncbn", [root]))
-        replacements = importlib.import_module("d2_syncbn.runner.replacements")
+        replacements = importlib.import_module("d2_syncbn.emulator.replacements")
         sys.meta_path.insert(0, _Finder(replacements))
         replacements.start()
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from .request import SITE
+from .options import SITE
 
 _SECONDS_TO_SAVE = 30
 

@@ -1,6 +1,6 @@
 """Each public function of torch that takes a device is translated by `run`, or known to need none.
 
-A new one fails here. Then replace it in runner/replacements, or list it with its reason.
+A new one fails here. Then replace it in emulator/replacements, or list it with its reason.
 """
 
 import inspect

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ...core.exact.install import make_new_groups_exact
-from ..request import current_request
+from ..options import current_options
 from . import seeds
 from .determinism import keep_deterministic
 from .entry_points import current_numbers, is_translating, replace_counts, replace_entry_points
@@ -28,7 +28,7 @@ def _may_use_nccl(store: dist.Store, rank: int, size: int) -> bool:
 
 
 def in_torch(torch: ModuleType) -> None:
-    request = current_request()
+    options = current_options()
     numbers = current_numbers()
     make_new_groups_exact(_may_use_nccl)
     replace_counts()
@@ -37,12 +37,12 @@ def in_torch(torch: ModuleType) -> None:
         replace_generators(generators, numbers)
         replace_entry_points()
         translate_tensors(numbers, generators)
-    if not request.gpus:
+    if not options.gpus:
         stand_in_for_cuda()
     seeds.in_torch(torch)
-    if request.deterministic:
+    if options.deterministic:
         keep_deterministic()
-    watch_optimizers(request)
+    watch_optimizers(options)
 
 
 def _precise_bn(model: nn.Module, data_loader: Any, num_iters: int = 200) -> None:
@@ -54,5 +54,5 @@ def _precise_bn(model: nn.Module, data_loader: Any, num_iters: int = 200) -> Non
 
 
 def in_detectron2_hooks(hooks: ModuleType) -> None:
-    if current_request().precise_bn:
+    if current_options().precise_bn:
         vars(hooks)["update_bn_stats"] = _precise_bn

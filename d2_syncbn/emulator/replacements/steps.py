@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ...core.state.values import bytes_of
+from ..options import Options
 from ..report import StepReport
-from ..request import RunRequest
 
 _SAMPLE_SECONDS = 0.02
 
@@ -26,8 +26,8 @@ _SAMPLE_SECONDS = 0.02
 class _Steps:
     """The fingerprint is of the newest optimizer, and of those that have stepped since it began."""
 
-    def __init__(self, request: RunRequest) -> None:
-        self._request = request
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._pid = 0
         self._counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._groups: dict[int, list[dict[str, Any]]] = {}  # which outlive their optimizers
@@ -47,9 +47,9 @@ class _Steps:
         self._counts[optimizer] = count
         if dist.is_initialized():
             self._place = dist.get_rank(), dist.get_world_size()
-        if self._request.steps and count > len(self._ends):
+        if self._options.steps and count > len(self._ends):
             self._measure()
-            if count == self._request.steps:
+            if count == self._options.steps:
                 self._stop()
 
     def _parameters(self) -> list[Tensor]:
@@ -89,7 +89,7 @@ class _Steps:
         report = StepReport(
             *self._place, digest.hexdigest(), len(self._ends), seconds, self._gpu_bytes
         )
-        report.write(self._request.reports)
+        report.write(self._options.reports)
 
     def _stop(self) -> None:
         """Wait to be killed with all the others, so that none sees a peer go, or saves."""
@@ -99,5 +99,5 @@ class _Steps:
         threading.Event().wait()
 
 
-def watch_optimizers(request: RunRequest) -> None:
-    register_optimizer_step_post_hook(_Steps(request).after_step)
+def watch_optimizers(options: Options) -> None:
+    register_optimizer_step_post_hook(_Steps(options).after_step)

@@ -12,8 +12,8 @@ from typing import NoReturn
 from ..core.errors import InputError, some
 from ..core.memory import host
 from . import processes
+from .options import Options
 from .report import cost_line, fingerprint_line, read_reports
-from .request import RunRequest
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SI_KERNEL = 0x80
@@ -38,15 +38,15 @@ def _next_signal() -> signal.struct_siginfo | None:
 class _Guard:
     """A second process runs the command, so that even a SIGKILL of the first leaves nothing."""
 
-    def __init__(self, request: RunRequest, front: int) -> None:
-        self._request = request
+    def __init__(self, options: Options, front: int) -> None:
+        self._options = options
         self._front = front
         self._host_bytes = 0
         self._first_report: float | None = None
 
     def _running(self) -> list[int]:
         """The command's processes, after a check of all that would end it."""
-        request = self._request
+        options = self._options
         if os.getppid() != self._front:
             raise _Ended
         pids = processes.descendants(os.getpid())
@@ -56,22 +56,22 @@ class _Guard:
                 "the real GPUs. Start it without -I, -E and -S, and let it keep the old "
                 "PYTHONPATH, as in PYTHONPATH=.:$PYTHONPATH."
             )
-        if len(request.gpus) < request.ranks:
-            host.check_not_exhausted(request.ranks)
-        if request.steps:
+        if len(options.gpus) < options.ranks:
+            host.check_not_exhausted(options.ranks)
+        if options.steps:
             self._host_bytes = max(self._host_bytes, processes.memory_of(pids))
             if self._has_taken_steps():
                 raise _Ended
         return pids
 
     def _has_taken_steps(self) -> bool:
-        request = self._request
-        reports = [r for r in read_reports(request.reports) if r.steps == request.steps]
+        options = self._options
+        reports = [r for r in read_reports(options.reports) if r.steps == options.steps]
         if not reports:
             return False
         self._first_report = self._first_report or time.monotonic()
         is_late = time.monotonic() > self._first_report + _STRAGGLER_SECONDS
-        return is_late or len(reports) >= min(reports[0].world_size, request.ranks)
+        return is_late or len(reports) >= min(reports[0].world_size, options.ranks)
 
     def _wait_for(self, child: int) -> int:
         while True:
@@ -122,13 +122,13 @@ class _Guard:
         return status
 
     def _print_results(self) -> None:
-        reports = read_reports(self._request.reports)
-        if self._request.steps and not reports:
+        reports = read_reports(self._options.reports)
+        if self._options.steps and not reports:
             raise InputError(
                 "The command has ended without a step of a torch.optim optimizer, so --steps has "
                 "nothing to report. Give it a command that trains."
             )
-        if self._request.steps:
+        if self._options.steps:
             print(cost_line(reports, self._host_bytes), file=sys.stderr)
         if reports:
             print(fingerprint_line(reports), file=sys.stderr)
@@ -149,7 +149,7 @@ class _Guard:
             print(f"Error: {error}", file=sys.stderr)
             status = 1
         finally:
-            shutil.rmtree(self._request.reports, ignore_errors=True)
+            shutil.rmtree(self._options.reports, ignore_errors=True)
             sys.stderr.flush()
             os._exit(status)
 
@@ -167,7 +167,7 @@ def _spawn(command: Sequence[str], env: dict[str, str], group: int) -> int | Non
         return None
 
 
-def run_command(command: Sequence[str], env: dict[str, str], request: RunRequest) -> int:
+def run_command(command: Sequence[str], env: dict[str, str], options: Options) -> int:
     """Run ``command`` to its end, and return its exit status."""
     front = os.getpid()
     sys.stdout.flush()
@@ -176,7 +176,7 @@ def run_command(command: Sequence[str], env: dict[str, str], request: RunRequest
     try:
         guard = os.fork()
         if guard == 0:
-            _Guard(request, front).run(command, env)
+            _Guard(options, front).run(command, env)
         while True:
             received = _next_signal()
             status = processes.reap().get(guard)

@@ -29,7 +29,7 @@ def asked_gpus() -> str | None:
 
 
 @dataclass(frozen=True)
-class RunRequest:
+class Options:
     """The flags, and the machine's GPUs.
 
     Attributes:
@@ -47,5 +47,5 @@ class RunRequest:
 
 
 @cache
-def current_request() -> RunRequest:
-    return RunRequest(**json.loads(os.environ[VARIABLE]))
+def current_options() -> Options:
+    return Options(**json.loads(os.environ[VARIABLE]))

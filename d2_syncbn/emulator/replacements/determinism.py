@@ -10,7 +10,7 @@ import torch
 
 from ...core.memory.running_out import exit_when_out_of_memory
 from ...core.repeatable.table import NO_WAY, deterministic_kernels, repeatable_operators
-from ..request import current_request
+from ..options import current_options
 from .patching import replace
 
 _for_ever = ExitStack()
@@ -46,12 +46,12 @@ def keep_deterministic() -> None:
 
 
 def in_torchvision(torchvision: ModuleType) -> None:
-    if current_request().deterministic:
+    if current_options().deterministic:
         _for_ever.enter_context(repeatable_operators("torchvision"))
 
 
 def in_detectron2(layers: ModuleType) -> None:
-    for kind, way_out in NO_WAY.items() if current_request().deterministic else ():
+    for kind, way_out in NO_WAY.items() if current_options().deterministic else ():
         text = f"The backward of detectron2's {kind} makes atomic adds, so `d2-syncbn run "
         text += f"--deterministic` cannot make it repeat. {way_out} Or leave that flag out."
 

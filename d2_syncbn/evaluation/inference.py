@@ -23,8 +23,8 @@ from ..core.batch_norm.kinds import is_sharded, unwrap
 from ..core.comm.collectives import get_rank
 from ..core.errors import InputError, some
 from ..core.state.snapshot import Snapshot
+from ..data.eval_loader import PADDING_KEY, pad_evenly
 from ..data.spec import without_part
-from ..data.test_loader import PADDING_KEY, pad_evenly
 from ..data.text import brief
 from ..progress import Progress
 

@@ -1,0 +1,159 @@
+"""The parts in which ranks may differ. A checkpoint holds rank 0's, and what others have else."""
+
+import copy
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from detectron2.engine import HookBase
+
+from ...compat import get_logger, registered_hooks
+from ...core.batch_norm.kinds import unwrap
+from ...core.comm import collectives as comm
+from ...core.errors import some
+from ...core.state.definition import own_state
+from ...data.stock import StockLoader, draw_and_drop, skip_in_sampler
+from ...data.train_loader import TrainLoader
+from ..step import Step
+from .optimizer import OptimizerState
+from .part import Part, by_rank
+from .rank_state import changes, digest, digests, load_own_state
+
+logger = get_logger(__name__)
+
+
+def hooks_by_key(hooks: Sequence[HookBase]) -> dict[str, HookBase]:
+    """The first hook of a class has detectron2's key, and later ones are numbered."""
+    counts = Counter[str]()
+    keyed = {}
+    for hook in hooks:
+        name = type(hook).__qualname__
+        counts[name] += 1
+        keyed[name if counts[name] == 1 else f"{name}#{counts[name]}"] = hook
+    return keyed
+
+
+class HookStates(Part):
+    """``unclaimed`` has the saved states that no hook has taken yet, by key."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._of_others: dict[int, Any] = {}
+        self.unclaimed: dict[str, Any] = {}
+
+    def _hooks(self) -> dict[str, HookBase]:
+        return hooks_by_key(registered_hooks(self._trainer))
+
+    def states(self) -> dict[str, Any]:
+        return {key: hook.state_dict() for key, hook in self._hooks().items()}
+
+    def gather(self) -> None:
+        states = self.states()
+        of_rank_0 = comm.broadcast_object(digests(states))
+        own = {}
+        if comm.get_rank() != 0:
+            empty = digest({})
+            own = {
+                k: state for k, state in states.items() if digest(state) != of_rank_0.get(k, empty)
+            }
+        pickled = comm.all_gather_objects(comm.to_bytes(own))
+        self._of_others = by_rank([comm.from_bytes(data) for data in pickled])
+
+    def entries(self) -> dict[str, Any]:
+        return {"rank_hooks": self._of_others}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        own = state["d2_syncbn"].get("rank_hooks", {}).get(comm.get_rank(), {})
+        self.unclaimed = state["hooks"] | own
+        self.hand_out()
+
+    def hand_out(self) -> None:
+        """Give hooks their saved states. Scripts register some only after the resume."""
+        for key, hook in self._hooks().items():
+            state = self.unclaimed.pop(key, None)
+            if state:
+                hook.load_state_dict(state)
+
+    def drop_unclaimed(self) -> None:
+        lost = [key for key, state in self.unclaimed.items() if state]
+        if lost:
+            logger.warning(
+                f"The saved run had the hooks {some(lost)}, and this one does not, so their state "
+                "is dropped. If that is a mistake, resume with the saved run's config and hooks."
+            )
+
+
+class ModelStates(Part):
+    """What each rank's model holds beyond rank 0's state dict, and the optimizer's state of it."""
+
+    def __init__(self, step: Step, optimizer: OptimizerState) -> None:
+        self._model = unwrap(step.model)
+        self._optimizer = optimizer
+        self._built = digests(own_state(self._model).others)
+        self._warned: set[str] = set()
+        self._states: list[Any] = [{}] * comm.get_world_size()
+        self._optimizers: dict[int, Any] = {}
+
+    def _changed_attributes(self) -> dict[str, Any]:
+        others = own_state(self._model).others
+        if not self._model.training:  # it is being evaluated, and must not resume in that mode
+            others = {p: value for p, value in others.items() if p.rpartition(".")[2] != "training"}
+        return changes(others, self._built, self._warned)
+
+    def gather(self) -> None:
+        listed = own_state(self._model).listed
+        of_rank_0 = comm.broadcast_object(digests(listed) if comm.get_rank() == 0 else {})
+        state = self._changed_attributes() | changes(listed, of_rank_0, self._warned)
+        gathered = comm.all_gather_objects((state, self._optimizer.states_of(state)))
+        self._states = [state for state, _ in gathered]
+        self._optimizers = by_rank([states for _, states in gathered])
+
+    def entries(self) -> dict[str, Any]:
+        first = self._changed_attributes() if comm.get_rank() == 0 else self._states[0]
+        return {"ranks": [first, *self._states[1:]], "rank_optimizers": self._optimizers}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        ours = state["d2_syncbn"]
+        rank = comm.get_rank()
+        if rank in ours.get("rank_optimizers", {}):
+            self._optimizer.load_states(ours["rank_optimizers"][rank])
+        states = ours.get("ranks") or [{}]
+        load_own_state(self._model, copy.deepcopy(states[rank % len(states)]))
+
+
+class LoaderPlaces(Part):
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._of_others: dict[int, Any] = {}
+
+    def _place(self) -> Any:
+        loader = self._step.data_loader
+        return loader.state_dict() if hasattr(loader, "state_dict") else None
+
+    def gather(self) -> None:
+        place = self._place()
+        of_rank_0 = comm.broadcast_object(digest(place) if comm.get_rank() == 0 else None)
+        places = comm.all_gather_objects(None if digest(place) == of_rank_0 else place)
+        self._of_others = {rank: own for rank, own in enumerate(places) if own is not None}
+
+    def entries(self) -> dict[str, Any]:
+        place = self._place()
+        own = {} if place is None else {"data_loader": place}
+        return {**own, "data_loaders": self._of_others}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        ours = state["d2_syncbn"]
+        place = ours.get("data_loaders", {}).get(comm.get_rank(), ours.get("data_loader"))
+        with self._step.as_own_rank():
+            self._go_to(place, state["iteration"] + 1)
+
+    def _go_to(self, place: Any, steps: int) -> None:
+        loader = self._step.data_loader
+        if place is not None and hasattr(loader, "load_state_dict"):
+            loader.load_state_dict(place)
+        elif isinstance(loader, TrainLoader | StockLoader):
+            loader.seek(steps)
+        elif not skip_in_sampler(loader, steps):
+            draw_and_drop(self._step.restart_batches(), steps)
+            return
+        self._step.restart_batches()
