@@ -167,8 +167,6 @@ def host_times(rounds: int = 41, calls: int = 50) -> dict[str, Timing]:
 def run(args: argparse.Namespace) -> None:
     from detectron2.layers import NaiveSyncBatchNorm
 
-    from .common import on_simulated_gpus
-
     channels = SHAPE[1]
     headers = ["layer", "launches", "passes", "host syncs", "collectives"]
     ours = {"ours": True, PORTABLE: False}
@@ -176,12 +174,6 @@ def run(args: argparse.Namespace) -> None:
     costs[TORCH] = count(nn.SyncBatchNorm(channels))
     costs["NaiveSyncBatchNorm"] = count(NaiveSyncBatchNorm(channels))
     show("One layer, forward and backward", headers, [[n, *astuple(c)] for n, c in costs.items()])
-    rows = [
-        [name, *astuple(count(SyncBatchNorm(channels), triton=on, precise_bn=True))]
-        for name, on in ours.items()
-    ]
-    show("One layer in a batch of PreciseBN", ["PreciseBN", *headers[1:]], rows)
     times = host_times()
     row = [*(f"{t.median * 1e6:.0f}" for t in times.values()), times["ours"].over(times[TORCH])]
     show("The host's µs for one forward and backward", [*times, "ratio"], [row])
-    on_simulated_gpus(2, "-m", "benchmarks.step_cost")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -16,6 +17,7 @@ from detectors import ROOT, data_problems, load_config, metrics, tiny_options
 from detectron2.data import DatasetCatalog
 
 from d2_syncbn import register_voc
+from d2_syncbn.cli import main
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
@@ -76,12 +78,22 @@ def write_coco_files(folder):
         (folder / f"annotations/instances_{split}.json").write_text(json.dumps(content))
 
 
+def run_script(path, arguments):
+    sys.argv = [str(path), *arguments]
+    runpy.run_path(str(path), run_name="__main__")
+
+
 def follow(lines, folder, device="cpu"):
     """What the commands print."""
     output = ""
     for line in lines:
         program, *words = shlex.split(line)
-        assert program == "d2-syncbn", line
+        entry = main
+        if program == "python":
+            entry = partial(run_script, ROOT / words.pop(0))
+            words[words.index("--num-gpus") + 1] = 2
+        else:
+            assert program == "d2-syncbn", line
         if "timm/resnet18.a1_in1k" in words:  # test_convert_weights.py downloads it
             words[1] = "timm.pth"
         if "pascal_voc_R_50" in line:
@@ -92,11 +104,12 @@ def follow(lines, folder, device="cpu"):
             words[1:1] = ["--import", ROOT / "tests/detectors.py"]
         if words[0] == "run":
             words = ["2" if word == "8" else word for word in words]
-        if device == "cuda" and words[0] == "train":
+        if device == "cuda" and (words[0] == "train" or program == "python"):
             words = on_two_gpus(words)
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
         env = {"PATH": path, "PET_LOCAL_ADDR": "127.0.0.1"}
-        output += Command(*words, env=env, prepare=partial(os.chdir, folder)).finish(0, 300).output
+        command = Command(*words, env=env, prepare=partial(os.chdir, folder), entry=entry)
+        output += command.finish(0, 300).output
     return output
 
 
@@ -133,6 +146,11 @@ def test_a_pages_commands(folder, page):
     texts, files = EXPECTED.get(page.stem, ([], []))
     assert [text for text in texts if text not in output] == []
     assert [name for name in files if not (folder / name).exists()] == []
+    if page.stem == "README":
+        stock, ours = (
+            metrics(folder / run)["bn_audit/differing_layers"] for run in ("stock", "ours")
+        )
+        assert stock > ours == 0
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ import torchvision
 from commands import train_command
 from detectors import QuietTrainer, tiny_config
 from detectron2.config import get_cfg
-from detectron2.data import get_detection_dataset_dicts
+from detectron2.data import DatasetCatalog, MetadataCatalog, get_detection_dataset_dicts
 from detectron2.evaluation import PascalVOCDetectionEvaluator
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, GeneralizedRCNN
 from ranks import error_of, run_ranks

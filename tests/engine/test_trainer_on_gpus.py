@@ -10,7 +10,7 @@ from detectors import QuietTrainer, tiny_config, train, train_with
 from detectron2.engine import HookBase
 from ranks import error_of, run_ranks
 
-from benchmarks.step_cost import step_counts
+from d2_syncbn.core.batch_norm.kinds import unwrap
 
 pytestmark = pytest.mark.gpu
 
@@ -81,8 +81,18 @@ def test_a_rank_that_waits_as_under_nccl_is_found(shapes, tmp_path):
 
 
 def _syncs(rank, data, output, count, *overrides):
-    options = ("MODEL.DEVICE", "cuda", "SOLVER.VIRTUAL_RANKS", count, *overrides)
-    return step_counts(tiny_config(data, output, *options)).own_syncs
+    """Those of the third iteration, with its hooks, outside the model's forward."""
+    from simulated_device import counters
+
+    options = ("MODEL.DEVICE", "cuda", "SOLVER.VIRTUAL_RANKS", count, "SOLVER.MAX_ITER", 5)
+    options += ("DATASETS.TEST", (), "TEST.PRECISE_BN.ENABLED", False)
+    trainer = QuietTrainer(tiny_config(data, output, *options, *overrides))
+    starts, ends = [], []
+    model = unwrap(trainer.model)
+    model.register_forward_pre_hook(lambda *_: starts.append(counters()["host_syncs"]))
+    model.register_forward_hook(lambda *_: ends.append(counters()["host_syncs"]))
+    trainer.train()
+    return starts[3] - ends[2]
 
 
 @pytest.mark.simulated
