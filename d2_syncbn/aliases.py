@@ -1,4 +1,4 @@
-"""Module paths of earlier releases, which pickled models and dumped LazyConfigs still name."""
+"""Module paths of version 0.1.0, which pickled models and dumped LazyConfigs still name."""
 
 import sys
 from functools import partial

@@ -1,4 +1,4 @@
-"""The classes that models pickled by earlier releases name. They open as their base classes."""
+"""The classes that models pickled by version 0.1.0 name. They open as their base classes."""
 
 from detectron2.modeling import GeneralizedRCNN, StandardROIHeads
 from detectron2.modeling.proposal_generator import RPN
