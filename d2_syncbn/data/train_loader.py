@@ -21,6 +21,7 @@ from ..config import editable_copy, look_up
 from ..core.comm.collectives import get_rank, get_world_size
 from ..core.errors import InputError, check_version
 from ..core.exact.install import require_virtual_ranks
+from ..core.sampling.held import held_generators, preserved, seed_held
 from ..core.sampling.seeds import derive_seed, preserved_rng, seed_rng, seeded_rng, shared_seed
 from .catalog import Datasets
 from .mappers import build_train_mapper
@@ -51,13 +52,15 @@ class _Batches(Dataset[list[Any]]):
     def __init__(self, records: Any, mapper: Mapper | None) -> None:
         self.records = records
         self.mapper = mapper
+        self._held = held_generators(mapper, records)
 
     def __getitem__(self, keys: Keys) -> list[Any]:
-        with preserved_rng():
+        with preserved_rng(), preserved(self._held):
             return [self._sample(index, seed) for index, seed in keys]
 
     def _sample(self, index: int, seed: int) -> Any:
-        seed_rng(seed)
+        seed_held(self._held, seed)
+        seed_rng(seed)  # last, since the mapper may hold the global generators too
         for _ in range(_MAX_REPLACEMENTS):
             sample = map_record(self.mapper, self.records[index])
             if sample is not None:

@@ -65,6 +65,38 @@ def test_global_batches_are_the_same_pixels_on_1_2_and_4_ranks(shapes):
     assert len({(name, image.shape) for name, image, _ in samples}) > 10  # epochs augment afresh
 
 
+MODULES_GENERATOR = np.random.RandomState(0)
+
+
+class _Noisy:
+    def __init__(self):
+        closed = torch.Generator()
+        self.draws = [random.Random().random, np.random.Generator(np.random.Philox()).random]
+        self.draws.append(lambda: torch.rand((), generator=closed).item())
+
+    def __call__(self, record):
+        return [*(draw() for draw in self.draws), MODULES_GENERATOR.rand()]
+
+
+def _samples(mapper, workers):
+    records = [{"width": 1, "height": 1}] * 5
+    options = {"total_batch_size": 2, "num_workers": workers, "seed": 0}
+    return list(itertools.chain(*take(build_train_loader(records, mapper=mapper, **options), 6)))
+
+
+def test_a_mappers_own_generators_draw_alike_with_any_number_of_workers():
+    alone = _samples(_Noisy(), 0)
+    assert _samples(_Noisy(), 1) == _samples(_Noisy(), 2) == alone
+    assert len(set(itertools.chain(*alone))) == 12 * 4
+    assert MODULES_GENERATOR.rand() == np.random.RandomState(0).rand()
+
+
+def test_a_mapper_that_holds_the_global_generators_draws_as_one_that_does_not():
+    draws = random.random, np.random.rand
+    held = _samples(lambda record: [draw() for draw in draws], 0)
+    assert held == _samples(lambda record: [random.random(), np.random.rand()], 0)
+
+
 def test_resuming_decodes_no_earlier_image_and_leaves_the_generators_alone(shapes):
     cfg, calls = tiny_config(shapes, "", "SEED", -1), []
 
