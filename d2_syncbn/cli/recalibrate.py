@@ -25,6 +25,8 @@ from ..engine.hooks.precise_bn import recalibrate
 from ..engine.saving.weights import check_weights
 from ..engine.virtual_step import repeatably
 from ..recipe import Recipe
+from ..recipe.preflight import check_run
+from ..recipe.scoring import evaluate
 from .common import (
     Job,
     check_other_file,
@@ -63,7 +65,7 @@ def _configure(job: Job) -> Recipe:
     checks = [partial(check_weights, args.checkpoint, "--checkpoint", required=True)]
     if args.evaluate:
         checks.append(partial(check_test_set, recipe, "--evaluate"))
-    recipe.check(training=False, more=checks)
+    check_run(recipe, training=False, more=checks)
     return prepare_rank(recipe)
 
 
@@ -113,7 +115,7 @@ def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
     results = {}
     if args.evaluate:
         recipe = recipe.changed(output_dir=evaluation_folder(recipe.settings.output_dir))
-        results["before"] = recipe.test(model)
+        results["before"] = evaluate(recipe, model)
     with repeatably("precise_bn") if recipe.settings.virtual_ranks else nullcontext():
         report = recalibrate(model, batches, None)
 
@@ -129,7 +131,7 @@ def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
             note_written(output)
             _plot_changes(plot, moved)
     if args.evaluate:
-        results["after"] = recipe.test(model)
+        results["after"] = evaluate(recipe, model)
     if get_rank() == 0:
         _print_summary(moved, results)
         print(f"Wrote {output} from {budget} images, and the plot {plot}.")

@@ -21,6 +21,8 @@ from ..engine.saving.search import POINTER, checkpoints_in
 from ..engine.saving.weights import check_weights
 from ..engine.trainer import SyncBNTrainer
 from ..recipe import Recipe
+from ..recipe.preflight import check_run
+from ..recipe.scoring import evaluate
 from ..recipe.settings import is_local
 from .common import Job, follow_division, load_trained
 from .logs import CommandLog
@@ -73,7 +75,7 @@ def _evaluate(job: Job) -> None:
     recipe = job.recipe.for_inference()
     settings = recipe.settings
     has_sets = partial(check_test_set, recipe, "--eval-only")
-    recipe.check(training=False, more=[*_weights_checks(recipe, args), has_sets])
+    check_run(recipe, training=False, more=[*_weights_checks(recipe, args), has_sets])
     validation = ValidationLoss(recipe.cfg) if settings.val_loss else None
     finder = SafeCheckpointer(None, settings.output_dir)
     weights = args.resume_from
@@ -92,7 +94,7 @@ def _evaluate(job: Job) -> None:
         if folder:
             dumped = job.recipe.with_class_counts().changed(output_dir=folder, weights=weights)
             on_rank_0(partial(dumped.save, os.path.join(folder, "config.yaml")))
-        results = {**recipe.test(model), **recipe.test_with_augmentation(model)}
+        results = {**evaluate(recipe, model), **recipe.test_with_augmentation(model)}
         losses = validation.measure(model) if validation else {}
     if get_rank() == 0 and folder:
         iteration = int(rest.get("iteration", 0))

@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 
 from ..core.errors import InputError, some
 from .findings import Findings
-from .images import ImageHeader
+from .images import TRANSPOSED, ImageHeader
 
 Box = tuple[float, float, float, float]
 Note = Callable[[str], None]
 
 
-# The EXIF orientations that transpose an image, and those that then flip it.
-TRANSPOSED = (5, 6, 7, 8)
+# The EXIF orientations that flip an image, after transposing it if they do that.
 FLIPPED_ACROSS = (2, 3, 6, 7)
 FLIPPED_DOWN = (3, 4, 7, 8)
 

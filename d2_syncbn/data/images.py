@@ -16,6 +16,8 @@ from ..core.errors import InputError
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 
 _UPRIGHT = "upright://"
+TRANSPOSED = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+
 _ORIENTATION = 0x0112
 _TIFF_WIDTH = 256
 _TIFF_HEIGHT = 257
@@ -88,7 +90,7 @@ class ImageHeader:
     @property
     def shown(self) -> tuple[int, int]:
         """The width and height after the EXIF rotation, as the model sees the image."""
-        return self.stored[::-1] if self.orientation in (5, 6, 7, 8) else self.stored
+        return self.stored[::-1] if self.orientation in TRANSPOSED else self.stored
 
     @property
     def is_turned(self) -> bool:

@@ -15,13 +15,12 @@ from torch import nn
 
 from ..compat import get_logger, period_of, registered_hooks
 from ..core.batch_norm.kinds import unwrap
-from ..core.comm.collectives import (
-    broadcast_object,
-    get_rank,
-)
+from ..core.comm.collectives import broadcast_object, get_rank
 from ..core.errors import Check, InputError
 from ..evaluation.inference import keeping_modes
 from ..recipe import Recipe, recipe_of
+from ..recipe.preflight import check_run
+from ..recipe.scoring import check_scoring, evaluate
 from ..recipe.yaml_checks import check_test_augmentation
 from .assembly import build_step, has_own_data, join_virtual_ranks, prepare_rank
 from .hooks.audit import AuditBN
@@ -60,7 +59,7 @@ class SyncBNTrainer(ResumableLoop, DefaultTrainer):
         join_virtual_ranks(given)
         recipe = given.for_training()
         is_own = partial(has_own_data, self, recipe)
-        data = recipe.check(training=True, more=self.more_checks(recipe), has_own_data=is_own)
+        data = check_run(recipe, training=True, more=self.more_checks(recipe), has_own_data=is_own)
         given = given.with_class_counts()
         recipe = prepare_rank(recipe.with_class_counts())
         self.recipe = recipe
@@ -161,7 +160,7 @@ class SyncBNTrainer(ResumableLoop, DefaultTrainer):
             self.recipe.check_new_run(self._step.data_loader)
         if self._evaluation in registered_hooks(self):
             with self.recipe.applied():
-                self.recipe.check_scoring(self.model, type(self))
+                check_scoring(self.recipe, self.model, type(self))
         for hook in hooks_of(self, DistributedPreciseBN):
             hook._check_set_up()
         self._takeover.carry_out(self.start_iter, self.checkpointer.written)
@@ -207,7 +206,7 @@ class SyncBNTrainer(ResumableLoop, DefaultTrainer):
     @classmethod
     def test(cls, cfg: Any, model: nn.Module, evaluators: Any = None) -> dict[str, Any]:
         """Evaluate on the test sets. The loader's padding reaches no evaluator."""
-        return recipe_of(cfg).test(model, evaluators, cls)
+        return evaluate(recipe_of(cfg), model, evaluators, cls)
 
 
 def _with_scored_weights(trainer: Any) -> AbstractContextManager[Any]:

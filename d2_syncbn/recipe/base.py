@@ -5,37 +5,29 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields
-from functools import partial
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data import MetadataCatalog
 from detectron2.engine import HookBase
 from detectron2.utils.file_io import PathManager
 from torch import nn
 
-from ..compat import fix_openmp_thread_count, get_logger, machines
+from ..compat import fix_openmp_thread_count
 from ..core.batch_norm.convert import name_layers
 from ..core.batch_norm.paths import pinned
-from ..core.comm.collectives import all_gather_objects, failing_together, get_rank
-from ..core.errors import Check, InputError, describe, problems_of
+from ..core.errors import Check, InputError
 from ..core.files import write_atomically
 from ..core.memory.running_out import refusing_swallowed_errors
 from ..core.repeatable.table import deterministic_kernels
-from ..core.sampling.seeds import preserved_rng
 from ..data.catalog import Datasets
-from ..data.checks import DataCheck
 from ..data.needs import Needs
 from ..data.samplers import check_batch_size
-from ..data.spec import PARTS, without_part
-from ..evaluation.inference import check_output, run_evaluation, trial_output
 from ..modeling.deterministic import check_deterministic_model
 from ..trust.configs import note_own_dump
-from .settings import Settings, check_minimum, check_writable, is_local
-
-logger = get_logger(__name__)
+from .settings import Settings, check_minimum, is_local
 
 Mapper = Callable[[dict[str, Any]], Any]
 
@@ -96,44 +88,6 @@ class Recipe(ABC):
             _write(f"{path}.pkl", pickled)
         elif PathManager.exists(f"{path}.pkl"):
             PathManager.rm(f"{path}.pkl")
-
-    def check(
-        self,
-        *,
-        training: bool,
-        more: Iterable[Check] = (),
-        has_own_data: Callable[[], bool] = lambda: False,
-    ) -> dict[str, str]:
-        """Raise one error that lists every problem, and register the data sets.
-
-        Every rank must call this, and the first of each machine does the work.
-
-        Args:
-            has_own_data: is asked on every rank if only the config's data has problems. A trainer
-                whose loader does without that data may go on.
-
-        Returns:
-            On rank 0, the digests of `DataCheck`.
-        """
-        datasets = self.datasets()
-        ranks = machines()
-        uses = ("train", "test") if training else ("test",)
-        data = DataCheck(datasets, self.needs(), uses)
-        data.forget()
-        writable = partial(check_writable, self.settings.output_dir, self.key("output_dir"))
-        of_settings = self.settings.checks(self.key) if training else []
-        of_data = _problems([*data.checks(), *self._input_checks(training)], ranks)
-        others = _problems([writable, *of_settings, *self._checks(training), *more], ranks)
-        if others or (of_data and not has_own_data()):
-            lines = "\n".join(dict.fromkeys([*of_data, *others])).replace("\n", "\n  ")
-            raise InputError(f"The run cannot start:\n  {lines}")
-        data.share(ranks)
-        with failing_together():
-            for use in uses:
-                for name in datasets.names(use):
-                    if not of_data or name.endswith(PARTS[use]):
-                        datasets.register(name, use)
-        return data.digests
 
     def with_class_counts(self) -> "Recipe":
         """A recipe in which each head's NUM_CLASSES of -1 is the training set's number."""
@@ -228,41 +182,6 @@ class Recipe(ABC):
         name_layers(model)
         return model
 
-    def check_scoring(self, model: nn.Module, builders: Any) -> None:
-        """Build each test set's evaluator, and try the model's output on it, on every rank."""
-        with failing_together(), preserved_rng(device=True):
-            for name, sets in self._evaluations(builders).items():
-                evaluator = None
-                try:
-                    evaluator = builders.build_evaluator(self.cfg, name)
-                    sample = self.test_mapper()(DatasetCatalog.get(sets[0])[0])
-                    output = trial_output(model, evaluator, sample)
-                except Exception as error:  # both may rely on the trainer's own test loader
-                    if evaluator is None and isinstance(error, InputError):
-                        raise
-                    logger.debug(f"The model could not be tried on {name}: {describe(error)}")
-                else:
-                    check_output(evaluator, output)
-
-    def test(self, model: nn.Module, evaluators: Any = None, builders: Any = None) -> Any:
-        """Evaluate. ``builders`` is a trainer, for its test loaders and evaluators."""
-        builders = builders or _Builders(self)
-        evaluations = self._evaluations(builders)
-        given = self._given_evaluators(evaluators)
-        results: dict[str, Any] = {without_part(name): {} for name in evaluations}
-        for number, (name, sets) in enumerate(evaluations.items()):
-            if name != without_part(name):
-                self.datasets().register(name, "test")
-            logger.info(f"Evaluating on {name}.")
-            loader = builders.build_test_loader(self.cfg, name)
-            try:
-                evaluator = given[number] if given else builders.build_evaluator(self.cfg, name)
-            except NotImplementedError:
-                logger.warning(f"build_evaluator has no evaluator for {name}, so it is skipped.")
-                continue
-            results[without_part(name)] = run_evaluation(model, loader, evaluator, sets)
-        return next(iter(results.values())) if len(results) == 1 else results
-
     def test_with_augmentation(self, model: nn.Module, builders: Any = None) -> dict[str, Any]:
         """The results of TEST.AUG, which only a YAML config has."""
         return {}
@@ -300,10 +219,10 @@ class Recipe(ABC):
         """As `for_training`, without the settings that tie the recipe to a number of ranks."""
 
     @abstractmethod
-    def _checks(self, training: bool) -> list[Check]:
+    def checks(self, training: bool) -> list[Check]:
         """The checks that only this kind of config needs."""
 
-    def _input_checks(self, training: bool) -> list[Check]:
+    def input_checks(self, training: bool) -> list[Check]:
         """Those of the keys that only the config's own loader reads."""
         return []
 
@@ -336,12 +255,12 @@ class Recipe(ABC):
     def build_evaluator(self, name: str) -> Any: ...
 
     @abstractmethod
-    def _evaluations(self, builders: Any) -> dict[str, Sequence[str]]:
+    def evaluations(self, builders: Any) -> dict[str, Sequence[str]]:
         """The name that each evaluation's builders get, and the sets that it covers."""
 
     @abstractmethod
-    def _given_evaluators(self, evaluators: Any) -> list[Any] | None:
-        """One for each evaluation, from what a caller has passed to `test`."""
+    def given_evaluators(self, evaluators: Any) -> list[Any] | None:
+        """One for each evaluation, from what a caller has passed to `evaluate`."""
 
     @abstractmethod
     def test_mapper(self) -> Mapper:
@@ -362,27 +281,6 @@ class Recipe(ABC):
         self, model: nn.Module, mask_width: int | None, path: Path, weights: str
     ) -> nn.Module:
         """Write the config for stock detectron2, and return the model that it builds from that."""
-
-
-@dataclass
-class _Builders:
-    """Stands for a trainer where there is none."""
-
-    recipe: Recipe
-
-    def build_test_loader(self, cfg: Any, name: str) -> Any:
-        return self.recipe.build_test_loader(name)
-
-    def build_evaluator(self, cfg: Any, name: str) -> Any:
-        return self.recipe.build_evaluator(name)
-
-
-def _problems(checks: Iterable[Check], machines: list[list[int]]) -> list[str]:
-    """What the first rank of any machine finds. Every rank must call this."""
-    with failing_together():
-        is_first = any(first == get_rank() for first, *_ in machines)
-        own = problems_of(checks) if is_first else []
-    return [problem for found in all_gather_objects(own) for problem in found]
 
 
 def _write(path: str, data: bytes) -> None:

@@ -201,7 +201,7 @@ class LazyRecipe(Recipe):
             )
         return node
 
-    def _checks(self, training: bool) -> list[Check]:
+    def checks(self, training: bool) -> list[Check]:
         needed = ["model"]
         if training:
             needed += ["dataloader.train", "optimizer", "lr_multiplier"]
@@ -269,14 +269,14 @@ class LazyRecipe(Recipe):
     def build_evaluator(self, name: str) -> Any:
         return instantiate(self.get("dataloader.evaluator"))
 
-    def _evaluations(self, builders: Any) -> dict[str, Sequence[str]]:
+    def evaluations(self, builders: Any) -> dict[str, Sequence[str]]:
         """The config has one test loader, whatever its sets are."""
         sets = self.datasets().names("test")
         name = sets[0] if len(sets) == 1 else "test"
         has_node = self.get("dataloader.evaluator") is not None
         return {name: sets} if has_node or builders.build_evaluator(self.cfg, name) else {}
 
-    def _given_evaluators(self, evaluators: Any) -> list[Any] | None:
+    def given_evaluators(self, evaluators: Any) -> list[Any] | None:
         return [evaluators] if evaluators else None
 
     def test_mapper(self) -> Mapper:

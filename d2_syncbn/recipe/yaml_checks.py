@@ -71,7 +71,7 @@ def yaml_checks(cfg: CfgNode, get: Callable[[str], Any], training: bool) -> list
         partial(look_up, registry, get(key), key) for key, registry in registries.items()
     ]
     checks += [partial(check_minimum, get(key), low, key) for key, low in _MINIMA.items()]
-    checks.append(partial(_check_norms_case, model.RESNETS.NORM, "MODEL.RESNETS.NORM"))
+    checks.append(partial(_check_resnet_norm, model))
     checks += _stock_part_checks(cfg, get)
     return checks + _training_checks(cfg) if training else checks
 
@@ -79,14 +79,12 @@ def yaml_checks(cfg: CfgNode, get: Callable[[str], Any], training: bool) -> list
 def _stock_part_checks(cfg: CfgNode, get: Callable[[str], Any]) -> list[Check]:
     """A project's own backbone or heads may know other values."""
     choices: dict[str, tuple[Any, ...]] = {}
-    checks: list[Check] = []
     if cfg.MODEL.BACKBONE.NAME in _RESNETS:
         choices["MODEL.RESNETS.DEPTH"] = (18, 34, 50, 101, 152)
         choices["MODEL.RESNETS.RES5_DILATION"] = (1, 2)
-        checks.append(partial(check_norm, cfg.MODEL.RESNETS.NORM, "MODEL.RESNETS.NORM"))
     if cfg.MODEL.ROI_HEADS.NAME in _HEADS and cfg.MODEL.META_ARCHITECTURE in HAVE_ROI_HEADS:
         choices["MODEL.ROI_BOX_HEAD.POOLER_TYPE"] = _POOLERS
-    return checks + [partial(check_choice, get(key), known, key) for key, known in choices.items()]
+    return [partial(check_choice, get(key), known, key) for key, known in choices.items()]
 
 
 def _training_checks(cfg: CfgNode) -> list[Check]:
@@ -182,8 +180,12 @@ def _check_input(cfg: CfgNode, *, training: bool) -> None:
         raise InputError("'PrecomputedProposals' needs MODEL.LOAD_PROPOSALS. Set it, or use 'RPN'.")
 
 
-def _check_norms_case(name: str, key: str) -> None:
-    """Only a wrong case is certain to be a mistake, since a user's backbone may know more names."""
+def _check_resnet_norm(model: CfgNode) -> None:
+    """A user's backbone may know more names, so there only a wrong case is a certain mistake."""
+    key = "MODEL.RESNETS.NORM"
+    name = model.RESNETS.NORM
     for known in NORMS:
         if name != known and str(name).lower() == known.lower():
             raise InputError(f"{key} is {name!r}, which is not a kind of norm. Write {known!r}.")
+    if model.BACKBONE.NAME in _RESNETS:
+        check_norm(name, key)

@@ -28,6 +28,7 @@ from ..extensions import extended_defaults, extensions_of, provided
 from ..modeling.build import apply_sync_bn_config, build_model, has_layers_to_update
 from ..modeling.export import stock_yaml_config
 from .base import Mapper, Recipe
+from .scoring import evaluate
 from .yaml_checks import (
     HAVE_ROI_HEADS,
     check_effects,
@@ -122,10 +123,10 @@ class YAMLRecipe(Recipe):
         world = {"MODEL.SYNC_BN.GROUP": "World", "MODEL.SYNC_BN.GROUP_SIZE": 0}
         return self._divided().with_class_counts().with_values(world).changed(parallel="DDP")
 
-    def _checks(self, training: bool) -> list[Check]:
+    def checks(self, training: bool) -> list[Check]:
         return yaml_checks(self.cfg, self.get, training)
 
-    def _input_checks(self, training: bool) -> list[Check]:
+    def input_checks(self, training: bool) -> list[Check]:
         return input_checks(self.cfg, self.get, training)
 
     def check_new_run(self, loader: Any) -> None:
@@ -169,10 +170,10 @@ class YAMLRecipe(Recipe):
         build = provided(self.cfg, "build_evaluator") or build_evaluator
         return build(self.cfg, name)
 
-    def _evaluations(self, builders: Any) -> dict[str, Sequence[str]]:
+    def evaluations(self, builders: Any) -> dict[str, Sequence[str]]:
         return {name: [name] for name in self.datasets().names("test")}
 
-    def _given_evaluators(self, evaluators: Any) -> list[Any] | None:
+    def given_evaluators(self, evaluators: Any) -> list[Any] | None:
         names = self.datasets().names("test")
         evaluators = [evaluators] if isinstance(evaluators, DatasetEvaluator) else evaluators
         if evaluators is not None and len(evaluators) != len(names):
@@ -186,7 +187,8 @@ class YAMLRecipe(Recipe):
         logger.info("Evaluating with test-time augmentation.")
         apart = self.changed(output_dir=os.path.join(self.cfg.OUTPUT_DIR, "inference_TTA"))
         augmented = modeling.GeneralizedRCNNWithTTA(self.cfg, unwrap(model))
-        return {f"{key}_TTA": value for key, value in apart.test(augmented, None, builders).items()}
+        results = evaluate(apart, augmented, None, builders)
+        return {f"{key}_TTA": value for key, value in results.items()}
 
     def verify_results(self, results: Mapping[str, Any]) -> None:
         verify_results(self.cfg, results)

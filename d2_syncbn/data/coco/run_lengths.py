@@ -6,7 +6,8 @@ import numpy as np
 from pycocotools import mask as rle
 
 from ...core.errors import InputError
-from ..geometry import FLIPPED_ACROSS, FLIPPED_DOWN, TRANSPOSED
+from ..geometry import FLIPPED_ACROSS, FLIPPED_DOWN
+from ..images import TRANSPOSED
 from ..text import brief
 from .fields import numbers
 
