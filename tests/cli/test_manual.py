@@ -92,6 +92,7 @@ def follow(lines, folder, device="cpu"):
         if program == "python":
             entry = partial(run_script, ROOT / words.pop(0))
             words[words.index("--num-gpus") + 1] = 2
+            words += ["SEED", 0]  # half of all seeds hide the bug in so short a run
         else:
             assert program == "d2-syncbn", line
         if "timm/resnet18.a1_in1k" in words:  # test_convert_weights.py downloads it
