@@ -29,3 +29,5 @@ dependencies:
   - scipy
   - ruff
   - mypy
+  - pip:
+      - torchdata

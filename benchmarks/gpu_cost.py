@@ -123,9 +123,11 @@ def count(
     grad = torch.empty_like(x)
     is_torchs = isinstance(layer, nn.SyncBatchNorm)
     forward = partial(_torch_layer, layer) if is_torchs and not precise_bn else layer
-    recording = Recorder(layer, sync=True).attached() if precise_bn else nullcontext()
+    recorder = Recorder(layer, sync=True)
+    attached = recorder.attached() if precise_bn else nullcontext()
+    recording = recorder if precise_bn else nullcontext()
     path = Fused(DryKernels(counter.launch)) if triton else paths.FALLBACK
-    with two_fake_ranks(), on_path(path, x.device, dtype), counter, recording:
+    with two_fake_ranks(), on_path(path, x.device, dtype), counter, attached, recording:
         for _ in range(2):  # the first batch of PreciseBN also makes its accumulators
             cost = counter.cost = Cost()
             y = forward(x)

@@ -20,7 +20,6 @@ from .common import (
     load_config,
     on_ranks,
     peak_mib,
-    profiled,
     show,
     voc_recipe,
 )
@@ -40,7 +39,7 @@ def _time(cfg: CfgNode) -> list[str]:
     passes = {name: partial(work, batches) for name, work in _passes(cfg).items()}
     t = interleaved(passes, rounds=11)
     times = " / ".join(f"{timing.median / len(batches):.2f}" for timing in t.values())
-    return [times, t["stock"].over(t["ours"]), profiled(passes["ours"])]
+    return [times, t["stock"].over(t["ours"])]
 
 
 def _memory(cfg: CfgNode) -> list[str]:
@@ -70,6 +69,6 @@ def run(args: argparse.Namespace) -> None:
         times = on_ranks(args.ranks, args.device, _time, cfg)
         peaks = on_ranks(args.ranks, args.device, _memory, cfg)
         rows.append([name, *times, *peaks])
-    headers = ["model", "s a batch: ours / stock", "speed", "ours spends"]
+    headers = ["model", "s a batch: ours / stock", "speed"]
     headers += ["peak MiB, 1 batch", "8 batches"]
     show(f"A PreciseBN pass on {args.ranks} ranks", headers, rows)

@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .config import HOOK_REGISTRY as HOOK_REGISTRY
     from .config import add_syncbn_config as add_syncbn_config
     from .core.batch_norm.convert import convert_sync_batchnorm as convert_sync_batchnorm
     from .core.batch_norm.convert import revert_sync_batchnorm as revert_sync_batchnorm
@@ -22,21 +21,22 @@ if TYPE_CHECKING:
     from .core.sampling.sampler import PaddedSampler as PaddedSampler
     from .data.catalog import register_voc as register_voc
     from .data.eval_loader import build_test_loader as build_test_loader
-    from .data.samplers import SAMPLER_REGISTRY as SAMPLER_REGISTRY
-    from .data.samplers import PaddedTrainingSampler as PaddedTrainingSampler
     from .data.train_loader import build_train_loader as build_train_loader
     from .engine.hooks.average import AverageWeights as AverageWeights
-    from .engine.hooks.precise_bn import DistributedPreciseBN as DistributedPreciseBN
-    from .engine.hooks.precise_bn import build_precise_bn_hook as build_precise_bn_hook
     from .engine.hooks.validation import ValidationLoss as ValidationLoss
     from .engine.trainer import SyncBNTrainer as SyncBNTrainer
     from .evaluation.build import build_evaluator as build_evaluator
     from .evaluation.voc import VOCEvaluator as VOCEvaluator
     from .launcher.launch import launch as launch
-    from .modeling.sync_groups import SYNC_GROUP_REGISTRY as SYNC_GROUP_REGISTRY
-    from .modeling.sync_groups import build_sync_group as build_sync_group
+    from .precise_bn_hook import HOOK_REGISTRY as HOOK_REGISTRY
+    from .precise_bn_hook import DistributedPreciseBN as DistributedPreciseBN
+    from .precise_bn_hook import build_precise_bn_hook as build_precise_bn_hook
+    from .samplers import SAMPLER_REGISTRY as SAMPLER_REGISTRY
+    from .samplers import PaddedTrainingSampler as PaddedTrainingSampler
+    from .sync_groups import SYNC_GROUP_REGISTRY as SYNC_GROUP_REGISTRY
+    from .sync_groups import build_sync_group as build_sync_group
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 _MODULES = {
     "audit_bn": "core.precise_bn.audit",
@@ -50,21 +50,21 @@ _MODULES = {
     "SyncBatchNorm": "core.batch_norm.layer",
     "add_syncbn_config": "config",
     "register_voc": "data.catalog",
-    "SAMPLER_REGISTRY": "data.samplers",
-    "PaddedTrainingSampler": "data.samplers",
+    "SAMPLER_REGISTRY": "samplers",
+    "PaddedTrainingSampler": "samplers",
     "build_test_loader": "data.eval_loader",
     "build_train_loader": "data.train_loader",
     "launch": "launcher.launch",
-    "HOOK_REGISTRY": "engine.hooks.precise_bn",  # which registers the two hooks
+    "HOOK_REGISTRY": "precise_bn_hook",
     "AverageWeights": "engine.hooks.average",
     "ValidationLoss": "engine.hooks.validation",
-    "DistributedPreciseBN": "engine.hooks.precise_bn",
-    "build_precise_bn_hook": "engine.hooks.precise_bn",
+    "DistributedPreciseBN": "precise_bn_hook",
+    "build_precise_bn_hook": "precise_bn_hook",
     "SyncBNTrainer": "engine.trainer",
     "build_evaluator": "evaluation.build",
     "VOCEvaluator": "evaluation.voc",
-    "SYNC_GROUP_REGISTRY": "modeling.sync_groups",
-    "build_sync_group": "modeling.sync_groups",
+    "SYNC_GROUP_REGISTRY": "sync_groups",
+    "build_sync_group": "sync_groups",
 }
 __all__ = list(_MODULES)
 

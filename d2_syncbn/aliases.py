@@ -1,4 +1,4 @@
-"""Module paths of version 0.1.0, which pickled models and dumped LazyConfigs still name."""
+"""Module paths of earlier releases, which pickled models and dumped LazyConfigs still name."""
 
 import sys
 from functools import partial
@@ -21,9 +21,13 @@ _MOVED = {
     "core.virtual": "core.stored",
     "core.virtual.state": "core.stored",
     "data.hosted": "data.train_loader",
+    "data.samplers": "samplers",
     "data.test_loader": "data.eval_loader",
     "engine.launch": "launcher.launch",
-    "engine.precise_bn": "engine.hooks.precise_bn",
+    "engine.hooks.precise_bn": "precise_bn_hook",
+    "engine.hooks.precise_bn_data": "data.precise_bn_data",
+    "engine.precise_bn": "precise_bn_hook",
+    "modeling.sync_groups": "sync_groups",
     "modeling.invariant.parts": "modeling.invariant",
 }
 
@@ -34,7 +38,7 @@ def moved_attribute(old_module: str, name: str) -> Any:
     A package that took the path of a released module uses this as its ``__getattr__``.
     """
     new = _MOVED[old_module.partition(".")[2]]
-    if name.startswith("__") or f"{old_module}.{name}".endswith(new):
+    if name.startswith("__") or f"{old_module}.{name}" == f"{__package__}.{new}":
         raise AttributeError(name)  # Python's own look-ups must not start an import
     return getattr(import_module(f".{new}", __package__), name)
 

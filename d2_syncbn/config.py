@@ -6,6 +6,7 @@ from detectron2.config import CfgNode
 from detectron2.utils.registry import Registry
 
 from .core.errors import InputError
+from .modeling.roi_heads import register_roi_heads
 
 NORMS = ("BN", "SyncBN", "FrozenBN", "GN", "LN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
 
@@ -69,15 +70,16 @@ DEFAULTS: dict[str, Any] = {
 }
 
 
-HOOK_REGISTRY = Registry("HOOK")
-HOOK_REGISTRY.__doc__ = """
-Hooks for TEST.PRECISE_BN.NAME. An entry is called as ``entry(cfg, model)`` on every rank, and
-returns a ``HookBase``.
-"""
-
-
 def add_syncbn_config(cfg: CfgNode) -> None:
-    """Add our keys to ``cfg``. Keys that it already has keep their values."""
+    """Add our keys to ``cfg``, and register the ROI heads of our configs if their name is free.
+
+    Keys that ``cfg`` already has keep their values.
+    """
+    _add_keys(cfg)
+    register_roi_heads()
+
+
+def _add_keys(cfg: CfgNode) -> None:
     for key, default in DEFAULTS.items():
         *path, leaf = key.split(".")
         node = cfg
@@ -98,7 +100,7 @@ def editable_copy(cfg: CfgNode) -> CfgNode:
     """A copy that has our keys, so that each builder also takes a plain detectron2 config."""
     cfg = cfg.clone()
     cfg.defrost()
-    add_syncbn_config(cfg)
+    _add_keys(cfg)
     return cfg
 
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from d2_syncbn import DistributedPreciseBN, build_train_loader
 from d2_syncbn.config import DEFAULTS
-from d2_syncbn.modeling.build import register_parts
+from d2_syncbn.modeling.roi_heads import register_roi_heads
 from d2_syncbn.recipe.settings import Settings
 
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
@@ -44,7 +44,7 @@ def test_every_config_key_is_documented():
 def _trainer_pages(rank, data, output):
     cfg = tiny_config(data, output, "DATALOADER.SAMPLER_TRAIN", "TrainingSampler")
     build_train_loader(cfg)  # a user's data sets and heads are registered already
-    register_parts()
+    register_roi_heads()
     hooks = run_page("README.md")["Trainer"](cfg)._hooks
     batch = run_page("docs/your-trainer.md", cfg=cfg)["batch"]
     return sum(isinstance(hook, DistributedPreciseBN) for hook in hooks), len(batch)

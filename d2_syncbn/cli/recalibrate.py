@@ -17,16 +17,16 @@ from ..core.comm.collectives import failing_together, get_rank
 from ..core.errors import InputError
 from ..core.files import write_atomically
 from ..core.memory.running_out import check_swallowed
-from ..data.samplers import PaddedTrainingSampler, aspect_ratio_groups
 from ..data.spec import without_part
 from ..data.train_loader import TrainLoader
 from ..engine.assembly import join_virtual_ranks, prepare_rank
-from ..engine.hooks.precise_bn import recalibrate
 from ..engine.saving.weights import check_weights
 from ..engine.virtual_step import repeatably
+from ..precise_bn_hook import recalibrate
 from ..recipe import Recipe
 from ..recipe.preflight import check_run
 from ..recipe.scoring import evaluate
+from ..samplers import PaddedTrainingSampler, aspect_ratio_groups
 from .common import (
     Job,
     check_other_file,

@@ -9,9 +9,10 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from ..compat import get_logger
-from ..core.batch_norm.kinds import is_synced, live_bn_layers, own_type, unwrap
+from ..core.batch_norm.kinds import is_synced, live_bn_layers, unwrap
 from ..core.comm.collectives import get_world_size
 from ..core.errors import some
+from ..core.origin import own_type
 from ..engine.hooks.best import BEST
 from ..engine.saving.folder import METRICS, read_rows
 from ..engine.trainer import SyncBNTrainer

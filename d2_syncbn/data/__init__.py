@@ -1,4 +1,4 @@
-"""The VOC reader, samplers by name, and the training and test loaders."""
+"""The VOC and COCO readers, and the training and test loaders."""
 
 from ..aliases import add_moved_modules
 

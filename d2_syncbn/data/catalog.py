@@ -125,7 +125,8 @@ def voc_spec_of(name: str) -> DatasetSpec:
             "it with register_voc."
         )
     classes = tuple(metadata.thing_classes)
-    return DatasetSpec(name, "voc", metadata.dirname, metadata.split, classes=classes)
+    year = metadata.get("year", 2012)
+    return DatasetSpec(name, "voc", metadata.dirname, metadata.split, year, classes)
 
 
 @dataclass(frozen=True)

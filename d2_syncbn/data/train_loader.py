@@ -19,13 +19,18 @@ from torch.utils.data import Dataset, IterableDataset
 from ..compat import get_logger, stock_sampler_names
 from ..config import editable_copy, look_up
 from ..core.comm.collectives import get_rank, get_world_size
+from ..core.comm.groups import require_virtual_ranks
 from ..core.errors import InputError, check_version
-from ..core.exact.install import require_virtual_ranks
 from ..core.sampling.held import held_generators, preserved, seed_held
 from ..core.sampling.seeds import derive_seed, preserved_rng, seed_rng, seeded_rng, shared_seed
+from ..samplers import (
+    SAMPLER_REGISTRY,
+    PaddedTrainingSampler,
+    aspect_ratio_groups,
+    check_batch_size,
+)
 from .catalog import Datasets
 from .mappers import build_train_mapper
-from .samplers import SAMPLER_REGISTRY, PaddedTrainingSampler, aspect_ratio_groups, check_batch_size
 from .stock import StockLoader
 from .workers import ShieldedLoader, map_record
 
@@ -284,9 +289,3 @@ def build_train_loader(
         )
     logger.debug(f"Streaming {len(dataset)} images.")
     return TrainLoader(dataset, mapper, sampler, num_workers)
-
-
-def build_seeded(build: Callable[[], Any], seed: int) -> Any:
-    """The loader that ``build`` makes. detectron2's samplers draw their seed as they are built."""
-    with seeded_rng(seed + get_rank()):
-        return build()

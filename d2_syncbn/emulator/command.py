@@ -13,7 +13,7 @@ from ..core.errors import InputError, some
 from ..core.memory import host
 from . import processes
 from .options import Options
-from .report import cost_line, fingerprint_line, read_reports
+from .report import cost_line, fingerprint_line, has_run_precise_bn, read_reports
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SI_KERNEL = 0x80
@@ -127,6 +127,13 @@ class _Guard:
             raise InputError(
                 "The command has ended without a step of a torch.optim optimizer, so --steps has "
                 "nothing to report. Give it a command that trains."
+            )
+        if self._options.precise_bn and not has_run_precise_bn(self._options.reports):
+            print(
+                "--precise-bn had no effect, since the command never ran detectron2's PreciseBN "
+                "hook. That needs TEST.PRECISE_BN.ENABLED, BN layers that are not frozen, and a "
+                "run that reaches an evaluation or its end.",
+                file=sys.stderr,
             )
         if self._options.steps:
             print(cost_line(reports, self._host_bytes), file=sys.stderr)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from ..core.memory.host import gib
 
+_PRECISE_BN = "precise_bn"
+
 
 class StepReport(NamedTuple):
     rank: int
@@ -25,6 +27,15 @@ class StepReport(NamedTuple):
         with suppress(FileNotFoundError):  # `run` has ended, and left this process running
             path.write_text(json.dumps(self))
             os.replace(path, path.with_suffix(".json"))
+
+
+def note_precise_bn(folder: str) -> None:
+    with suppress(FileNotFoundError):
+        Path(folder, _PRECISE_BN).touch()
+
+
+def has_run_precise_bn(folder: str) -> bool:
+    return Path(folder, _PRECISE_BN).exists()
 
 
 def read_reports(folder: str) -> list[StepReport]:

@@ -9,14 +9,14 @@ from torch import nn
 from ..compat import get_logger
 from ..core.batch_norm.debug import debug_sync_batchnorm
 from ..core.comm.collectives import get_rank, get_world_size
+from ..core.comm.groups import require_virtual_ranks
 from ..core.errors import InputError
-from ..core.exact.install import require_virtual_ranks, use_exact_backend
-from ..core.sampling.seeds import seed_rng, shared_seed
-from ..data.samplers import PaddedTrainingSampler
-from ..data.train_loader import build_seeded
+from ..core.exact.install import use_exact_backend
+from ..core.sampling.seeds import build_seeded, seed_rng, shared_seed
 from ..modeling.recompute import recompute_blocks
 from ..recipe import Recipe
 from ..recipe.settings import Settings
+from ..samplers import PaddedTrainingSampler
 from .parallel import device_of, parallelize, use_device
 from .step import Step
 from .virtual_step import VirtualStep

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from contextlib import closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -59,6 +59,10 @@ class Loop(TrainerBase):
         if self._check is None:
             raise InputError("request_stop works only while SyncBNTrainer's own train is running.")
         self._saver.stop_early("request")
+
+    def as_own_rank(self) -> AbstractContextManager[object]:
+        """The context of a hook's work on this rank's own data, such as a PreciseBN pass."""
+        return self._step.as_own_rank()
 
     def _iterate(self) -> None:
         """Train to the end. After an error, no hook but the writers gets ``after_train``."""

@@ -151,9 +151,3 @@ class Step(SimpleTrainer):
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "grad_scaler": self.grad_scaler.state_dict()}
-
-
-def as_own_rank(trainer: Any) -> AbstractContextManager[object]:
-    """`Step.as_own_rank` for a hook of any trainer."""
-    step = getattr(trainer, "_step", None)
-    return step.as_own_rank() if isinstance(step, Step) else nullcontext()

@@ -18,6 +18,7 @@ from ..core.batch_norm.kinds import unwrap
 from ..core.comm.collectives import broadcast_object, get_rank
 from ..core.errors import Check, InputError
 from ..evaluation.inference import keeping_modes
+from ..precise_bn_hook import DistributedPreciseBN
 from ..recipe import Recipe, recipe_of
 from ..recipe.preflight import check_run
 from ..recipe.scoring import check_scoring, evaluate
@@ -27,7 +28,6 @@ from .hooks.audit import AuditBN
 from .hooks.average import AverageWeights
 from .hooks.best import KeepBest
 from .hooks.checkpoints import SaveCheckpoints, WriteMetrics
-from .hooks.precise_bn import DistributedPreciseBN
 from .hooks.schedule import hooks_of
 from .hooks.validation import ProgressPrinter, ValidationLoss
 from .resumable import ResumableLoop
@@ -162,7 +162,7 @@ class SyncBNTrainer(ResumableLoop, DefaultTrainer):
             with self.recipe.applied():
                 check_scoring(self.recipe, self.model, type(self))
         for hook in hooks_of(self, DistributedPreciseBN):
-            hook._check_set_up()
+            hook.check_setup()
         self._takeover.carry_out(self.start_iter, self.checkpointer.written)
 
     def train(self) -> Any:

@@ -149,11 +149,15 @@ def with_boxes(output: Any) -> Any:
     return {**output, "instances": found}
 
 
+def _is_padding(sample: Any) -> bool:
+    return isinstance(sample, dict) and bool(sample.get(PADDING_KEY))
+
+
 def without_padding(inputs: list[Any], outputs: list[Any]) -> tuple[list[Any], list[Any]]:
-    real = [n for n, x in enumerate(inputs) if not (isinstance(x, dict) and x.get(PADDING_KEY))]
+    real = [number for number, sample in enumerate(inputs) if not _is_padding(sample)]
     if len(real) == len(inputs):
         return inputs, outputs
-    return [inputs[n] for n in real], [outputs[n] for n in real]
+    return [inputs[number] for number in real], [outputs[number] for number in real]
 
 
 class SkipPadding(DatasetEvaluator):
@@ -166,11 +170,15 @@ class SkipPadding(DatasetEvaluator):
     def reset(self) -> None:
         self.evaluator.reset()
 
-    def process(self, inputs: list[Any], outputs: list[Any]) -> None:
-        inputs, outputs = without_padding(inputs, outputs)
-        if inputs:
+    def process(self, inputs: Any, outputs: Any) -> None:
+        """Batches and outputs may be of any type. Only a list of dicts can hold padding."""
+        if isinstance(inputs, list) and any(map(_is_padding, inputs)):
+            inputs, outputs = without_padding(inputs, outputs)
+            if not inputs:
+                return
+        if isinstance(outputs, list) and outputs:
             check_output(self.evaluator, outputs[0])
-            self.evaluator.process(inputs, outputs)
+        self.evaluator.process(inputs, outputs)
 
     def evaluate(self) -> Any:
         return self.evaluator.evaluate()

@@ -10,8 +10,8 @@ from detectron2.layers import DeformConv, ModulatedDeformConv
 from detectron2.modeling.roi_heads import Res5ROIHeads
 from torch import Tensor, nn
 
-from ..core.batch_norm.kinds import is_sharded, live_bn_layers, own_type, unwrap
-from ..core.origin import module_of
+from ..core.batch_norm.kinds import is_sharded, live_bn_layers, unwrap
+from ..core.origin import module_of, own_type
 from ..core.precise_bn.estimator import Forward
 
 # Each of these runs its backbone once, on ``preprocess_image(batch).tensor``. Types are compared

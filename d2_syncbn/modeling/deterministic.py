@@ -5,8 +5,8 @@ from typing import Any
 from detectron2.layers import ROIAlign
 from torch import nn
 
-from ..core.batch_norm.kinds import has_base
 from ..core.errors import InputError, some
+from ..core.origin import has_base
 from ..core.repeatable.table import NO_WAY
 
 

@@ -10,8 +10,8 @@ from detectron2.modeling.roi_heads import Res5ROIHeads
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor, nn
 
-from ..core.batch_norm.kinds import has_base
 from ..core.errors import InputError
+from ..core.origin import has_base
 from ..extensions import extended_defaults, extensions_of
 
 _BUILT_IN = re.compile(r"(coco|keypoints_coco|lvis|cityscapes|voc|ade20k)_[\w.]+")

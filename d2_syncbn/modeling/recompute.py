@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from ..core.batch_norm.kinds import has_base
 from ..core.batch_norm.layer import SyncBatchNorm
 from ..core.batch_norm.replay import replay_contexts
 from ..core.errors import InputError
-from ..core.origin import module_of
+from ..core.origin import has_base, module_of
 
 
 def recompute_blocks(model: nn.Module) -> None:

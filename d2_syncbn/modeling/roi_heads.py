@@ -4,7 +4,7 @@ from typing import Any
 
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec, get_norm
-from detectron2.modeling.roi_heads import Res5ROIHeads
+from detectron2.modeling.roi_heads import ROI_HEADS_REGISTRY, Res5ROIHeads
 
 
 class Res5ROIHeadsExtraNorm(Res5ROIHeads):
@@ -24,3 +24,12 @@ class Res5ROIHeadsExtraNorm(Res5ROIHeads):
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
         return {**super().from_config(cfg, input_shape), "norm": cfg.MODEL.RESNETS.NORM}
+
+
+def register_roi_heads() -> None:
+    """Register our ROI heads, if their name is free.
+
+    This is not done on import, since users' scripts often register a class of that name.
+    """
+    if Res5ROIHeadsExtraNorm.__name__ not in ROI_HEADS_REGISTRY:
+        ROI_HEADS_REGISTRY.register(Res5ROIHeadsExtraNorm)

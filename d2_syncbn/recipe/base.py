@@ -24,8 +24,8 @@ from ..core.memory.running_out import refusing_swallowed_errors
 from ..core.repeatable.table import deterministic_kernels
 from ..data.catalog import Datasets
 from ..data.needs import Needs
-from ..data.samplers import check_batch_size
 from ..modeling.deterministic import check_deterministic_model
+from ..samplers import check_batch_size
 from ..trust.configs import note_own_dump
 from .settings import Settings, check_minimum, is_local
 

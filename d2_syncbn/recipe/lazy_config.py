@@ -24,15 +24,16 @@ from torch import nn
 from ..config import check_norm
 from ..core.comm.collectives import get_world_size
 from ..core.errors import Check, InputError
-from ..core.sampling.seeds import precise_bn_seed
+from ..core.sampling.seeds import build_seeded, precise_bn_seed
 from ..data.catalog import Datasets, adopt, is_coco_path
 from ..data.needs import Needs
-from ..data.samplers import PaddedTrainingSampler, check_batch_size
 from ..data.spec import without_part
-from ..data.train_loader import build_seeded, build_train_loader
+from ..data.train_loader import build_train_loader
 from ..evaluation.build import build_evaluator
-from ..modeling.build import has_layers_to_update, use_our_sync_bn
+from ..modeling.build import use_our_sync_bn
 from ..modeling.export import stock_lazy_model
+from ..precise_bn_hook import has_layers_to_update
+from ..samplers import PaddedTrainingSampler, check_batch_size
 from .base import Mapper, Recipe
 from .settings import check_minimum
 

@@ -11,15 +11,16 @@ from detectron2.data import transforms as T
 from detectron2.data.detection_utils import build_augmentation
 
 from ..compat import STOCK_SAMPLERS
-from ..config import HOOK_REGISTRY, NORMS, check_choice, check_norm, check_num_iter, look_up
+from ..config import NORMS, check_choice, check_norm, check_num_iter, look_up
 from ..core.comm.collectives import get_world_size
 from ..core.comm.groups import check_group_size
 from ..core.errors import Check, InputError, describe
 from ..core.sampling.seeds import preserved_rng
-from ..data.samplers import SOURCES, check_batch_size
 from ..data.train_loader import sampler_entry
-from ..modeling.build import register_parts
-from ..modeling.sync_groups import SYNC_GROUP_REGISTRY
+from ..modeling.roi_heads import register_roi_heads
+from ..precise_bn_hook import HOOK_REGISTRY
+from ..samplers import SOURCES, check_batch_size
+from ..sync_groups import SYNC_GROUP_REGISTRY
 from .project_keys import check_project_keys
 from .settings import check_minimum
 
@@ -58,7 +59,7 @@ def input_checks(cfg: CfgNode, get: Callable[[str], Any], training: bool) -> lis
 
 
 def yaml_checks(cfg: CfgNode, get: Callable[[str], Any], training: bool) -> list[Check]:
-    register_parts()
+    register_roi_heads()
     model = cfg.MODEL
     registries = {
         "MODEL.META_ARCHITECTURE": modeling.META_ARCH_REGISTRY,

@@ -13,11 +13,10 @@ from detectron2.evaluation import DatasetEvaluator, verify_results
 from torch import nn
 
 from ..compat import get_logger
-from ..config import HOOK_REGISTRY, editable_copy, look_up
+from ..config import editable_copy
 from ..core.batch_norm.kinds import unwrap
 from ..core.comm.collectives import get_world_size
 from ..core.errors import Check, InputError
-from ..core.sampling.seeds import preserved_rng
 from ..data.catalog import Datasets
 from ..data.eval_loader import build_test_loader, test_dicts
 from ..data.mappers import build_test_mapper, build_train_mapper
@@ -25,8 +24,9 @@ from ..data.needs import Needs
 from ..data.train_loader import build_train_loader, training_dicts
 from ..evaluation.build import build_evaluator
 from ..extensions import extended_defaults, extensions_of, provided
-from ..modeling.build import apply_sync_bn_config, build_model, has_layers_to_update
+from ..modeling.build import apply_sync_bn_config, build_model
 from ..modeling.export import stock_yaml_config
+from ..precise_bn_hook import build_hook_if_enabled
 from .base import Mapper, Recipe
 from .scoring import evaluate
 from .yaml_checks import (
@@ -152,16 +152,9 @@ class YAMLRecipe(Recipe):
         loader.is_of_config = True
         return loader
 
-    def build_precise_bn_hook(
-        self, model: nn.Module, build_loader: Any = None, **options: Any
-    ) -> HookBase | None:
+    def build_precise_bn_hook(self, model: nn.Module, build_loader: Any = None) -> HookBase | None:
         """The hook itself finds the ``build_train_loader`` of the trainer that it is given to."""
-        precise = editable_copy(self.cfg).TEST.PRECISE_BN
-        if not precise.ENABLED or not has_layers_to_update(model):
-            return None
-        entry = look_up(HOOK_REGISTRY, precise.NAME, "TEST.PRECISE_BN.NAME")
-        with preserved_rng():
-            return entry(self.cfg, model, **options)
+        return build_hook_if_enabled(self.cfg, model)
 
     def build_test_loader(self, name: str) -> Any:
         return build_test_loader(self.cfg, name)

@@ -33,8 +33,9 @@ _CLASSES_OF = (
     *("fvcore.common.param_scheduler", "fvcore.transforms", "fvcore.nn"),
     *("torch.nn.modules", "torch.optim", "torch.utils.data.sampler"),
     *("torchvision.transforms", "torchvision.ops"),
-    *(f"d2_syncbn.{name}" for name in ("core.batch_norm", "core.sampling", "data.samplers")),
+    *(f"d2_syncbn.{name}" for name in ("core.batch_norm", "core.sampling", "samplers")),
     *(f"d2_syncbn.{name}" for name in ("modeling", "evaluation", "engine.hooks")),
+    "d2_syncbn.precise_bn_hook",
 )
 _BUILDS_ANYTHING = "detectron2.modeling.mmdet_wrapper"
 _FUNCTIONS = {

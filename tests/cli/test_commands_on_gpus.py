@@ -75,7 +75,7 @@ STOCK_SCRIPT = """
 import sys
 from detectron2.engine import DefaultTrainer, hooks, launch
 from d2_syncbn import audit_bn, build_train_loader
-from d2_syncbn.modeling.build import register_parts
+from d2_syncbn.modeling.roi_heads import register_roi_heads
 from d2_syncbn.recipe.files import load_recipe
 
 Trainer = DefaultTrainer
@@ -84,7 +84,7 @@ Trainer = DefaultTrainer
 def main(options):
     cfg = load_recipe("demo_R_50_C4_narrow.yaml", options).cfg
     build_train_loader(cfg)  # registers the folder
-    register_parts()
+    register_roi_heads()
     trainer = Trainer(cfg)
     trainer.train()
     print(audit_bn(trainer.model), flush=True)

@@ -10,7 +10,7 @@ from reference import identical
 from torch import nn
 from torch.testing import assert_close
 
-from d2_syncbn.core.exact.group import is_exact
+from d2_syncbn.core.comm.collectives import is_exact
 from d2_syncbn.core.exact.install import use_exact_backend
 from d2_syncbn.core.exact.tree import mean_of
 

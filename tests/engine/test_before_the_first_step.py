@@ -11,15 +11,13 @@ from detectors import FPN_OPTIONS, RETINANET_OPTIONS, QuietTrainer, load_config,
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.detection_utils import annotations_to_instances_rotated, read_image
 from detectron2.structures import BoxMode, Instances, RotatedBoxes
-from ranks import error_of, run_ranks
+from ranks import error_of
 from torch import nn
 
 from d2_syncbn import (
-    SyncBatchNorm,
     build_evaluator,
     build_precise_bn_hook,
     build_train_loader,
-    update_bn_stats,
 )
 from d2_syncbn.recipe.files import load_recipe
 
@@ -116,21 +114,6 @@ def test_the_hook_says_when_it_is_off(shapes, log):
     cfg = tiny_config(shapes, "", "TEST.PRECISE_BN.ENABLED", False)
     assert build_precise_bn_hook(cfg, nn.BatchNorm2d(1)) is None
     assert "TEST.PRECISE_BN.ENABLED is off" in log.text
-
-
-class _OwnForward(SyncBatchNorm):
-    def forward(self, x):
-        return super().forward(x).relu()
-
-
-def _uneven_pass(rank):
-    model = nn.Sequential(_OwnForward(2), nn.BatchNorm1d(2))
-    error = error_of(update_bn_stats, model, [torch.randn(4, 2)] * (1 + rank), None)
-    return "equally many batches" in error and not model[1].running_mean.any()
-
-
-def test_a_stand_in_batch_never_reaches_a_layer_that_would_pool_it():
-    assert run_ranks(2, _uneven_pass) == [True, True]
 
 
 def test_each_head_gets_the_training_sets_number_of_classes(shapes, tmp_path):

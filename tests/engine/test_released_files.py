@@ -1,5 +1,5 @@
 """The files in tests/released are those of releases: version_2* were written by commit b27d4a8,
-version_3* by 131376b, version_4* by 80884f3, and the others by 49beb50.
+version_3* by 131376b, version_4* by 80884f3, version_5* by 317f81a, and the others by 49beb50.
 """
 
 import json
@@ -23,6 +23,7 @@ from torch.testing import assert_close
 import d2_syncbn
 from d2_syncbn.recipe import recipe_of
 from d2_syncbn.recipe.files import load_recipe
+from d2_syncbn.trust.configs import check_targets
 
 RELEASED = ROOT / "tests/released"
 
@@ -228,3 +229,16 @@ def _check_state_of_version_3(rank, shapes, folder):
 def test_the_average_and_pickled_state_of_version_3_arrive_whole(shapes, tmp_path):
     folder = shutil.copytree(RELEASED / "version_3_virtual", tmp_path / "run")
     assert run_ranks(4, _check_state_of_version_3, shapes, folder) == [None] * 4
+
+
+def test_pickles_and_a_lazy_dump_of_version_5_open():
+    kept = pickle.loads((RELEASED / "version_5_pickled.pkl").read_bytes())
+    assert kept["names"] == {name: getattr(d2_syncbn, name) for name in kept["names"]}
+    assert kept["groups"][2] is d2_syncbn.SYNC_GROUP_REGISTRY.get("Contiguous")
+    assert [kept["endless"].global_batch(n).tolist() for n in range(5)] == kept["batches"]
+    assert list(kept["padded"]) == kept["order"]
+    assert kept["hook"].update_stats().counts == {"": 2}
+    cfg = LazyConfig.load(str(RELEASED / "version_5_lazy.yaml"))
+    check_targets(cfg, str(RELEASED / "version_5_lazy.yaml"), [])
+    assert locate(cfg.stock._target_) is d2_syncbn.HOOK_REGISTRY.get("PreciseBN")
+    assert locate(cfg.group._target_) is d2_syncbn.SYNC_GROUP_REGISTRY.get("Contiguous")

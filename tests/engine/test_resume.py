@@ -1,5 +1,8 @@
+import re
 import shutil
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ from reference import identical
 
 from d2_syncbn import PaddedSampler, PaddedTrainingSampler, build_train_loader
 from d2_syncbn.engine.saving.search import newest_intact_checkpoint
-from d2_syncbn.modeling.build import register_parts
+from d2_syncbn.modeling.roi_heads import register_roi_heads
 
 NO_TEST = ("DATASETS.TEST", ())
 
@@ -124,7 +127,7 @@ def stock_config(shapes, folder, *overrides):
         shapes, folder, *NO_TEST, "DATALOADER.SAMPLER_TRAIN", "TrainingSampler", *overrides
     )
     build_train_loader(cfg)  # registers the folder
-    register_parts()
+    register_roi_heads()
     return cfg
 
 
@@ -216,3 +219,44 @@ def test_a_loader_with_a_state_goes_on_from_its_place(shapes, tmp_path, virtual_
     keep_only(tmp_path / "a", tmp_path / "b", "model_0000000.pth")
     assert losses(train(tiny_config(shapes, tmp_path / "b", *options), True, Trainer)) == whole[1:]
     assert identical(saved(tmp_path / "a"), saved(tmp_path / "b"))
+
+
+class Counted:
+    def __init__(self):
+        self.steps = 0
+        self.lock = threading.Lock()
+
+
+def local_counter():
+    class Local:
+        steps = 0
+
+    return Local()
+
+
+class CountingTrainer(QuietTrainer):
+    @classmethod
+    def build_model(cls, cfg):
+        def count(model, _):
+            for counter in (model.locked, model.local, model.helper):
+                counter.steps += torch.is_grad_enabled()
+
+        model = super().build_model(cfg)
+        model.locked, model.local, model.idle = Counted(), local_counter(), Counted()
+        model.helper = SimpleNamespace(steps=0)
+        model.register_forward_pre_hook(count)
+        return model
+
+
+def test_saving_and_resuming_warn_of_an_attribute_that_cannot_be_saved(shapes, tmp_path, log):
+    def warned():
+        return sorted(re.findall(r"The model's (\w+) changes in training", log.text))
+
+    cfg = tiny_config(shapes, tmp_path, "DATASETS.TEST", ())
+    train(cfg, trainer_class=CountingTrainer)
+    assert warned() == ["local", "locked"]
+    log.clear()
+    resumed = CountingTrainer(cfg)
+    resumed.resume_or_load()
+    assert warned() == ["local", "locked"]
+    assert resumed.model.helper.steps == 2

@@ -7,10 +7,11 @@ import torch
 from detectors import register, tiny_config
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import register_coco_instances
-from detectron2.evaluation import COCOEvaluator, DatasetEvaluator
+from detectron2.evaluation import COCOEvaluator, DatasetEvaluator, inference_on_dataset
 from detectron2.evaluation.pascal_voc_evaluation import voc_eval
 from detectron2.structures import Boxes, Instances
 from ranks import error_of, run_ranks
+from reference import identical
 
 from d2_syncbn import PaddedSampler, VOCEvaluator, build_evaluator, build_test_loader
 from d2_syncbn.evaluation.inference import run_evaluation
@@ -200,3 +201,23 @@ def test_a_result_that_is_not_a_number_is_passed_on():
             return {"note": "no labels"}
 
     assert run_evaluation(torch.nn.Identity(), [[{}]], Noting(), []) == {"note": "no labels"}
+
+
+class Collect(DatasetEvaluator):
+    def reset(self):
+        self.calls = []
+
+    def process(self, inputs, outputs):
+        self.calls.append((inputs, outputs))
+
+    def evaluate(self):
+        return {"calls": {"count": len(self.calls)}}
+
+
+@pytest.mark.parametrize("batch", [torch.ones(2, 3), {"image": 1}, [{"image": 1}], (1, 2), []])
+@pytest.mark.parametrize("output", [{"logits": 1}, torch.ones(2), None, []])
+def test_any_batch_and_output_reach_the_evaluator_as_in_detectron2(batch, output):
+    ours, stock = Collect(), Collect()
+    expected = inference_on_dataset(lambda _: output, [batch] * 2, stock)
+    assert run_evaluation(lambda _: output, [batch] * 2, ours, []) == expected
+    assert identical(ours.calls, stock.calls)

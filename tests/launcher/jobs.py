@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from d2_syncbn.core.comm.groups import require_virtual_ranks
 from d2_syncbn.core.errors import InputError
-from d2_syncbn.core.exact.install import require_virtual_ranks
 from d2_syncbn.data.workers import ShieldedLoader
 from d2_syncbn.launcher.failure import Preempted, RankError, StopRequest
 from d2_syncbn.launcher.launch import start

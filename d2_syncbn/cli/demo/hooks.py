@@ -23,9 +23,9 @@ from ...core.batch_norm.moments import distance
 from ...core.comm.collectives import all_gather_objects, get_rank, get_world_size
 from ...core.precise_bn.audit import audit_bn
 from ...core.sampling.seeds import seeded_rng
-from ...engine.hooks.precise_bn import DistributedPreciseBN
-from ...engine.hooks.precise_bn_data import precise_bn_config
+from ...data.precise_bn_data import precise_bn_config
 from ...engine.trainer import SyncBNTrainer
+from ...precise_bn_hook import DistributedPreciseBN
 from ..logs import CommandLog
 from ..plot import plot_layers
 

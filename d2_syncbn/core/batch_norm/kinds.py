@@ -5,17 +5,18 @@ from torch.distributed import ProcessGroup
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from ..origin import module_of
+from ..origin import has_base, module_of
 from .layer import SyncBatchNorm, SyncBatchNormAct
 
 __all__ = ["BatchNorm"]
 
 _NAIVE = "detectron2.layers.batch_norm.NaiveSyncBatchNorm"
+_MMCV = "mmcv.ops.sync_bn.SyncBatchNorm"
 _SYNCED = (
     _NAIVE,
+    _MMCV,
     "apex.parallel.optimized_sync_batchnorm.SyncBatchNorm",
     "apex.parallel.sync_batchnorm.SyncBatchNorm",
-    "mmcv.ops.sync_bn.SyncBatchNorm",
 )
 _TIMM = ("timm.layers.norm_act.BatchNormAct2d", "timm.layers.norm_act.SyncBatchNormAct")
 
@@ -34,22 +35,20 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model
 
 
-def has_base(module: nn.Module, *names: str) -> bool:
-    return any(cls.__name__ in names for cls in type(module).__mro__)
-
-
-def own_type(module: nn.Module) -> type:
-    """The module's class, ignoring the subclass that FSDP puts in its place."""
-    return type(module).__bases__[-1] if has_base(module, "FSDPModule") else type(module)
-
-
 def is_sharded(model: nn.Module) -> bool:
     return any(has_base(m, "FSDPModule", "FullyShardedDataParallel") for m in model.modules())
 
 
+def synced_base(module: nn.Module) -> type | None:
+    """The known SyncBN class that the module is an instance of. timm's derives from torch's."""
+    for cls in type(module).__mro__:
+        if cls in (SyncBatchNorm, nn.SyncBatchNorm) or _full_name(cls) in _SYNCED:
+            return cls
+    return None
+
+
 def is_synced(module: nn.Module) -> bool:
-    """Whether this is an instance of a known SyncBN class. timm's derives from torch's."""
-    return isinstance(module, SyncBatchNorm | nn.SyncBatchNorm) or _is_instance(module, *_SYNCED)
+    return synced_base(module) is not None
 
 
 def forward_owner(layer: nn.Module) -> type[nn.Module]:
@@ -75,11 +74,13 @@ def has_known_forward(layer: nn.Module) -> bool:
 def weighting_of(layer: nn.Module) -> str:
     if _is_instance(layer, _NAIVE):
         return "samples" if getattr(layer, "_stats_mode", "") == "N" else "ranks"
+    if _is_instance(layer, _MMCV):
+        return "samples" if layer.stats_mode == "N" else "ranks"
     return layer.weighting if isinstance(layer, SyncBatchNorm) else "elements"
 
 
 def group_of(layer: nn.Module) -> ProcessGroup | None:
-    return getattr(layer, "process_group", None)
+    return getattr(layer, "group" if _is_instance(layer, _MMCV) else "process_group", None)
 
 
 def live_bn_layers(model: nn.Module) -> dict[str, BatchNorm]:

@@ -16,7 +16,7 @@ _SHORT_SUM = 64  # values; a naive float32 sum of this many is good to about 1e-
 class Moments(NamedTuple):
     """The mean and population variance of each channel, in float64, and the weight they carry."""
 
-    weight: Tensor  # ()
+    weight: Tensor  # (), or (C,) if the channels have seen different data
     mean: Tensor  # (C,)
     var: Tensor  # (C,)
 
@@ -117,19 +117,18 @@ def merge(a: Moments, b: Moments) -> Moments:
 
 
 def pool_layers(layers: list[Moments], group: ProcessGroup | None) -> list[Moments]:
-    """Merge many layers' moments over ``group``, on the CPU. Every rank must call this.
+    """Merge many layers' moments over ``group``. Every rank must call this.
 
-    The means are reduced first and the deviations from them second, so nothing cancels.
+    They are on the CPU, and have a weight for each channel. The means are reduced first and the
+    deviations from them second, so nothing cancels.
     """
-    weight = torch.cat([m.weight.cpu().expand(len(m.mean)) for m in layers])
-    mean = torch.cat([m.mean.cpu() for m in layers])
-    var = torch.cat([m.var.cpu() for m in layers])
+    weight, mean, var = (torch.cat(parts) for parts in zip(*layers))
     total, sums = all_reduce_host(torch.stack([weight, weight * mean]), group=group)
     pooled_mean = sums / total.clamp(min=1)
     scatter = all_reduce_host(weight * (var + (mean - pooled_mean).square()), group=group)
     table = torch.stack([total, pooled_mean, scatter / total.clamp(min=1)])
     parts = table.split([len(m.mean) for m in layers], dim=1)
-    return [Moments(part[0, 0], part[1], part[2]) for part in parts]
+    return [Moments(*part) for part in parts]
 
 
 def distance(mean: Tensor, var: Tensor, ref_mean: Tensor, ref_var: Tensor) -> tuple[float, float]:

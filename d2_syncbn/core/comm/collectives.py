@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..errors import InputError, PeerError, PeerInputError, describe, some
-from ..exact.group import all_reduce_in_order, is_exact
+from ..exact.tree import reduced
 
 T = TypeVar("T")
 
@@ -116,13 +116,30 @@ def quiet_gloo(stream: int = 1) -> Iterator[None]:
         os.close(saved)
 
 
+def is_exact(group: object) -> bool:
+    """Whether the group is of the exact backend, which this module must not load."""
+    return hasattr(group, "all_reduce_now")
+
+
+def _all_reduce_in_order(values: Tensor, op: str, group: Any) -> None:
+    """Reduce a small tensor in the exact backend's order, on a group of any backend."""
+    if is_exact(group):
+        group.all_reduce_now(values, op)
+        return
+    with torch.inference_mode(False):  # an old gloo writes to the rows from outside that mode
+        own = _on_device_of(group, values.detach()).flatten()
+        rows = own.new_empty(group.size() * len(own))
+        gather_into(rows, own, group=group)
+    values.data.copy_(reduced(rows.view(group.size(), *values.shape), op))
+
+
 def sum_over(values: Tensor, group: ProcessGroup | None) -> Tensor:
     """Sum a small vector or matrix over ``group`` in place, in one collective, and return it."""
     group = group or dist.group.WORLD
     assert group is not None
     # Latency dominates for small tensors, and an all-gather needs half of gloo's round trips.
     if is_exact(group) or (values.is_cpu and group.size() <= _SMALL_GROUP):
-        all_reduce_in_order(values, "SUM", group)
+        _all_reduce_in_order(values, "SUM", group)
     else:
         dist.all_reduce(values, group=group)
     return values
@@ -133,7 +150,7 @@ def all_reduce_host(values: Tensor, op: str = "SUM", group: ProcessGroup | None 
     values = values.to("cpu", copy=True)
     if get_world_size(group) == 1:
         return values
-    all_reduce_in_order(values, op, host_group(group))
+    _all_reduce_in_order(values, op, host_group(group))
     return values
 
 

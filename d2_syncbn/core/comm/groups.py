@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from ..errors import InputError, some
+from ..errors import InputError, NeedsProcesses, some
 from ..stored import VirtualGroup
 from .collectives import (
     all_gather_objects,
@@ -20,6 +20,7 @@ from .collectives import (
     get_rank,
     get_world_size,
     is_distributed,
+    is_exact,
     quiet_gloo,
 )
 
@@ -107,6 +108,18 @@ def check_group_size(size: object, world_size: int, name: str = "group_size") ->
             f"{name} is {size!r}, which does not divide {world_size} ranks. "
             f"Use one of {some(divisors, 16)}."
         )
+
+
+def require_virtual_ranks(count: int) -> None:
+    """Raise `NeedsProcesses` unless the job is ``count`` ranks on the exact backend. 0 is any."""
+    size = get_world_size()
+    if 0 < count < size:
+        raise InputError(
+            f"The config has {count} virtual rank(s), and the job has {size} processes, each of "
+            f"which needs one. Use at most {count} GPU(s)."
+        )
+    if count > size or (count > 1 and not is_exact(dist.group.WORLD)):
+        raise NeedsProcesses(count)
 
 
 def _partition(size: int | None, ranks: Sequence[Sequence[int]] | None, world: int) -> Partition:

@@ -100,6 +100,10 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
         sharing.note_collective(tensors, is_async=False)
         self._queue.perform(work)
 
+    def all_reduce_now(self, values: Tensor, op: str) -> None:
+        """Reduce and wait for that, without the cost of torch's wrappers."""
+        self.perform(partial(self.transport.all_reduce, values, op), [values])
+
     def barrier(self, opts: Any = None) -> Any:
         if self.transport.has_nccl:
             return self.transport.carrier.barrier(opts or dist.BarrierOptions())
@@ -143,15 +147,3 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
 
     _get_backend_name = name
     getBackendName = name  # what torch 2.4 calls from C++
-
-
-def is_exact(group: object) -> bool:
-    return isinstance(group, ExactGroup)
-
-
-def all_reduce_in_order(values: Tensor, op: str, group: ProcessGroup) -> None:
-    """Reduce in the tree's order and wait for that, on a group of any backend."""
-    if isinstance(group, ExactGroup):
-        group.perform(partial(group.transport.all_reduce, values, op), [values])
-    else:
-        Transport(group).all_reduce_by_rows(values, op)

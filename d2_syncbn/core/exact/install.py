@@ -9,11 +9,10 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from ..comm.collectives import PLAIN, get_world_size, hand_job_to, quiet_gloo
-from ..errors import InputError, NeedsProcesses
+from ..comm.collectives import PLAIN, hand_job_to, is_exact, quiet_gloo
 from ..memory.ledger import Ledger, Row
 from ..memory.sharing import share_gpus
-from .group import ExactGroup, is_exact
+from .group import ExactGroup
 from .shared import share_memory
 
 # Decides, when the default group is made, whether NCCL may carry it. Only `run` has one.
@@ -110,15 +109,3 @@ def use_exact_backend() -> None:
         hand_job_to(group)
         dist.group.WORLD = group
         _share_gpus_in(group)
-
-
-def require_virtual_ranks(count: int) -> None:
-    """Raise `NeedsProcesses` unless the job is ``count`` ranks on the exact backend. 0 is any."""
-    size = get_world_size()
-    if 0 < count < size:
-        raise InputError(
-            f"The config has {count} virtual rank(s), and the job has {size} processes, each of "
-            f"which needs one. Use at most {count} GPU(s)."
-        )
-    if count > size or (count > 1 and not is_exact(dist.group.WORLD)):
-        raise NeedsProcesses(count)

@@ -155,12 +155,12 @@ class Transport:
     def _shared_sums(self) -> SharedSums | None:
         return None if self.has_nccl else SharedSums.among(self.stack, self.rank(), self.size)
 
-    def all_reduce_by_rows(self, tensor: Tensor, op: str) -> None:
+    def _all_reduce_by_rows(self, tensor: Tensor, op: str) -> None:
         fill(tensor, reduced(self.stack(tensor), op))
 
     def all_reduce(self, tensor: Tensor, op: str) -> None:
         if tensor.nbytes * self.size <= _GATHER_BYTES:
-            self.all_reduce_by_rows(tensor, op)
+            self._all_reduce_by_rows(tensor, op)
         elif self._shared_sums is not None:
             values = tensor.data.contiguous()
             self._shared_sums.all_reduce(values.view(-1), op, self.meet)
@@ -179,7 +179,7 @@ class Transport:
                 self._reduce_on_host(chunk, op)
         else:
             self._reduce_in_shards(flat[:whole], op)
-        self.all_reduce_by_rows(flat[whole:], op)
+        self._all_reduce_by_rows(flat[whole:], op)
         _put_back(tensor, values)
 
     def _reduce_in_shards(self, values: Tensor, op: str) -> None:

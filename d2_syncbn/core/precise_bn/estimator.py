@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from tqdm import tqdm
 
-from ..batch_norm.kinds import group_of, has_known_forward, is_sharded, is_synced, unwrap
-from ..batch_norm.moments import Moments, pool_layers
+from ..batch_norm.kinds import BatchNorm, group_of, has_known_forward, is_sharded, is_synced, unwrap
+from ..batch_norm.moments import pool_layers
 from ..comm import collectives as comm
 from ..errors import InputError, some
 from .recorder import Recorder
@@ -27,7 +27,9 @@ class PreciseBNReport:
     """What `update_bn_stats` did. It is the same on every rank, and layers are given by name."""
 
     batches: list[int] = field(default_factory=list)  # counted on each rank
-    counts: dict[str, int] = field(default_factory=dict)  # values per channel of updated layers
+    counts: dict[str, int] = field(
+        default_factory=dict
+    )  # values in each updated layer's busiest channel
     skipped: list[str] = field(default_factory=list)  # got no usable input; statistics were kept
     reused: list[str] = field(default_factory=list)  # called more than once in a forward
     non_finite: dict[str, int] = field(default_factory=dict)  # calls that were left out
@@ -51,16 +53,18 @@ def update_bn_stats(
     process_group: ProcessGroup | None = None,
     sync: bool = True,
 ) -> PreciseBNReport:
-    """Set each BN layer's statistics to those of all the values that reach it, on all ranks.
+    """Set each BN layer's statistics to those of all the values that it normalises, on all ranks.
 
-    Every rank of ``process_group`` must call this. If call i brings a layer n_i values per
-    channel with mean m_i and variance v_i, then over all calls on all ranks
+    Every rank of ``process_group`` must call this. If call i of the batch-norm operator brings a
+    channel n_i values with mean m_i and variance v_i, then over all calls on all ranks
 
         mean = sum(n_i * m_i) / sum(n_i),    var = sum(n_i * (v_i + (m_i - mean)^2)) / sum(n_i).
 
-    The buffers are written in place and end bit-identical on all ranks. The rest of the
-    model's state, such as its other buffers and its attributes, and the random generators are put
-    back as they were. After an error nothing has changed.
+    The buffers are written in place and end bit-identical on all ranks. The random generators go
+    back to what they were, and so does the modules' own state: their other buffers, their frozen
+    parameters, and their attributes with the plain containers, tensors, arrays and generators in
+    them. A layer that updates its statistics without the operator is refused. After an error
+    nothing has changed.
 
     Args:
         data_loader: this rank's batches. Ranks may have different numbers of them, or none.
@@ -73,7 +77,7 @@ def update_bn_stats(
     """
     recorder = Recorder(model, sync=sync)
     team = Team(process_group, sync and comm.get_world_size(process_group) > 1)
-    with comm.failing_together(process_group) if team.synced else nullcontext():
+    with team.failing_together():
         _check_arguments(model, num_iters, progress, sync)
     team.check_same_layers(recorder)
     if not recorder.layers:
@@ -85,7 +89,6 @@ def update_bn_stats(
         return PreciseBNReport()
 
     collective = team.synced and bool(_communicating_layers(model) or is_sharded(model))
-    opaque = _pooling_by_themselves(model)
     eager = getattr(model, "_orig_mod", model)  # torch 2.4 cannot suspend torch.compile
     done = 0
     hidden = progress is None or (sync and comm.get_rank(process_group) != 0)
@@ -93,21 +96,46 @@ def update_bn_stats(
     total = min(limits, default=None)
     with recorder.attached(), tqdm(total=total, desc="PreciseBN", disable=hidden) as bar:
 
-        def run(batch: Any, counts: bool) -> None:
+        def run(batch: Any, has_weight: bool) -> None:
             nonlocal done
-            recorder.begin_batch(counts=counts)
-            if forward is None:
-                eager(batch)
-            else:
-                forward(eager, batch)
-            if counts:
+            recorder.begin_batch(has_weight=has_weight)
+            with recorder:
+                if forward is None:
+                    eager(batch)
+                else:
+                    forward(eager, batch)
+            if has_weight:
                 done += 1
                 bar.update()
 
-        team.run_batches(_take(data_loader, num_iters), run, collective=collective, opaque=opaque)
+        team.run_batches(_take(data_loader, num_iters), run, collective=collective)
+        with team.failing_together():
+            recorder.check_all_updates_seen()
     report = _write_statistics(recorder, team, done)
     _warn_about(report, num_iters)
     return report
+
+
+def check_layers(model: nn.Module) -> None:
+    """Refuse now a layer that a pass would refuse, as far as a trial shows. All ranks must call.
+
+    Each BN layer with a ``forward`` of its own is tried on a small input of the usual layout.
+    """
+    recorder = Recorder(model, sync=False)
+    unknown = [layer for layer in recorder.layers.values() if not has_known_forward(layer)]
+    with recorder.attached() if unknown else nullcontext():
+        for layer in unknown:
+            with recorder, suppress(Exception):  # it wants another input, so only a pass can tell
+                layer.forward(_trial_input(layer))
+        with comm.failing_together():
+            recorder.check_all_updates_seen()
+
+
+def _trial_input(layer: BatchNorm) -> torch.Tensor:
+    assert layer.running_mean is not None
+    sizes = {nn.BatchNorm1d: (), nn.BatchNorm3d: (2, 2, 2)}
+    size = next((size for cls, size in sizes.items() if isinstance(layer, cls)), (2, 2))
+    return layer.running_mean.new_empty(4, len(layer.running_mean), *size).normal_()
 
 
 def _take(data_loader: Iterable[Any], num_iters: int | None) -> Iterator[Any]:
@@ -146,20 +174,17 @@ def _check_arguments(
     collective = _pooling_by_themselves(model)
     if collective or is_sharded(model):
         raise InputError(
-            f"With sync=False, {some(collective) or 'FSDP'} would wait for the other ranks. "
+            f"With sync=False, {some(collective) or 'FSDP'} could wait for the other ranks. "
             "Call update_bn_stats on every rank with sync=True."
         )
 
 
 def _write_statistics(recorder: Recorder, team: Team, batches: int) -> PreciseBNReport:
-    layers = recorder.layers
-    moments = [
-        recorder.moments.get(layer) or Moments.empty(layer.num_features, torch.device("cpu"))
-        for layer in layers.values()
-    ]
+    layers = recorder.statistics.by_name
+    moments = [layer.moments() for layer in layers.values()]
     if team.synced:
         moments = pool_layers(moments, team.group)
-    dropped = {name: int(recorder.non_finite.get(layer, 0)) for name, layer in layers.items()}
+    dropped = {name: int(layer.non_finite) for name, layer in layers.items()}
     reused = {name for name, layer in layers.items() if layer in recorder.reused}
     all_batches, all_dropped, all_reused = zip(*team.gather((batches, dropped, reused)))
     if not any(all_batches):
@@ -169,14 +194,14 @@ def _write_statistics(recorder: Recorder, team: Team, batches: int) -> PreciseBN
         )
 
     counts = {}
-    for (name, layer), (count, mean, var) in zip(layers.items(), moments):
-        assert layer.running_mean is not None and layer.running_var is not None
-        mean = mean.to(layer.running_mean)
-        var = var.to(layer.running_var)
-        if count > 0 and mean.isfinite().all() and var.isfinite().all():  # half can overflow
-            layer.running_mean.copy_(mean)
-            layer.running_var.copy_(var)
-            counts[name] = int(count)
+    for (name, layer), (weight, mean, var) in zip(layers.items(), moments):
+        mean = mean.to(layer.mean.dtype)
+        var = var.to(layer.var.dtype)
+        if weight.any() and mean.isfinite().all() and var.isfinite().all():  # half can overflow
+            has_run = (weight > 0).to(layer.mean.device)
+            for buffer, value in ((layer.mean, mean), (layer.var, var)):
+                buffer.detach().copy_(value.to(buffer.device).where(has_run, buffer))
+            counts[name] = int(weight.max())
     non_finite = {name: sum(dropped[name] for dropped in all_dropped) for name in layers}
     return PreciseBNReport(
         batches=list(all_batches),

@@ -1,6 +1,7 @@
 """Keeping the ranks of a PreciseBN pass in step, whatever the lengths of their loaders."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,9 @@ class Team:
         return comm.all_gather_objects(value, self.group) if self.synced else [value]
 
     def check_same_layers(self, recorder: Recorder) -> None:
-        layouts = self.gather([(name, m.num_features) for name, m in recorder.layers.items()])
+        layouts = self.gather(
+            [(name, len(s.mean)) for name, s in recorder.statistics.by_name.items()]
+        )
         other = comm.first_disagreement(layouts)
         if other is not None:
             names = sorted({name for name, _ in set(layouts[0]) ^ set(layouts[other])})
@@ -32,6 +35,9 @@ class Team:
                 f"Ranks 0 and {other} do not have the same BN layers in training mode: "
                 f"{some(names)}. Pass the same model, in the same mode, on every rank."
             )
+
+    def failing_together(self) -> AbstractContextManager[None]:
+        return comm.failing_together(self.group) if self.synced else nullcontext()
 
     def _check_in(self, has_data: bool, error: Exception | None) -> list[int]:
         """Tell which ranks still have data, or raise on all if one of them failed."""
@@ -47,17 +53,14 @@ class Team:
         run: Callable[[Any, bool], None],
         *,
         collective: bool,
-        opaque: list[str],
     ) -> None:
-        """Call ``run(batch, counts)`` for each batch, until all ranks have run out.
+        """Call ``run(batch, has_weight)`` for each batch, until all ranks have run out.
 
         Before each batch the ranks exchange flags that say who has failed and who has data left.
 
         If the forward is ``collective``, a rank without a batch borrows one, with no weight. An
         error inside such a forward is raised at once and on its own rank only, because the others
         are waiting in a collective of that forward.
-
-        The ``opaque`` layers pool in their own forward, where no batch can be given no weight.
         """
         error: Exception | None = None
         while True:
@@ -67,21 +70,15 @@ class Team:
                     batch = next(batches, _NO_BATCH)
             except Exception as failure:
                 error = failure
-            counts = batch is not _NO_BATCH
-            active = self._check_in(counts, error)
+            has_weight = batch is not _NO_BATCH
+            active = self._check_in(has_weight, error)
             if not any(active):
                 return
-            if opaque and not all(active):
-                raise InputError(
-                    f"The loader of rank {active.index(False)} has ended before the others, and "
-                    f"{some(opaque)} would pool a stand-in batch in their own forward. Give all "
-                    "ranks equally many batches, or use d2_syncbn.SyncBatchNorm."
-                )
             if collective and not all(active):
                 batch = self._lend(batch, lender=active.index(True))
             try:
                 if batch is not _NO_BATCH:
-                    run(batch, counts)
+                    run(batch, has_weight)
             except Exception as failure:
                 if collective:
                     raise

@@ -64,10 +64,11 @@ def check_sampler(sampler: Any) -> None:
         raise InputError(f"The {name} is empty. Check the data set that it was built from.")
     if type(sampler) not in _SEQUENCES + _TORCH_SAMPLERS and not _repeats_its_order(sampler):
         raise InputError(
-            f"{name} gave different orders under one seed, so its randomness cannot be seeded and "
+            f"{name} gave different orders under one seed, so its order cannot be seeded and "
             "ranks would draw different epochs. Let it use the global generator of torch, NumPy "
-            "or random, or one that it holds as an attribute; if it counts epochs, give it "
-            "set_epoch()."
+            "or random, or one that it holds as an attribute, and let it keep nothing from one "
+            "epoch to the next: if it cycles through endless iterators, create and shuffle those "
+            "in __iter__, and if it counts epochs, give it set_epoch()."
         )
 
 

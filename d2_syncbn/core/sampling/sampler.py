@@ -7,6 +7,7 @@ from torch.utils.data import DistributedSampler
 
 from ..comm.collectives import get_rank, get_world_size, is_distributed
 from ..errors import InputError, check_version
+from .agreement import Agreement
 from .draw import check_sampler, draw_chunks, forward_epoch
 
 _STATE_VERSION = 1
@@ -31,7 +32,9 @@ class PaddedSampler(DistributedSampler[Any]):
 
     # These defaults serve the samplers that were pickled without them.
     _awaits_group = False
-    _is_of_process = False
+    _agreement: Agreement | None = None
+    _named_epoch: int | None = None  # the script's, while a loader is finishing a saved one
+    _epoch_before_load = 0
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class PaddedSampler(DistributedSampler[Any]):
         self.epoch = 0
         self._position = 0  # items of this epoch that this rank has been given
         self._resuming = False
+        self._agreement = Agreement(sampler)
         self._set_place(num_replicas, rank)
         self._awaits_group = num_replicas is None and rank is None and not is_distributed()
 
@@ -101,6 +105,7 @@ class PaddedSampler(DistributedSampler[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch to draw. Naming the epoch of a loaded state keeps its position."""
+        self._named_epoch = None
         if not (self._resuming and epoch == self.epoch):
             self.epoch = int(epoch)
             self._position = 0
@@ -108,15 +113,21 @@ class PaddedSampler(DistributedSampler[Any]):
         forward_epoch(self.sampler, seed=self.seed, epoch=epoch)
 
     def __iter__(self) -> Iterator[Any]:
+        if self._named_epoch is not None:
+            self.set_epoch(self._named_epoch)
+        if not self._resuming:
+            self._position = 0
+        return _EpochIterator(self)
+
+    def _start_epoch(self) -> Iterator[tuple[int, Any]]:
+        """The items that are left, each with the position after it."""
         self._follow_group()
         start = self._position if self._resuming else 0
         self._position = start
         self._resuming = False
         share = self._draw_share()
         del share[:start]
-        for position, item in enumerate(share, start + 1):
-            self._position = position
-            yield item
+        return enumerate(share, start + 1)
 
     def _draw_share(self) -> list[Any]:
         head: list[Any] = []
@@ -133,6 +144,9 @@ class PaddedSampler(DistributedSampler[Any]):
                 f"{self.epoch} has {drawn} items. Let its length change only through attributes "
                 "that its set_epoch assigns, and call the PaddedSampler's set_epoch first."
             )
+        is_of_world = (self.num_replicas, self.rank) == (get_world_size(), get_rank())
+        if self._agreement is not None and is_of_world:
+            self._agreement.check(head, self.seed, self.epoch)
         for position in range(len(share), len(self)):
             beyond = position * self.num_replicas + self.rank - len(self.sampler)
             share.append(head[beyond % len(head)])
@@ -167,6 +181,7 @@ class PaddedSampler(DistributedSampler[Any]):
                 "ranks cannot share evenly. Resume on the number of ranks that saved it."
             )
         self.seed = state["seed"]
+        self._epoch_before_load = self.epoch
         self.set_epoch(state["epoch"])
         if state["size"] != len(self.sampler):
             raise InputError(
@@ -175,3 +190,32 @@ class PaddedSampler(DistributedSampler[Any]):
             )
         self._position = position
         self._resuming = True
+
+
+class _EpochIterator:
+    """It draws at its first item, since loaders make iterators that they never use.
+
+    torchdata's ``StatefulDataLoader`` loads a saved state only after the script's ``set_epoch``:
+    first into the sampler, and then into one new iterator. That one finishes the saved epoch, and
+    the next has the epoch that the script has named.
+    """
+
+    def __init__(self, sampler: PaddedSampler) -> None:
+        self._sampler = sampler
+        self._items: Iterator[tuple[int, Any]] | None = None
+
+    def __iter__(self) -> "_EpochIterator":
+        return self
+
+    def __next__(self) -> Any:
+        if self._items is None:
+            self._items = self._sampler._start_epoch()
+        self._sampler._position, item = next(self._items)
+        return item
+
+    def state_dict(self) -> dict[str, int]:
+        return {}  # the sampler's says all
+
+    def load_state_dict(self, state: object) -> None:
+        self._items = self._sampler._start_epoch()
+        self._sampler._named_epoch = self._sampler._epoch_before_load

@@ -4,13 +4,14 @@ import hashlib
 import itertools
 import random
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 
-from ..comm.collectives import broadcast_object
+from ..comm.collectives import broadcast_object, get_rank
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -69,3 +70,9 @@ def seeded_rng(seed: int, *, device: bool = False) -> Iterator[None]:
     with preserved_rng(device=device):
         seed_rng(seed, device=device)
         yield
+
+
+def build_seeded(build: Callable[[], Any], seed: int) -> Any:
+    """The loader that ``build`` makes. detectron2's samplers draw their seed as they are built."""
+    with seeded_rng(seed + get_rank()):
+        return build()

@@ -1,7 +1,7 @@
-"""What a rank's own state of a model is. PreciseBN and checkpoints both follow this.
+"""What a rank's own state of a model is.
 
-It is all that the model's modules hold, however deeply, apart from what `is_shared` lists. So it is
-their buffers, their frozen parameters and their attributes.
+It is what the model's modules hold, apart from what `is_shared` lists: their buffers, their frozen
+parameters and their attributes.
 """
 
 import logging
@@ -19,15 +19,19 @@ from ..origin import module_of
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, logging.Logger)
-_GLOBAL_GENERATORS = (torch.default_generator, np.random.mtrand._rand, random.seed.__self__)  # type: ignore[attr-defined]
+_GLOBAL_GENERATORS = (torch.default_generator, np.random.mtrand._rand, random.random.__self__)  # type: ignore[attr-defined]
 # Objects of these packages wrap or compile a model, and keep their own books.
 _WRAPPERS = ("torch.distributed.", "torch._C._distributed", "torch._dynamo.")
 _TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
 
 
+def is_wrapper_class(cls: type) -> bool:
+    return module_of(cls).startswith(_WRAPPERS)
+
+
 def is_wrappers_own(value: object) -> bool:
     """Whether the value belongs to FSDP or the like, as a shard or a process group does."""
-    return module_of(type(value)).startswith(_WRAPPERS)
+    return is_wrapper_class(type(value))
 
 
 def is_shared(value: object) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 
 from ...core.exact.install import make_new_groups_exact
 from ..options import current_options
+from ..report import note_precise_bn
 from . import seeds
 from .determinism import keep_deterministic
 from .entry_points import current_numbers, is_translating, replace_counts, replace_entry_points
@@ -47,8 +48,9 @@ def in_torch(torch: ModuleType) -> None:
 
 def _precise_bn(model: nn.Module, data_loader: Any, num_iters: int = 200) -> None:
     from ...engine.hooks.audit import log_audit
-    from ...engine.hooks.precise_bn import recalibrate
+    from ...precise_bn_hook import recalibrate
 
+    note_precise_bn(current_options().reports)
     recalibrate(model, data_loader, num_iters)
     log_audit(model, None)
 

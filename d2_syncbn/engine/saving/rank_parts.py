@@ -90,6 +90,7 @@ class ModelStates(Part):
         self._model = unwrap(step.model)
         self._optimizer = optimizer
         self._built = digests(own_state(self._model).others)
+        self._unsaved: set[str] = set()
         self._warned: set[str] = set()
         self._states: list[Any] = [{}] * comm.get_world_size()
         self._optimizers: dict[int, Any] = {}
@@ -98,25 +99,43 @@ class ModelStates(Part):
         others = own_state(self._model).others
         if not self._model.training:  # it is being evaluated, and must not resume in that mode
             others = {p: value for p, value in others.items() if p.rpartition(".")[2] != "training"}
-        return changes(others, self._built, self._warned)
+        return changes(others, self._built, self._unsaved)
 
     def gather(self) -> None:
         listed = own_state(self._model).listed
         of_rank_0 = comm.broadcast_object(digests(listed) if comm.get_rank() == 0 else {})
-        state = self._changed_attributes() | changes(listed, of_rank_0, self._warned)
-        gathered = comm.all_gather_objects((state, self._optimizer.states_of(state)))
-        self._states = [state for state, _ in gathered]
-        self._optimizers = by_rank([states for _, states in gathered])
+        state = self._changed_attributes() | changes(listed, of_rank_0, self._unsaved)
+        own = state, self._optimizer.states_of(state), self._unsaved
+        states, optimizers, unsaved = zip(*comm.all_gather_objects(own))
+        self._states = list(states)
+        self._optimizers = by_rank(list(optimizers))
+        self._unsaved.update(*unsaved)
+        self._warn_of_unsaved()
+
+    def _warn_of_unsaved(self) -> None:
+        for path in sorted(self._unsaved - self._warned):
+            self._warned.add(path)
+            logger.warning(
+                f"The model's {path} changes in training and cannot be saved, so a resumed run "
+                "starts it afresh. Keep that state in numbers, tensors, arrays or generators."
+            )
 
     def entries(self) -> dict[str, Any]:
         first = self._changed_attributes() if comm.get_rank() == 0 else self._states[0]
-        return {"ranks": [first, *self._states[1:]], "rank_optimizers": self._optimizers}
+        self._warn_of_unsaved()
+        return {
+            "ranks": [first, *self._states[1:]],
+            "rank_optimizers": self._optimizers,
+            "unsaved": sorted(self._unsaved),
+        }
 
     def load(self, state: Mapping[str, Any]) -> None:
         ours = state["d2_syncbn"]
         rank = comm.get_rank()
         if rank in ours.get("rank_optimizers", {}):
             self._optimizer.load_states(ours["rank_optimizers"][rank])
+        self._unsaved.update(ours.get("unsaved", ()))
+        self._warn_of_unsaved()
         states = ours.get("ranks") or [{}]
         load_own_state(self._model, copy.deepcopy(states[rank % len(states)]))
 

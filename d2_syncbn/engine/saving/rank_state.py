@@ -13,14 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ...compat import get_logger
 from ...core.comm.collectives import broadcast_object, get_rank
 from ...core.precise_bn.audit import differing_parameters, digest_of
 from ...core.state.definition import is_shared, is_wrappers_own
 from ...core.state.values import overwrite, pickled
 from ..parallel import device_of
-
-logger = get_logger(__name__)
 
 # A saved tensor goes back to the model's device, unless it stands in a dict under this key.
 _ON_HOST = "d2_syncbn.on_host"
@@ -38,12 +35,24 @@ class _Hasher(pickle.Pickler):
         try:
             self.dump(value)
             self.digest = running_hash.digest()
-        except Exception:  # an iterator that cannot be pickled always counts as changed
-            self.digest = object() if isinstance(value, Iterator) else None
+        except Exception:  # what cannot be looked into always counts as changed
+            self.digest = object()
+
+    def reducer_override(self, value: Any) -> Any:
+        """Hash an object that refuses to be pickled, such as a lock, by its attributes."""
+        if isinstance(value, type | Iterator):
+            return NotImplemented
+        try:
+            value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        except Exception:
+            return object, (), (type(value).__qualname__, getattr(value, "__dict__", None))
+        return NotImplemented
 
     def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, type) or type(value) in (int, float, str, tuple, dict, list):
+        if type(value) in (int, float, str, tuple, dict, list):
             return None
+        if isinstance(value, type):  # pickle cannot name a local class
+            return None if pickled(value) else value.__qualname__
         if is_wrappers_own(value):
             return "FSDP's"
         if is_shared(value):
@@ -74,12 +83,12 @@ def digest_of_tensors(state: Mapping[str, Any]) -> str:
 
 
 def changes(
-    state: Mapping[str, Any], before: Mapping[str, object], warned: set[str]
+    state: Mapping[str, Any], before: Mapping[str, object], unsaved: set[str]
 ) -> dict[str, Any]:
     """The values whose digests are not those ``before``, without activations.
 
     Args:
-        warned: the paths that are known not to be savable. It is added to.
+        unsaved: the paths that have changed and cannot be saved. It is added to.
     """
     found = {}
     for path in sorted(state):
@@ -91,12 +100,8 @@ def changes(
             continue
         if not hasher.has_shared and pickled(value) is not None:
             found[path] = tree_map_only(Tensor, _saved, value)
-        elif path not in warned:
-            warned.add(path)
-            logger.warning(
-                f"The model's {path} changes in training and cannot be saved, so a resumed run "
-                "starts it afresh. Keep that state in numbers, tensors, arrays or generators."
-            )
+        else:
+            unsaved.add(path)
     return found
 
 

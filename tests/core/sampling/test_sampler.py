@@ -219,6 +219,55 @@ class CountsEpochs(WrongLength):
         self.passes += 1
 
 
+class Cycle:
+    """An endless iterator, as class-aware samplers have one for each class."""
+
+    def __init__(self, items):
+        self.items, self.left = list(items), []
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.left = self.left or random.sample(self.items, len(self.items))
+        return self.left.pop()
+
+
+class ClassAware:
+    def __init__(self):
+        self.cycles = self.new_cycles()
+
+    def new_cycles(self):
+        return [Cycle(range(3)), Cycle(range(3, 40))]
+
+    def __len__(self):
+        return 20
+
+    def __iter__(self):
+        return (next(self.cycles[n % 2]) for n in range(20))
+
+
+class AsAdvised(ClassAware):
+    def __iter__(self):
+        self.cycles = self.new_cycles()
+        return super().__iter__()
+
+
+def test_the_advice_for_a_sampler_of_endless_iterators_works():
+    with pytest.raises(ValueError, match="create and shuffle those in __iter__"):
+        PaddedSampler(ClassAware())
+    seen = set()
+    for epoch in range(30):
+        samplers = [PaddedSampler(AsAdvised(), 2, 0), PaddedSampler(AsAdvised(), 2, 1)]
+        samplers.append(PaddedSampler(AsAdvised(), 1, 0))
+        for sampler in samplers:
+            sampler.set_epoch(epoch)
+        *shards, whole = map(list, samplers)
+        assert joined(shards) == whole
+        seen.update(whole)
+    assert seen == set(range(40))
+
+
 class Uncopyable(WrongLength):
     def __reduce_ex__(self, protocol):
         raise TypeError("it holds a connection")

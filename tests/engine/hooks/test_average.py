@@ -18,7 +18,7 @@ from reference import identical
 from torch.testing import assert_close
 
 from d2_syncbn import AverageWeights, DistributedPreciseBN
-from d2_syncbn.engine.hooks.precise_bn_data import precise_bn_config
+from d2_syncbn.data.precise_bn_data import precise_bn_config
 
 OPTIONS = ("SOLVER.MAX_ITER", 4, "SOLVER.WARMUP_ITERS", 1, "SOLVER.CHECKPOINT_PERIOD", 2)
 OPTIONS += ("DATASETS.TEST", ())

@@ -9,6 +9,7 @@ from detectors import (
     RETINANET_OPTIONS,
     QuietTrainer,
     losses,
+    needs_fsdp,
     saved,
     tiny_config,
     train,
@@ -31,7 +32,9 @@ from d2_syncbn import (
     convert_sync_batchnorm,
     update_bn_stats,
 )
-from d2_syncbn.modeling.build import build_model, register_parts
+from d2_syncbn.engine.parallel import parallelize
+from d2_syncbn.modeling.build import build_model
+from d2_syncbn.modeling.roi_heads import register_roi_heads
 
 STOCK_LAYERS = ("MODEL.SYNC_BN.ENABLED", False)
 
@@ -231,7 +234,7 @@ def _checkpointed(rank, data, output, trainer_class):
         data, output, "DATASETS.TEST", (), "DATALOADER.SAMPLER_TRAIN", "TrainingSampler"
     )
     build_train_loader(cfg)  # registers the folder
-    register_parts()
+    register_roi_heads()
     if trainer_class is UsersTrainer:  # a config that never saw add_syncbn_config
         del cfg.TEST.PRECISE_BN["NAME"], cfg.MODEL["SYNC_BN"], cfg.SOLVER["PARALLEL"]
     trainer = trainer_class(cfg)
@@ -245,7 +248,7 @@ def _checkpointed(rank, data, output, trainer_class):
 def test_the_saved_checkpoint_has_the_precise_statistics(shapes, tmp_path, trainer_class, world):
     """detectron2's DefaultTrainer cannot wrap a CPU model in DDP, so that case has one rank."""
     expected = pooled(run_ranks(world, _checkpointed, shapes, tmp_path, trainer_class))
-    register_parts()
+    register_roi_heads()
     model = build_stock_model(tiny_config(shapes, ""))
     model.load_state_dict(saved(tmp_path)["model"])
     assert len(expected) == 24 and worst_error(statistics(model), expected) < 1e-5
@@ -287,7 +290,7 @@ def test_the_hook_alone_follows_the_trainers_loader(shapes, tmp_path, log, name)
     options = ("DATASETS.TEST", (), "DATALOADER.SAMPLER_TRAIN", "TrainingSampler")
     cfg = tiny_config(shapes, tmp_path, *options, "TEST.PRECISE_BN.NAME", name)
     build_train_loader(cfg)  # registers the folder
-    register_parts()
+    register_roi_heads()
     trainer, brightest = BrightTrainer(cfg), []
     trainer.model.backbone.register_forward_pre_hook(lambda _, x: brightest.append(x[0].max()))
     trainer.train()
@@ -301,3 +304,16 @@ def test_it_says_so_when_there_is_no_layer_to_update(shapes, log):
     cfg = tiny_config(shapes, "", "MODEL.RESNETS.NORM", "FrozenBN")
     assert build_precise_bn_hook(cfg, build_model(cfg)) is None
     assert "PreciseBN is enabled, but the model has no BN layer" in log.text
+
+
+def _sharded_retinanet(rank, data):
+    cfg = tiny_config(data, "", *RETINANET_OPTIONS)
+    model = parallelize(seeded_model(cfg), "FSDP")
+    before = getattr(model, "loss_normalizer", None)
+    DistributedPreciseBN(0, model, batches_of(cfg), 2).update_stats()
+    return getattr(model, "loss_normalizer", None) == before
+
+
+@needs_fsdp
+def test_the_attributes_of_a_sharded_module_are_put_back(shapes):
+    assert run_ranks(2, _sharded_retinanet, shapes) == [True, True]

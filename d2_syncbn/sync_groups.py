@@ -7,12 +7,11 @@ from detectron2.config import CfgNode, configurable
 from detectron2.utils.registry import Registry
 from torch.distributed import ProcessGroup
 
-from ..compat import get_logger, machines
-from ..config import editable_copy, look_up
-from ..core.comm.collectives import all_gather_objects, get_world_size
-from ..core.comm.groups import check_group_size, new_sync_group
-from ..core.errors import InputError
-from ..core.exact.install import require_virtual_ranks
+from .compat import get_logger, machines
+from .config import editable_copy, look_up
+from .core.comm.collectives import all_gather_objects, get_world_size
+from .core.comm.groups import check_group_size, new_sync_group, require_virtual_ranks
+from .core.errors import InputError
 
 logger = get_logger(__name__)
 

@@ -1,33 +1,51 @@
-"""The PreciseBN hook."""
+"""The PreciseBN hook, and the registry behind TEST.PRECISE_BN.NAME."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from detectron2.config import CfgNode, configurable
 from detectron2.engine import HookBase, hooks
 from detectron2.utils.events import EventStorage
+from detectron2.utils.registry import Registry
 from torch import nn
 
-from ...compat import get_logger, registered_hooks
-from ...config import HOOK_REGISTRY, check_num_iter
-from ...core.comm.collectives import failing_together, get_rank
-from ...core.errors import InputError
-from ...core.precise_bn.estimator import PreciseBNReport, length_of, update_bn_stats
-from ...modeling.bn_forward import choose_forward
-from ...modeling.build import has_layers_to_update
-from ...progress import Progress
-from ...recipe.yaml_config import YAMLRecipe
-from ..step import as_own_rank
-from .audit import log_audit
-from .precise_bn_data import PassData, TrainersLoader
-from .schedule import is_due
+from .compat import get_logger, registered_hooks
+from .config import check_num_iter, editable_copy, look_up
+from .core.batch_norm.kinds import live_bn_layers
+from .core.comm.collectives import failing_together, get_rank
+from .core.errors import InputError
+from .core.precise_bn.estimator import PreciseBNReport, check_layers, length_of, update_bn_stats
+from .core.sampling.seeds import preserved_rng
+from .data.precise_bn_data import PassData, TrainersLoader
+from .engine.hooks.audit import log_audit
+from .engine.hooks.schedule import is_due
+from .modeling.bn_forward import choose_forward
+from .progress import Progress
 
 logger = get_logger(__name__)
+
+HOOK_REGISTRY = Registry("HOOK")
+HOOK_REGISTRY.__doc__ = """
+Hooks for TEST.PRECISE_BN.NAME. An entry is called as ``entry(cfg, model)`` on every rank, and
+returns a ``HookBase``.
+"""
 
 _HOW_TO_PLACE = (
     "Override build_hooks and put it in the stock hook's place: "
     "[ours if isinstance(h, hooks.PreciseBN) else h for h in super().build_hooks()]."
 )
+
+
+def has_layers_to_update(model: nn.Module) -> bool:
+    """Whether PreciseBN has work to do on the model. It warns if not."""
+    layers = live_bn_layers(model)
+    if not layers:
+        logger.warning(
+            "PreciseBN is enabled, but the model has no BN layer in training mode, so it does "
+            "nothing. Set the NORM keys to 'SyncBN' or 'BN', or turn PreciseBN off."
+        )
+    return bool(layers)
 
 
 def recalibrate(model: nn.Module, batches: Iterable[Any], num_iter: int | None) -> PreciseBNReport:
@@ -89,10 +107,11 @@ class DistributedPreciseBN(HookBase):
         return _from_config(cfg, model, data_loader)
 
     def before_train(self) -> None:
-        self._check_set_up()
+        self.check_setup()
         self._data.note_places()
 
-    def _check_set_up(self) -> None:
+    def check_setup(self) -> None:
+        """Refuse a wrong place among the hooks, and a model or loader that cannot work."""
         with failing_together():  # only rank 0 has the stock checkpointer
             registered = registered_hooks(self.trainer)
             if any(isinstance(hook, hooks.PreciseBN) for hook in registered):
@@ -107,6 +126,7 @@ class DistributedPreciseBN(HookBase):
                         f"DistributedPreciseBN is registered after {type(hook).__name__}, which "
                         f"would see the old statistics; register_hooks appends. {_HOW_TO_PLACE}"
                     )
+        check_layers(self._model)
         self._data.loader()
 
     def after_step(self) -> None:
@@ -125,7 +145,8 @@ class DistributedPreciseBN(HookBase):
         if not has_layers_to_update(self._model):
             return PreciseBNReport()
         self._data.loader()
-        with as_own_rank(self.trainer), self._data.batches() as batches:
+        as_own_rank = getattr(self.trainer, "as_own_rank", nullcontext)  # our trainer has that
+        with as_own_rank(), self._data.batches() as batches:
             return recalibrate(self._model, batches, self._num_iter)
 
     def state_dict(self) -> dict[str, Any]:
@@ -163,5 +184,17 @@ def build_precise_bn_hook(
     """
     if not cfg.TEST.PRECISE_BN.ENABLED:
         logger.warning("TEST.PRECISE_BN.ENABLED is off, so d2_syncbn's PreciseBN will not run.")
+    return build_hook_if_enabled(cfg, model, data_loader)
+
+
+def build_hook_if_enabled(
+    cfg: CfgNode, model: nn.Module, data_loader: Iterable[Any] | None = None
+) -> HookBase | None:
+    """`build_precise_bn_hook`, for a trainer whose user has not asked for PreciseBN by name."""
+    precise_bn = editable_copy(cfg).TEST.PRECISE_BN
+    if not precise_bn.ENABLED or not has_layers_to_update(model):
+        return None
+    entry = look_up(HOOK_REGISTRY, precise_bn.NAME, "TEST.PRECISE_BN.NAME")
     options = {} if data_loader is None else {"data_loader": data_loader}
-    return YAMLRecipe(cfg).build_precise_bn_hook(model, **options)
+    with preserved_rng():
+        return entry(cfg, model, **options)

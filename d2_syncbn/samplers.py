@@ -1,4 +1,7 @@
-"""The endless training sampler, and the registry behind DATALOADER.SAMPLER_TRAIN."""
+"""The endless training sampler, and the registry behind DATALOADER.SAMPLER_TRAIN.
+
+`PaddedSampler`, for a loop over epochs, needs no detectron2 and is in core/sampling.
+"""
 
 import bisect
 import itertools
@@ -12,12 +15,13 @@ from detectron2.config import CfgNode, configurable
 from detectron2.utils.registry import Registry
 from torch.utils.data import Sampler
 
-from .. import compat
-from ..config import check_choice, editable_copy
-from ..core.comm.collectives import get_rank, get_world_size
-from ..core.errors import InputError
-from ..core.sampling.draw import check_sampler, draw_chunks, forward_epoch
-from ..core.sampling.seeds import derive_seed, shared_seed
+from . import compat
+from .config import check_choice, editable_copy
+from .core.comm.collectives import get_rank, get_world_size
+from .core.errors import InputError
+from .core.sampling.agreement import Agreement
+from .core.sampling.draw import check_sampler, draw_chunks, forward_epoch
+from .core.sampling.seeds import derive_seed, shared_seed
 
 SAMPLER_REGISTRY = Registry("SAMPLER")
 SAMPLER_REGISTRY.__doc__ = """
@@ -76,6 +80,8 @@ class PaddedTrainingSampler(Sampler[int]):
             take up an epoch's leftovers.
     """
 
+    _agreement: Agreement | None = None  # for the samplers that were pickled without one
+
     @configurable
     def __init__(
         self,
@@ -98,6 +104,7 @@ class PaddedTrainingSampler(Sampler[int]):
         check_sampler(range(sampler) if isinstance(sampler, int) else sampler)
         check_batch_size(total_batch_size, 1)
         self._source = sampler
+        self._agreement = Agreement(sampler)
         self._group_ids = None if group_ids is None else np.asarray(group_ids)
         self.total_batch_size = total_batch_size
         # These are noted now, since a loader's workers cannot ask for them.
@@ -149,7 +156,10 @@ class PaddedTrainingSampler(Sampler[int]):
         """The image indices of one batch, for all ranks."""
         epoch, row = self._locate(number)
         if self._cached is None or self._cached[0] != epoch:
-            self._cached = (epoch, self._batches(self._draw(epoch)))
+            order = self._draw(epoch)
+            if self._agreement is not None:
+                self._agreement.check(order, self.seed, epoch)
+            self._cached = (epoch, self._batches(order))
         _, batches = self._cached
         return batches[row]
 

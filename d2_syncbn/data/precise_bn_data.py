@@ -7,14 +7,15 @@ from functools import partial
 from typing import Any
 
 from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog, build_detection_train_loader
 from detectron2.engine import DefaultTrainer, HookBase
 
-from ...config import editable_copy
-from ...core.comm.collectives import all_gather_objects, get_rank
-from ...core.errors import InputError
-from ...core.precise_bn.estimator import length_of
-from ...core.sampling.seeds import precise_bn_seed, preserved_rng
-from ...data.train_loader import TrainLoader, build_seeded, build_train_loader
+from ..compat import stock_sampler_names
+from ..config import editable_copy
+from ..core.comm.collectives import all_gather_objects, get_rank
+from ..core.errors import InputError
+from ..core.precise_bn.estimator import length_of
+from ..core.sampling.seeds import build_seeded, precise_bn_seed, preserved_rng
 
 
 def precise_bn_config(cfg: CfgNode) -> CfgNode:
@@ -22,6 +23,31 @@ def precise_bn_config(cfg: CfgNode) -> CfgNode:
     cfg = editable_copy(cfg)
     cfg.SEED = precise_bn_seed(cfg.SEED)
     return cfg
+
+
+def _loader_of_config(cfg: CfgNode) -> Iterable[Any]:
+    """detectron2's loader, unless the config asks for something that only ours does."""
+    has_stock_sampler = cfg.DATALOADER.SAMPLER_TRAIN in stock_sampler_names(cfg)
+    is_registered = all(name in DatasetCatalog for name in cfg.DATASETS.TRAIN)
+    has_stock_data = is_registered and not cfg.DATASETS.HOLDOUT
+    is_exact = cfg.TEST.PRECISE_BN.NUM_ITER == -1
+    if has_stock_sampler and has_stock_data and not is_exact:
+        return build_detection_train_loader(cfg)
+    from .train_loader import build_train_loader  # it loads all of our readers
+
+    options = {}
+    if has_stock_sampler and has_stock_data:
+        stock = build_detection_train_loader.from_config(cfg)
+        options = {"dataset": stock["dataset"], "mapper": stock["mapper"]}
+    if is_exact:
+        cfg = editable_copy(cfg)
+        cfg.DATALOADER.SAMPLER_TRAIN = "PaddedTrainingSampler"
+    return build_train_loader(cfg, **options)
+
+
+def _is_ours(loader: object) -> bool:
+    """Whether it is a `TrainLoader`, whose module a stock trainer has no need to load."""
+    return hasattr(loader, "every_image_once")
 
 
 class TrainersLoader:
@@ -41,7 +67,7 @@ class TrainersLoader:
         build = getattr(trainer, "build_train_loader", None)
         is_stock = getattr(build, "__func__", None) is DefaultTrainer.build_train_loader.__func__
         if build is None or is_stock:
-            build = build_train_loader
+            build = _loader_of_config
         return build_seeded(partial(build, self._cfg), self._cfg.SEED)
 
     def __iter__(self) -> Iterator[Any]:
@@ -63,7 +89,7 @@ class PassData:
         """The first call builds the trainer's."""
         if isinstance(self._loader, TrainersLoader):
             self._loader = self._loader.build()
-        has_end = isinstance(self._loader, TrainLoader) or length_of(self._loader) is not None
+        has_end = _is_ours(self._loader) or length_of(self._loader) is not None
         if self._is_exact and not has_end:
             raise InputError(
                 "One exact PreciseBN pass needs to know where the data ends. Use a loader that has "
@@ -75,7 +101,7 @@ class PassData:
     @contextmanager
     def batches(self) -> Iterator[Iterable[Any]]:
         loader = self.loader()
-        if not isinstance(loader, TrainLoader):
+        if not _is_ours(loader):
             yield loader if self._is_exact else self._continued(loader)
             self.note_places()
             return
@@ -107,17 +133,17 @@ class PassData:
 
     def note_places(self) -> None:
         """Gather the places of users' loaders now, since one rank alone may call `state_dict`."""
-        if hasattr(self._loader, "state_dict") and not isinstance(self._loader, TrainLoader):
+        if hasattr(self._loader, "state_dict") and not _is_ours(self._loader):
             self._places = all_gather_objects(copy.deepcopy(self._loader.state_dict()))
 
     def state_dict(self) -> dict[str, Any]:
-        if isinstance(self._loader, TrainLoader):
+        if _is_ours(self._loader):
             return {"data_loader": self._loader.state_dict()}
         return {"data_loaders": self._places} if self._places else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         loader = self.loader()
-        if isinstance(loader, TrainLoader):
+        if _is_ours(loader):
             if "data_loader" in state:
                 loader.load_state_dict(state["data_loader"])
         elif state.get("data_loaders") and hasattr(loader, "load_state_dict"):
