@@ -6,7 +6,6 @@ import itertools
 import logging
 import pickle
 import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -59,13 +58,6 @@ def on_ranks(
         path = Path(folder, "result")
         launch(_keep_result, ranks, args=(function, arguments, path), device=device, **options)
         return pickle.loads(path.read_bytes())
-
-
-def on_simulated_gpus(count: int, *arguments: str) -> None:
-    """Run Python with these arguments in a process that has simulated devices."""
-    sys.stdout.flush()
-    starter = Path(__file__).parents[1] / "tests/simulated_cuda/with_gpus.py"
-    subprocess.run([sys.executable, starter, str(count), *arguments], check=True)
 
 
 def now() -> float:

@@ -1,41 +1,45 @@
-"""What fits one card: 8 ranks at full size, on a simulated GPU that leaves large values out.
+"""What fits one card: 8 ranks at full size, on a null GPU.
 
-The allocations, the turns and the parking are the real ones. No large kernel runs, and the
-detectors' proposals and losses, which depend on values, are left out.
+The allocator, the turns and the parking are the real ones. No kernel runs, so the detectors'
+proposals and losses, which depend on values, are left out.
 """
 
 import argparse
+import json
 import os
+import shutil
+import subprocess
 import sys
-import warnings
-from contextlib import suppress
 from functools import partial
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import torch
 import torchvision
+from detectron2.modeling.poolers import convert_boxes_to_pooler_format
 from detectron2.structures import Boxes
 from detectron2.utils import comm
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from d2_syncbn import update_bn_stats
 from d2_syncbn.core.batch_norm import paths
 from d2_syncbn.core.batch_norm.fused import Fused
+from d2_syncbn.core.memory.running_out import exit_when_out_of_memory
 from d2_syncbn.core.memory.sharing import current_card
+from d2_syncbn.core.precise_bn.recorder import Recorder
 from d2_syncbn.core.repeatable.table import deterministic_kernels
 from d2_syncbn.engine.parallel import parallelize
-from d2_syncbn.launcher.failure import RankError
 from d2_syncbn.modeling.build import build_model
 from d2_syncbn.modeling.recompute import recompute_blocks
 
-from .common import load_config, on_ranks, on_simulated_gpus, show
+from .common import load_config, on_ranks, show
 from .gpu_cost import DryKernels
+from .shared_card import CONTEXT_MIB, ROOT
 
 RANKS = 8
 GIB = 2**30
-CONTEXT_GIB = 0.45
+WORKSPACE_MIB = 512  # what each convolution asks for
 STEPS = 3
 
 
@@ -58,7 +62,10 @@ class _EveryLayer(nn.Module):
             x = heads._shared_roi_transform([features["res4"]], boxes).mean((2, 3))
         else:
             levels = [features[name] for name in heads.box_in_features]
-            x = heads.box_head(heads.box_pooler(levels, boxes))
+            shares = convert_boxes_to_pooler_format(boxes).chunk(len(levels))
+            poolers = heads.box_pooler.level_poolers
+            x = torch.cat([pool(*inputs) for pool, *inputs in zip(poolers, levels, shares)])
+            x = heads.box_head(x)
         return sum(
             output.float().sum() for output in tree_leaves([outputs, heads.box_predictor(x)])
         )
@@ -87,67 +94,75 @@ WORKS = {
 
 
 @deterministic_kernels()
-def _figures(name: str) -> list[int]:
-    """Of all ranks: the bytes on the host, and the last step's copied bytes and emptied caches."""
-    from simulated_device import counters
+def _figures(name: str) -> list[float]:
+    """The GiB of the card and of the host, and the last step's copied GiB and emptied caches."""
+    import nullgpu
 
-    warnings.simplefilter("ignore")  # PreciseBN finds no values
+    nullgpu.allow_roi_pooling()
+    exit_when_out_of_memory()
     build, shape, amp, _ = WORKS[name]
     for dtype in (torch.float16, torch.float32):  # our layer takes the memory of its kernels
-        paths.chosen[torch.device("cuda", 0), dtype] = Fused(DryKernels(lambda args: None))
+        key = torch.device("cuda", 0), dtype
+        paths.chosen[key] = Fused(DryKernels(lambda args: None))
+        paths._agreed[(*key, None)] = True
     model = build().cuda()
     wrapped = parallelize(model, "DDP", virtual=True)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
-    parking = current_card().parking
+    card = current_card()
     for _ in range(STEPS):
-        copied = parking.copied
-        emptied = counters()["emptied"]
+        copied = card.parking.copied
+        emptied = card.caches_emptied
         with torch.autocast("cuda", enabled=amp, cache_enabled=False):
             loss = wrapped(torch.empty(shape, device="cuda")).float().sum()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-    last_step = parking.copied - copied, counters()["emptied"] - emptied
+    last_step = card.parking.copied - copied, card.caches_emptied - emptied
     if name.startswith("VOC"):
-        update_bn_stats(
-            model, [shape] * 2, 2, forward=lambda m, s: m(torch.empty(s, device="cuda"))
-        )
+        recorder = Recorder(model, sync=True)
+        with recorder.attached(), recorder:
+            for _ in range(2):
+                model(torch.empty(shape, device="cuda"))
     with torch.no_grad():
         for _ in range(2):
             model.eval()(torch.empty(1, *shape[1:], device="cuda"))
-    on_host, copied, emptied = zip(*comm.all_gather((parking.most_parked, *last_step)))
-    return [sum(on_host), sum(copied), max(emptied)]
+    own = nullgpu.counters()["card_peak"], card.parking.most_parked, *last_step
+    used, on_host, copied, emptied = zip(*comm.all_gather(own))
+    return [max(used) / GIB, sum(on_host) / GIB, sum(copied) / GIB, max(emptied)]
 
 
-def _row(name: str, card: int) -> list[Any]:
-    from simulated_device import peaks
-
-    file = f"{os.environ['FIT_FOLDER']}/cards"
-    with suppress(FileNotFoundError):
-        os.remove(file)
-    os.environ["SIMULATED_CUDA_CARDS"] = file
-    os.environ["SIMULATED_CUDA_GIB"] = str(card - RANKS * CONTEXT_GIB)
-    try:
-        on_host, copied, emptied = on_ranks(1, "cuda", _figures, name, num_ranks=RANKS)
-    except RankError as error:
-        if "OutOfMemoryError" not in str(error):
-            raise
-        return [name, card, "does not fit"]
-    used = peaks(file)[0] / GIB + RANKS * CONTEXT_GIB
-    return [name, card, *(f"{size:.1f}" for size in (used, on_host / GIB, copied / GIB)), emptied]
+def _detectron2_without_extension(folder: Path) -> None:
+    """Its Python files serve any torch. Its extension is built for one, and is not needed here."""
+    ignored = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(files("detectron2"), folder / "detectron2", ignore=ignored, dirs_exist_ok=True)
+    (folder / "detectron2/_C.py").touch()
 
 
-def main(cases: list[tuple[str, int]]) -> None:
-    os.environ["SIMULATED_CUDA_DRY"] = "1"
+def measure(name: str, card_gib: int, folder: Path) -> list[Any]:
+    _detectron2_without_extension(folder)
+    sizes = {"CARD": 1024 * card_gib, "CONTEXT": CONTEXT_MIB, "WORKSPACE": WORKSPACE_MIB}
+    sizes["COPY_LIMIT"] = 0.25
+    env = os.environ | {f"NULLGPU_{kind}_MIB": str(size) for kind, size in sizes.items()}
+    env["PYTHONPATH"] = str(folder.resolve())
+    command = [ROOT / "run", "python", "--null-gpus", "1", "-m", "benchmarks.fit", name]
+    result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    if "the GPU is out of memory" in result.stderr:
+        return [name, card_gib, "does not fit"]
+    if result.returncode:
+        raise RuntimeError(result.stderr)
+    *sizes, emptied = json.loads(result.stdout.splitlines()[-1])
+    return [name, card_gib, *(f"{size:.1f}" for size in sizes), emptied]
+
+
+def run(args: argparse.Namespace) -> None:
     rows = []
-    for name, card in cases:
-        rows.append(_row(name, card))
-        print(*rows[-1], file=sys.stderr, flush=True)
+    for name, (*_, cards) in WORKS.items():
+        for card in cards:
+            rows.append(measure(name, card, args.output_dir / "site"))
+            print(*rows[-1], file=sys.stderr, flush=True)
     headers = ["work", "card, GiB", "used", "parked on the host", "copied in a step"]
     show(f"{RANKS} ranks on one card", [*headers, "caches that a rank empties in a step"], rows)
 
 
-def run(args: argparse.Namespace) -> None:
-    os.environ["FIT_FOLDER"] = str(args.output_dir)
-    cases = [(name, card) for name, (*_, cards) in WORKS.items() for card in cards]
-    on_simulated_gpus(1, "-c", f"from benchmarks import fit; fit.main({cases})")
+if __name__ == "__main__":
+    print(json.dumps(on_ranks(1, "cuda", _figures, sys.argv[1], num_ranks=RANKS)))

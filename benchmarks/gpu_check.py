@@ -14,17 +14,22 @@ import torch
 LIMIT_SECONDS = 470
 _TEST = ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", "--disable-warnings"]
 _RECIPE = "from benchmarks import gpu_recipe; gpu_recipe."
-# Each part is a process of its own, so that its failure or its memory cannot affect another.
+_SLOW_FOLDERS = ("tests/core/emulator", "tests/core/memory")
+_WITHOUT_SLOW = [word for folder in _SLOW_FOLDERS for word in ("--ignore", folder)]
+# Each part is a process of its own, so that its failure or its memory cannot affect another. The
+# most telling come first.
 PARTS = {
-    "core-tests": [*_TEST, "tests/core"],
-    "trainer-tests": [*_TEST, "--ignore", "tests/core"],
-    "layer": ["-c", "from benchmarks import gpu_layer; gpu_layer.run(None, tiny={tiny})"],
-    "step-shared": ["-c", _RECIPE + "time_step('shared', {tiny})"],
+    "core-tests": [*_TEST, "tests/core", *_WITHOUT_SLOW],
+    "repeat": ["-c", _RECIPE + "repeat('free', {tiny})"],
+    "repeat-crowded": ["-c", _RECIPE + "repeat('crowded', {tiny})"],
     "step-parked": ["-c", _RECIPE + "time_step('parked', {tiny})"],
+    "sharing-tests": [*_TEST, *_SLOW_FOLDERS],
+    "trainer-tests": [*_TEST, "--ignore", "tests/core"],
+    "step-shared": ["-c", _RECIPE + "time_step('shared', {tiny})"],
+    "layer": ["-c", "from benchmarks import gpu_layer; gpu_layer.run(None, tiny={tiny})"],
+    "repeat-capped": ["-c", _RECIPE + "repeat('capped', {tiny})"],
     "step-turns": ["-c", _RECIPE + "time_step('turns', {tiny})"],
     "step-accumulated": ["-c", _RECIPE + "time_step('accumulated', {tiny})"],
-    "repeat": ["-c", _RECIPE + "repeat(False, {tiny})"],
-    "repeat-crowded": ["-c", _RECIPE + "repeat(True, {tiny})"],
 }
 
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import os
 import statistics
 import tempfile
 import warnings
@@ -131,7 +132,7 @@ def time_step(way: str, tiny: bool) -> None:
         launch(_measure, 1, args=arguments, device=cfg.MODEL.DEVICE, num_ranks=ranks)
 
 
-def _repeat(cfg: CfgNode, is_crowded: bool) -> None:
+def _repeat(cfg: CfgNode, where: str) -> None:
     logging.disable(logging.INFO)
     trainer = SyncBNTrainer(cfg)
     start = now()
@@ -140,16 +141,22 @@ def _repeat(cfg: CfgNode, is_crowded: bool) -> None:
     seconds = f"{now() - start:.0f}"
     weights = fingerprint(trainer.model.module.state_dict())
     row = [weights, ours["kernels"], seconds]
-    cap = " in 6 GiB" if is_crowded else ""
     if comm.is_main_process():
         headers = ["fingerprint", "kernels", "s"]
-        show(f"{trainer.max_iter} steps{cap}", headers, [row])
+        show(f"{trainer.max_iter} steps {where}", headers, [row])
 
 
-def repeat(is_crowded: bool, tiny: bool) -> None:
+def repeat(way: str, tiny: bool) -> None:
     """Train two virtual ranks with the recipe's multi-scale loader, under DETERMINISTIC."""
+    where, gib = {
+        "free": ("on the whole GPU", math.inf),
+        "crowded": ("in 6 GiB", 6),
+        "capped": ("in 6 GiB, with cuDNN's workspace capped at 256 MiB", 6),
+    }[way]
+    if way == "capped":
+        os.environ["CUDNN_CONV_WSCAP_DBG"] = "256"
     with _recipe(tiny) as cfg:
         cfg.SOLVER.update(MAX_ITER=2 if tiny else 200, STEPS=(), IMS_PER_BATCH=4)
         cfg.SOLVER.update(VIRTUAL_RANKS=2, DETERMINISTIC=True)
-        _ballast = _leave_free(6 if is_crowded else math.inf)
-        launch(_repeat, 1, args=(cfg, is_crowded), device=cfg.MODEL.DEVICE, num_ranks=2)
+        _ballast = _leave_free(gib)
+        launch(_repeat, 1, args=(cfg, where), device=cfg.MODEL.DEVICE, num_ranks=2)

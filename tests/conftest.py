@@ -35,6 +35,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU; `./run test --gpus 2` simulates two")
+    if item.get_closest_marker("null_gpu") and "NULLGPU_CARDS" not in os.environ:
+        pytest.skip("needs null GPUs; use `./run test --null-gpus 1`")
     if item.get_closest_marker("hardware") and IS_SIMULATED:
         pytest.skip("needs a real GPU")
     if item.get_closest_marker("simulated") and not IS_SIMULATED:

@@ -10,9 +10,8 @@ from dataclasses import asdict
 from importlib.util import find_spec
 
 from ..core.errors import InputError
-from ..core.memory.host import free_by_the_page
 from ..emulator.command import run_command
-from ..emulator.options import SITE, VARIABLE, VISIBLE, Options, visible_gpus
+from ..emulator.options import SITE, VARIABLE, VISIBLE, Options, all_gpus
 
 
 def _real_gpus(visible: str | None) -> list[str]:
@@ -27,11 +26,9 @@ def _real_gpus(visible: str | None) -> list[str]:
 
 
 def _environment(options: Options) -> dict[str, str]:
-    env = {**os.environ, **visible_gpus(options.gpus, None)}
+    env = {**os.environ, VISIBLE: all_gpus(options.ranks)}
     env[VARIABLE] = json.dumps(asdict(options))
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), env.get("PYTHONPATH")]))
-    if len(options.gpus) < options.ranks:
-        free_by_the_page(env)
     if options.seed is not None:
         env.setdefault("PYTHONHASHSEED", str(options.seed % 2**32))
     if options.steps:  # multiprocessing cleans up after the killed processes, and would say so

@@ -258,7 +258,7 @@ def build_train_loader(
         sampler: a sized sampler of indices, or a `PaddedTrainingSampler`; the default shuffles.
             An endless sampler such as detectron2's gets detectron2's loader. That resumes at
             its place too, but with other augmentations.
-        num_workers: for each GPU. With our sampler, the ranks that share a GPU share them.
+        num_workers: for each rank, real or virtual.
         seed: the same on all ranks. If None or negative, all ranks draw one together.
     """
     check_batch_size(total_batch_size, get_world_size())

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ..core.comm.collectives import current_job, get_rank, is_distributed
 from ..core.errors import InputError, describe
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT}
@@ -70,23 +69,11 @@ def shielding(loader: DataLoader[Any]) -> Iterator[None]:
         loader.worker_init_fn = own_init
 
 
-def _own_workers(of_gpu: int) -> int:
-    """This rank's share of its GPU's workers. It keeps one, to load as it would on its own GPU."""
-    mates = current_job().gpu_mates if is_distributed() else ()
-    if not mates or not of_gpu:
-        return of_gpu
-    return max(len(range(mates.index(get_rank()), of_gpu, len(mates))), 1)
-
-
 class ShieldedLoader(DataLoader[Any]):
-    """A DataLoader that takes nothing from the global generator, and shields its workers.
+    """A DataLoader that takes nothing from the global generator, and shields its workers."""
 
-    Ranks that share a GPU share ``num_workers``, so the batches must not depend on that number.
-    """
-
-    def __init__(self, dataset: Any, *, num_workers: int, **options: Any) -> None:
-        own = _own_workers(num_workers)
-        super().__init__(dataset, num_workers=own, generator=torch.Generator(), **options)
+    def __init__(self, dataset: Any, **options: Any) -> None:
+        super().__init__(dataset, generator=torch.Generator(), **options)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         with shielding(self):

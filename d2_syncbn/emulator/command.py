@@ -13,7 +13,14 @@ from ..core.errors import InputError, some
 from ..core.memory import host
 from . import processes
 from .options import Options
-from .report import cost_line, fingerprint_line, has_run_precise_bn, read_reports
+from .report import (
+    StepReport,
+    cost_line,
+    fingerprint_lines,
+    finished_reports,
+    has_run_precise_bn,
+    read_reports,
+)
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SI_KERNEL = 0x80
@@ -64,9 +71,14 @@ class _Guard:
                 raise _Ended
         return pids
 
+    def _stopped_reports(self) -> list[StepReport]:
+        """Those of the processes that have taken their --steps."""
+        reports = read_reports(self._options.reports)
+        return [report for report in reports if report.steps == self._options.steps]
+
     def _has_taken_steps(self) -> bool:
         options = self._options
-        reports = [r for r in read_reports(options.reports) if r.steps == options.steps]
+        reports = self._stopped_reports()
         if not reports:
             return False
         self._first_report = self._first_report or time.monotonic()
@@ -122,11 +134,14 @@ class _Guard:
         return status
 
     def _print_results(self) -> None:
-        reports = read_reports(self._options.reports)
-        if self._options.steps and not reports:
+        reports = self._stopped_reports()
+        if not reports:
+            running = processes.descendants(os.getpid())
+            reports = finished_reports(read_reports(self._options.reports), running)
+        if self._options.steps and not any(report.steps for report in reports):
             raise InputError(
-                "The command has ended without a step of a torch.optim optimizer, so --steps has "
-                "nothing to report. Give it a command that trains."
+                "The command has ended without a step that a torch.optim optimizer applied, so "
+                "--steps has nothing to report. Give it a command that trains."
             )
         if self._options.precise_bn and not has_run_precise_bn(self._options.reports):
             print(
@@ -137,8 +152,8 @@ class _Guard:
             )
         if self._options.steps:
             print(cost_line(reports, self._host_bytes), file=sys.stderr)
-        if reports:
-            print(fingerprint_line(reports), file=sys.stderr)
+        for line in fingerprint_lines(reports):
+            print(line, file=sys.stderr)
 
     def run(self, command: Sequence[str], env: dict[str, str]) -> NoReturn:
         status = 1

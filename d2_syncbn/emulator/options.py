@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 VARIABLE = "D2_SYNCBN_RUN"
 SITE = Path(__file__).resolve().parent / "site"
@@ -14,11 +15,14 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 TRANSLATED = "D2_SYNCBN_RUN_GPUS"
 
 
-def visible_gpus(real: Iterable[str], shown: str | None) -> dict[str, str]:
-    """The environment of a process that uses the GPUs ``real`` and has asked for ``shown``."""
-    # CUDA stops at the -1, which tells our value from one that the command sets later.
-    value = ",".join([*real, "-1"])
-    return {VISIBLE: value, TRANSLATED: json.dumps([value, shown])}
+def for_cuda(real: Iterable[str]) -> str:
+    """CUDA stops at the -1, which tells our value from one that the command sets later."""
+    return ",".join([*real, "-1"])
+
+
+def all_gpus(count: int) -> str:
+    """CUDA_VISIBLE_DEVICES as the command first sees it."""
+    return ",".join(map(str, range(count)))
 
 
 def asked_gpus() -> str | None:
@@ -44,6 +48,32 @@ class Options:
     steps: int | None
     gpus: list[str]
     reports: str
+
+
+class Choice(NamedTuple):
+    shown: int  # how many GPUs the command sees
+    real: list[str]  # those that stand for them
+
+
+def choose_gpus(options: Options, asked: str | None) -> Choice:
+    """Follow the command's CUDA_VISIBLE_DEVICES.
+
+    ``os.environ`` keeps the command's value, and the C library, which CUDA asks, gets ours.
+    """
+    numbers = []
+    for word in (all_gpus(options.ranks) if asked is None else asked).split(","):
+        if not word.strip().isdigit() or int(word) >= options.ranks:
+            break  # as CUDA does
+        numbers.append(int(word))
+    gpus = options.gpus
+    real = list(dict.fromkeys(gpus[number % len(gpus)] for number in numbers if gpus))
+    os.environ[TRANSLATED] = json.dumps([for_cuda(real), asked])
+    if asked is None:
+        os.environ.pop(VISIBLE, None)
+    else:
+        os.environ[VISIBLE] = asked
+    os.putenv(VISIBLE, for_cuda(real))
+    return Choice(len(numbers), real)
 
 
 @cache

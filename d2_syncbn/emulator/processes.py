@@ -79,7 +79,7 @@ def kill_all() -> None:
     found = descendants(os.getpid())
     doomed = [pid for pid in found if "resource_tracker" not in _read(pid, "cmdline")]
     signal_all(doomed, signal.SIGSTOP)
-    signal_all(doomed, signal.SIGKILL)
+    signal_all(reversed(doomed), signal.SIGKILL)  # children first, or they would hear of it
     end_all()
 
 

@@ -3,30 +3,55 @@
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
 
+from ..core.errors import InputError, some
 from ..core.memory.host import gib
 
 _PRECISE_BN = "precise_bn"
 
 
-class StepReport(NamedTuple):
-    rank: int
-    world_size: int
-    digest: str  # of the parameters
-    steps: int  # only --steps counts them and measures the rest
-    seconds: float | None  # of a step, if there were two
-    gpu_bytes: int
+@dataclass
+class StepReport:
+    """A process writes it at its first optimizer step, and again when it ends or is stopped."""
+
+    pid: int
+    started: float
+    rank: int | None = None  # None without a process group
+    world_size: int = 1
+    digest: str = ""  # of the parameters and buffers, if a step was applied
+    idle_optimizers: tuple[str, ...] = ()  # the classes of those that have applied none
+    steps: int = 0  # only --steps counts them and measures the next two
+    seconds: float | None = None  # of a step, if there were two
+    gpu_bytes: int = 0
+    status: int | None = None  # None if it is running or was killed
+    ended: float | None = None
+
+    def _path(self, folder: str) -> Path:
+        return Path(folder, f"{self.pid}-{round(1e6 * self.started)}")
+
+    def status_path(self, folder: str) -> Path:
+        """The file whose last byte is the process's exit status."""
+        return self._path(folder).with_suffix(".status")
 
     def write(self, folder: str) -> None:
-        path = Path(folder, uuid.uuid4().hex)
+        path = self._path(folder)
         with suppress(FileNotFoundError):  # `run` has ended, and left this process running
-            path.write_text(json.dumps(self))
+            path.write_text(json.dumps(asdict(self)))
             os.replace(path, path.with_suffix(".json"))
+
+
+def read_reports(folder: str) -> list[StepReport]:
+    reports = [StepReport(**json.loads(path.read_text())) for path in Path(folder).glob("*.json")]
+    for report in reports:
+        path = report.status_path(folder)
+        with suppress(FileNotFoundError, IndexError):
+            report.status = path.read_bytes()[-1]
+            report.ended = path.stat().st_mtime
+    return reports
 
 
 def note_precise_bn(folder: str) -> None:
@@ -38,14 +63,42 @@ def has_run_precise_bn(folder: str) -> bool:
     return Path(folder, _PRECISE_BN).exists()
 
 
-def read_reports(folder: str) -> list[StepReport]:
-    return [StepReport(*json.loads(path.read_text())) for path in Path(folder).glob("*.json")]
+def finished_reports(reports: Sequence[StepReport], running: Sequence[int]) -> list[StepReport]:
+    """Those of the processes that ended well, or none if one's end is unknown.
+
+    It raises if a process has failed and was not started again, which a shell's ``wait`` hides.
+    """
+    finished = [report for report in reports if report.status == 0]
+
+    def was_restarted(failed: StepReport) -> bool:
+        end = failed.ended or failed.started
+        return any(later.rank == failed.rank and later.started > end for later in finished)
+
+    lost = [report for report in reports if report.status != 0 and not was_restarted(report)]
+    failed = [r for r in lost if r.status or (r.rank is not None and r.pid not in running)]
+    if failed:
+        names = [f"process {r.pid}" if r.rank is None else f"rank {r.rank}" for r in failed]
+        raise InputError(
+            f"The command has exited with status 0, but {some(sorted(names))} failed in training, "
+            "so there is no fingerprint. Look for that error above."
+        )
+    return [] if lost else finished
 
 
-def fingerprint_line(reports: Sequence[StepReport]) -> str:
-    listed = sorted((report.rank, report.digest) for report in reports)
-    fingerprint = hashlib.sha256(repr(listed).encode()).hexdigest()[:12]
-    return f"The fingerprint of the parameters of {len(reports)} rank(s) is {fingerprint}."
+def fingerprint_lines(reports: Sequence[StepReport]) -> list[str]:
+    lines = []
+    idle = sorted({name for report in reports for name in report.idle_optimizers})
+    if idle:
+        lines.append(
+            f"An optimizer ({some(idle)}) has not applied a step, so the fingerprint says nothing "
+            "of its training. A gradient scaler skips its first steps, and --steps may be too low."
+        )
+    listed = sorted((report.rank or 0, report.digest) for report in reports if report.digest)
+    if listed:
+        fingerprint = hashlib.sha256(repr(listed).encode()).hexdigest()[:12]
+        ranks = "1 rank" if len(listed) == 1 else f"{len(listed)} ranks"
+        lines.append(f"The fingerprint of the parameters and buffers of {ranks} is {fingerprint}.")
+    return lines
 
 
 def cost_line(reports: Sequence[StepReport], host_bytes: int) -> str:

@@ -26,7 +26,6 @@ from ..core.comm.groups import new_sync_group, ranks_by_machine
 from ..core.devices import gpu_uuid
 from ..core.errors import NeedsProcesses
 from ..core.exact.install import use_exact_backend
-from ..core.memory.host import free_by_the_page
 from .board import POLL_SECONDS, FailureBoard
 from .cluster import Place, rank_variables
 from .failure import STOP_SIGNALS, Evidence, Failure, handling, other_errors, tell_torchrun
@@ -45,7 +44,6 @@ class Task:
     timeout: timedelta
     gpus: int = 0  # how many GPUs a machine's ranks share; 0 means all of them
     is_exact: bool = False  # whether the exact backend also serves where NCCL could
-    shares_gpus: bool = False  # whether this launcher starts more ranks than it has GPUs
 
 
 def _die_with(parent: int) -> None:
@@ -102,8 +100,6 @@ def run_supervised(task: Task, place: Place, local_size: int, pipe: Connection) 
     if one_machine and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.update(rank_variables(place, _gpu_number(task, place)))
-    if task.shares_gpus:
-        free_by_the_page(os.environ)
     sending = threading.Lock()
 
     def send(failure: Failure) -> None:
@@ -231,7 +227,6 @@ def _join(task: Task, place: Place, store: dist.Store) -> None:
         use_exact_backend()
     current_job().timeout = task.timeout
     current_job().machines = ranks_by_machine(place.machine)
-    current_job().gpu_mates = [rank for rank, claim in enumerate(claims) if claim == own]
     set_local_group(new_sync_group(ranks=local_groups(claims)))
 
 

@@ -37,7 +37,8 @@ class Supervisor:
 
     def __init__(self, task: Task, places: list[Place], start_method: str) -> None:
         gpus = min(task.gpus or len(places), len({place.local_rank for place in places}))
-        self._task = replace(task, shares_gpus=gpus < len(places))
+        self._task = task
+        self._shares_gpus = gpus < len(places)
         self._places = places
         self._has_all_ranks = len(places) == places[0].world_size
         self._context: Any = multiprocessing.get_context(start_method)
@@ -53,7 +54,7 @@ class Supervisor:
             with handling((*STOP_SIGNALS, signal.SIGINT), self._on_signal):
                 while not self._failures and any(map(_is_sentinel, self._watched)):
                     self._collect(POLL_SECONDS / 2)
-                    if self._task.shares_gpus:
+                    if self._shares_gpus:
                         host.check_not_exhausted(len(self._places))
                 self._collect_late_reports()
         finally:
@@ -72,7 +73,7 @@ class Supervisor:
             self._collect(deadline - time.monotonic())
 
     def _start(self) -> None:
-        if self._task.shares_gpus:
+        if self._shares_gpus:
             host.require(len(self._places) * _LEAST_RANK_BYTES, f"{len(self._places)} ranks")
         for place in self._places:
             ours, theirs = self._context.Pipe(duplex=False)

@@ -99,3 +99,18 @@ def test_every_name_of_the_table_is_an_operator_of_this_torch():
     before = torch._C._dispatch_dump("aten::histc")
     with deterministic_kernels():
         assert torch._C._dispatch_dump("aten::histc") != before
+
+
+@pytest.mark.gpu
+def test_the_host_keeps_the_type_that_the_caller_asks_for():
+    x = torch.full((3000,), 1.0, dtype=torch.float16, device="cuda")
+    sums = forms.on_host(torch.ops.aten.cumsum.default)(x, 0, dtype=torch.float32)
+    assert_close(sums.cpu(), torch.arange(1.0, 3001.0))
+
+
+def test_inductor_is_kept_from_choosing_kernels_by_timing():
+    from torch._inductor import config
+
+    with deterministic_kernels():
+        times_nothing = not (config.dynamic_scale_rblock or config.shape_padding)
+        assert getattr(config, "deterministic", times_nothing)

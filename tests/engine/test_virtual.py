@@ -1,6 +1,8 @@
 """SOLVER.VIRTUAL_RANKS: the result does not depend on the number of GPUs."""
 
+import random
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,6 +26,7 @@ from ranks import error_of, run_ranks
 from reference import identical
 from torch.testing import assert_close
 
+from d2_syncbn import build_train_loader, launch
 from d2_syncbn.engine.saving.checkpoint import fingerprint
 
 STEPS = ("SOLVER.MAX_ITER", 3, "SOLVER.CHECKPOINT_PERIOD", 2, "SOLVER.WARMUP_ITERS", 1)
@@ -216,3 +219,31 @@ def test_fsdp_on_ranks_that_share_a_device(shapes, tmp_path, device):
 def test_groups_that_depend_on_the_machines_are_refused(shapes, tmp_path):
     options = ("SOLVER.VIRTUAL_RANKS", 1, "MODEL.SYNC_BN.GROUP", "Node")
     assert "Use 'Contiguous'" in error_of(train, tiny_config(shapes, tmp_path, *options))
+
+
+AUGMENTATION_GENERATOR = random.Random(0)
+
+
+class _Jitter:
+    def __call__(self, record):
+        return record, getattr(sys.modules[__name__], "AUGMENTATION_GENERATOR").random()  # noqa: B009
+
+
+def _jittered(path):
+    loader = build_train_loader(
+        list(range(8)),
+        mapper=_Jitter(),
+        total_batch_size=2,
+        num_workers=2,
+        seed=0,
+        aspect_ratio_grouping=False,
+    )
+    batches = [next(loader) for _ in range(4)]
+    Path(f"{path}{torch.distributed.get_rank()}").write_text(repr(batches))
+
+
+def test_a_modules_own_generator_draws_alike_when_ranks_share_a_device(tmp_path):
+    for devices in (1, 2):
+        path = str(tmp_path / f"on_{devices}_")
+        launch(_jittered, devices, args=(path,), device="cpu", num_ranks=2)
+    assert (tmp_path / "on_1_1").read_text() == (tmp_path / "on_2_1").read_text()

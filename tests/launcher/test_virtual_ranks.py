@@ -193,10 +193,7 @@ def _start_counting(argv):
     start_here(_count_workers, (int(argv[1]),), int(argv[0]), virtual_ranks=3)
 
 
-@pytest.mark.parametrize(
-    "gpus, workers, expected",
-    [(1, 4, [2, 1, 1]), (2, 4, [2, 4, 2]), (1, 1, [1] * 3), (1, 0, [0] * 3)],
-)
-def test_ranks_that_share_a_gpu_share_its_workers(gpus, workers, expected):
+@pytest.mark.parametrize("gpus, workers", [(1, 2), (2, 2), (1, 0)])
+def test_a_virtual_rank_has_the_workers_of_a_real_one(gpus, workers):
     last = Command(gpus, workers, entry=_start_counting).finish().last_line
-    assert last == str([[count, count] for count in expected])
+    assert last == str([[workers, workers]] * 3)

@@ -194,9 +194,8 @@ PYBIND11_MODULE(_simulated_cuda, m) {
   m.def("resize_storage", [](py::object storage, size_t bytes) {
     simulated::resize_storage(torch::createStorage(storage.ptr()), bytes);
   });
-  m.def("set_up", [](int64_t capacity, bool is_dry) {
+  m.def("set_up", [](int64_t capacity) {
     state().capacity = state().limit = capacity;
-    state().is_dry = is_dry;
   });
   m.def("on_oom", [](std::function<void(int, int64_t)> call) { state().on_oom = call; });
   m.def("on_host", simulated::on_host);

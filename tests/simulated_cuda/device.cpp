@@ -79,7 +79,7 @@ struct Allocator final : c10::Allocator {
       s.allocations++;
       s.peak = std::max<int64_t>(s.peak, s.allocated += bytes);
       data = block + 8;
-      if (!s.is_dry || bytes < DRY_BYTES) memset(data, s.is_dry ? 0 : 0xFF, bytes);
+      memset(data, 0xFF, bytes);
     }
     return {data, data, release, Device(CUDA, current)};
   }

@@ -10,7 +10,6 @@
 namespace simulated {
 constexpr auto CUDA = c10::DeviceType::CUDA;
 constexpr int MOST_CARDS = 16;
-constexpr size_t DRY_BYTES = 1 << 17;  // from this size on, a tensor of a dry run is large
 
 struct State {
   int sync_debug_mode = 0;
@@ -18,7 +17,6 @@ struct State {
   std::vector<int> visible;
   int64_t capacity = 0;  // of a card
   int64_t limit = 0;     // the bytes that this process may allocate
-  bool is_dry = false;   // whether large tensors have no values, and so need no real memory
   std::atomic<int64_t> allocated{0}, peak{0}, allocations{0}, ooms{0}, emptied{0};
   std::atomic<int64_t> host_syncs{0}, launches{0}, copies{0}, to_host{0}, from_host{0};
   std::atomic<int64_t> allocated_on[MOST_CARDS]{};

@@ -140,34 +140,6 @@ static bool indexes_by_mask(const std::string& name, const std::vector<IValue>& 
   return false;
 }
 
-// A dry run only makes the results of an operator that has a large argument, without values.
-static bool leaves_out(const c10::OperatorHandle& op, const std::vector<IValue>& given,
-                       Stack* stack, size_t first) {
-  bool is_large = false;
-  Stack shapes;
-  std::vector<std::pair<Tensor, Tensor>> originals;
-  for (const IValue& argument : given)
-    shapes.push_back(map_tensors(argument, [&](const Tensor& t) {
-      if (!t.defined()) return t;
-      is_large |= t.nbytes() >= DRY_BYTES;
-      Tensor meta = at::detail::empty_strided_meta(t.sizes(), t.strides(), t.scalar_type());
-      return originals.emplace_back(t, meta).second;
-    }));
-  if (!is_large) return false;
-  op.callBoxed(shapes);
-  for (auto& [t, meta] : originals)
-    if (t.sizes() != meta.sizes()) t.resize_(meta.sizes());
-  stack->resize(first);
-  for (const IValue& shape : shapes)
-    stack->push_back(map_tensors(shape, [&](const Tensor& result) {
-      if (!result.defined()) return result;
-      for (auto& [t, meta] : originals)
-        if (meta.is_same(result)) return t;
-      return empty_strided(result.sizes(), result.strides(), result.scalar_type());
-    }));
-  return true;
-}
-
 static void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
   check_process();
   const auto& schema = op.schema();
@@ -208,7 +180,6 @@ static void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
     (target.is_cpu() ? state().to_host : state().from_host) += target.nbytes();
     state().copies++;
   }
-  if (state().is_dry && leaves_out(op, given, stack, first)) return;
 
   std::vector<std::pair<Tensor, Tensor>> written;
   for (size_t n = 0; n < given.size(); n++) {

@@ -37,7 +37,6 @@ class Job:
     made: set[object] = field(default_factory=set)
     timeout: timedelta | None = None  # for new groups, which do not inherit the world's
     machines: list[list[int]] | None = None  # the ranks of each, if our launcher has told us
-    gpu_mates: Sequence[int] = ()  # the ranks on this rank's GPU, if our launcher has told us
 
 
 _JOBS: WeakKeyDictionary[Any, Job] = WeakKeyDictionary()
@@ -91,7 +90,7 @@ def collectives_begun(group: ProcessGroup) -> int:
     devices: dict[str, torch.device] = {}
     for entry in dist.get_backend_config(group).split(","):
         device, _, backend = entry.partition(":")
-        if backend in ("gloo", "nccl"):  # others may not count
+        if backend in ("gloo", "nccl", "nccl2"):  # others may not count
             devices.setdefault(backend, torch.device(device))
     backends: list[Any] = [group._get_backend(device) for device in devices.values()]
     return sum(backend._get_sequence_number_for_group() for backend in backends)

@@ -1,9 +1,12 @@
 """The exact backend's process group, which stands in front of a gloo or NCCL one, its carrier."""
 
 import atexit
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from datetime import timedelta
 from functools import cache, partial
 from typing import Any
 
@@ -13,6 +16,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..memory import sharing
+from ..uncompiled import keep_uncompiled
 from .operations import Collectives
 from .queue import Handle, Queue
 from .transport import Transport, fill
@@ -44,16 +48,41 @@ class _Message(dist.Work):
         super().__init__()
         self._work = work
         self._arrive = arrive
+        self._waiter: Future[Any] | None = None
+        self._has_arrived = False
 
-    def wait(self, *timeout: Any) -> bool:
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        if self._has_arrived:
+            return True
         with sharing.waiting():
-            self._work.wait(*timeout)
-        if self._arrive is not None:
-            self._arrive()
+            if self._waiter is None:
+                self._work.wait(timeout)
+            else:
+                self._waiter.result(timeout.total_seconds() or None)
+        self._finish()
         return True
 
+    def _finish(self) -> None:
+        if self._arrive is not None and not self._has_arrived:
+            self._arrive()
+        self._has_arrived = True
+
     def is_completed(self) -> bool:
-        return self._work.is_completed()
+        """gloo notices the end of a message only in a wait, so a thread has to do that."""
+        if self._waiter is None and not self._has_arrived:
+            self._waiter = Future()
+            threading.Thread(target=self._wait_in_background, daemon=True).start()
+        if self._waiter is not None and self._waiter.done():
+            self._waiter.result()
+            self._finish()
+        return self._has_arrived
+
+    def _wait_in_background(self) -> None:
+        assert self._waiter is not None
+        try:
+            self._waiter.set_result(self._work.wait())
+        except Exception as error:
+            self._waiter.set_exception(error)
 
     def _source_rank(self) -> int:
         return self._work._source_rank()
@@ -72,7 +101,7 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
         for device in carrier._device_types:  # torch keeps a group's name in its backends
             backend = carrier._get_backend(device)
             kinds = ProcessGroup.BackendType
-            kind = kinds.NCCL if backend.name() == "nccl" else kinds.GLOO
+            kind = kinds.NCCL if backend.name().startswith("nccl") else kinds.GLOO
             self._register_backend(device, kind, backend)
 
     def _start(
@@ -88,7 +117,8 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
         tensors = (*outputs, *inputs)
         # Over NCCL, the work only adds to the stream.
         if getattr(opts, "asyncOp", True) and not any(map(self.transport.is_on_nccl, tensors)):
-            sharing.note_collective(tensors, is_async=True)
+            sharing.note_collective(tensors, handle.ended.is_set)
+            sharing.hand_over_after_backward()
             self._queue.submit(handle, work)
         else:
             self.perform(work, tensors)
@@ -97,8 +127,12 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
 
     def perform(self, work: Callable[[], object], tensors: Sequence[Tensor] = ()) -> None:
         """Do a collective that uses ``tensors``, in its place among the group's others."""
-        sharing.note_collective(tensors, is_async=False)
-        self._queue.perform(work)
+        ended = threading.Event()
+        sharing.note_collective(tensors, ended.is_set)
+        try:
+            self._queue.perform(work)
+        finally:
+            ended.set()
 
     def all_reduce_now(self, values: Tensor, op: str) -> None:
         """Reduce and wait for that, without the cost of torch's wrappers."""
@@ -114,7 +148,6 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
         return work if self.transport.is_on_nccl(tensors[0]) else _Message(work)
 
     def _receive(self, method: str, tensor: Tensor, *where: int) -> Any:
-        sharing.note_collective([tensor], is_async=False)
         values = self.transport.carried(tensor)
         work = getattr(self.transport.carrier, method)([values], *where)
         if values.device != tensor.device:
@@ -147,3 +180,7 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
 
     _get_backend_name = name
     getBackendName = name  # what torch 2.4 calls from C++
+
+
+for _class in (Collectives, ExactGroup, Handle):  # DDP calls them from inside a compiled forward
+    keep_uncompiled(*vars(_class).values())

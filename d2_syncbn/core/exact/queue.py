@@ -29,7 +29,7 @@ class Handle(dist.Work):
         self._is_inference = torch.is_inference_mode_enabled()
         self._gpus = gpus
         self._error: Exception | None = None
-        self._done = threading.Event()
+        self.ended = threading.Event()
         self._futures: list[Any] = []  # those that are not set yet
         self._lock = threading.Lock()
 
@@ -49,14 +49,14 @@ class Handle(dist.Work):
 
     def finish(self) -> None:
         with self._lock:
-            self._done.set()
+            self.ended.set()
         while self._futures:
             self._futures.pop().set_result(self._outputs)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._done.is_set():
+        if not self.ended.is_set():
             with sharing.waiting():
-                if not self._done.wait(timeout.total_seconds() if timeout else None):
+                if not self.ended.wait(timeout.total_seconds() if timeout else None):
                     raise RuntimeError(f"The collective has not ended after {timeout}.")
         self.result()
         for stream in self._streams:
@@ -66,7 +66,7 @@ class Handle(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        return self._done.is_set()
+        return self.ended.is_set()
 
     def result(self) -> list[Tensor]:
         if self._error is not None:
@@ -78,7 +78,7 @@ class Handle(dist.Work):
         # C++ would take an exception that Python has set for a value, but not one that it raised.
         checked = future.then(lambda _: self.result())
         with self._lock:
-            if self._done.is_set():
+            if self.ended.is_set():
                 future.set_result(self._outputs)
             else:
                 self._futures.append(future)

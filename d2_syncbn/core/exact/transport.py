@@ -42,7 +42,7 @@ def _fill_each(outputs: Sequence[Tensor], values: Tensor) -> None:
 def has_nccl(group: Any) -> bool:
     if torch.device("cuda") not in group._device_types:
         return False
-    return group._get_backend(torch.device("cuda")).name() == "nccl"
+    return group._get_backend(torch.device("cuda")).name().startswith("nccl")  # or "nccl2"
 
 
 class Transport:

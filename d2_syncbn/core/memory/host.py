@@ -2,7 +2,6 @@
 
 import re
 import sys
-from collections.abc import MutableMapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -63,9 +62,3 @@ def require(size: int, purpose: str) -> None:
 def check_not_exhausted(ranks: int) -> None:
     """Raise before the kernel has to kill something. Parking stops earlier, with more figures."""
     require(-SPARE // 2, f"{ranks} ranks")
-
-
-def free_by_the_page(environment: MutableMapping[str, str]) -> None:
-    """Set up CUDA's allocator for a shared GPU, where one live tensor must not pin its segment."""
-    if "PYTORCH_ALLOC_CONF" not in environment:
-        environment.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")

@@ -7,7 +7,7 @@ offset and its strides, and the kernels that read it later are the ones that wou
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,20 +15,20 @@ import torch
 from torch import Tensor
 
 from . import host
+from .saved_tensors import hook_unshared
 
 _SMALLEST = 4096  # bytes; a smaller storage is not worth a copy
 _PIECE = 16 << 20  # pinned blocks are rounded up to powers of two, so a copy is cut into these
 _RECENT = 4  # the storages that came back last stay, as the next nodes often read them too
 
 
-def _storage_of(value: Any) -> Any:
-    """That of a tensor which can be parked, and otherwise None."""
+def _is_movable(value: Any) -> bool:
     if type(value) is not Tensor or not value.is_cuda or value.layout != torch.strided:
-        return None
+        return False
     if value.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(value):
-        return None
+        return False
     storage = value.untyped_storage()
-    return storage if storage.nbytes() >= _SMALLEST and storage.resizable() else None
+    return storage.nbytes() >= _SMALLEST and storage.resizable()
 
 
 def _host_buffer(size: int) -> Tensor:
@@ -38,92 +38,149 @@ def _host_buffer(size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
+@contextmanager
+def _unobserved() -> Iterator[None]:
+    """Keep our operators from the script's modes and transforms."""
+    native: Any = torch._C
+    with native.DisableTorchFunction(), native._DisableTorchDispatch(), native._DisableFuncTorch():
+        yield
+
+
 class _Block:
-    """One storage. It is copied on the stream that was using it, and the host waits for that."""
+    """One storage. Its copies are queued on the current stream, and the host does not wait."""
 
     def __init__(self, storage: Any) -> None:
         self.storage = storage
         self.size = storage.nbytes()
+        self.device = storage.device
         self.views: weakref.WeakSet[Tensor] = weakref.WeakSet()  # those that autograd keeps
         self.pieces: list[Tensor] = []  # while it is parked
-        self._stream = torch.cuda.current_stream(storage.device)
+        self._stream: Any = None  # that of its last copy
 
     def is_only_saved(self) -> bool:
         """Whether no other tensor refers to the storage, so that nothing can read or write it."""
         users = torch._C._storage_Use_Count(self.storage._cdata)
         return users == len(self.views) + 1  # the storage's own Python object is one
 
-    @contextmanager
-    def _on_stream(self) -> Iterator[None]:
-        with torch.cuda.device(self.storage.device), torch.cuda.stream(self._stream):
-            yield
-
-    def _parts(self) -> Iterable[Tensor]:
-        whole = torch.empty(0, dtype=torch.uint8, device=self.storage.device)
-        return whole.set_(self.storage).split(_PIECE)
+    def _bytes(self) -> Tensor:
+        return torch.empty(0, dtype=torch.uint8, device=self.device).set_(self.storage)
 
     def park(self) -> None:
-        with self._on_stream():
-            self.pieces = [_host_buffer(len(part)).copy_(part) for part in self._parts()]
-            self.storage.resize_(0)
+        """All streams must have finished their work on the storage."""
+        self._stream = torch.cuda.current_stream(self.device)
+        whole = self._bytes()
+        parts = whole.split(_PIECE)
+        self.pieces = [_host_buffer(len(part)).copy_(part, non_blocking=True) for part in parts]
+        whole.record_stream(self._stream)  # the memory may belong to another stream
+        self.storage.resize_(0)
 
     def fetch(self) -> None:
-        with self._on_stream():
-            self.storage.resize_(self.size)
-            for part, piece in zip(self._parts(), self.pieces):
-                part.copy_(piece)
-        self.pieces = []
+        """Make the storage ready for the current stream."""
+        if self._stream is None:
+            return
+        stream = torch.cuda.current_stream(self.device)
+        if stream != self._stream:
+            stream.wait_stream(self._stream)
+            if not self.pieces:
+                self._bytes().record_stream(stream)
+        if self.pieces:
+            with torch.cuda.device(self.device):
+                self.storage.resize_(self.size)
+            for part, piece in zip(self._bytes().split(_PIECE), self.pieces):
+                part.copy_(piece, non_blocking=True)
+            self.pieces = []
+            self._stream = stream
+
+
+def _synchronize(blocks: Iterable[_Block]) -> None:
+    for device in {block.device for block in blocks}:
+        torch.cuda.synchronize(device)
 
 
 class _Saved(NamedTuple):
     tensor: Tensor
     version: int
-    block: _Block | None
+    block: _Block
 
 
 class Parking:
     """One rank's activations: those that autograd has saved, and those that the forward still has.
 
+    Args:
+        before_fetch: called when the backward needs a tensor that may have been parked.
+
     Attributes:
         lock: held while a storage moves, since a second thread parks for a rank that is idle.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, before_fetch: Callable[[], None]) -> None:
         self.lock = threading.RLock()
+        self._before_fetch = before_fetch
+        self._roots: Any = weakref.WeakValueDictionary()  # by each tensor's id and version
         self._blocks: dict[int, weakref.ref[_Block]] = {}  # by storage, the oldest first
         self._fetched: deque[int] = deque(maxlen=_RECENT)
         self._live: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._collectives: list[tuple[Callable[[], bool], weakref.WeakSet[Any]]] = []
+        self._is_searching = False
         self.most_parked = 0
-        self.saved = 0  # bytes, wherever they are
+        self.saved = 0  # bytes that have hooks, wherever they are
         self.parked = 0
         self.copied = 0  # to the host, since the start
+        self.batches = 0  # of blocks that were parked together
 
-    def pack(self, tensor: Tensor) -> _Saved:
-        if tensor.is_leaf and tensor.requires_grad:  # a parameter stays, and its data may be set
-            return _Saved(tensor, tensor._version, None)
+    # Saved tensors.
+
+    def note_root(self, value: Any) -> None:
+        """Let `hook_saved` search the graph behind a tensor, for as long as that lives."""
+        has_graph = isinstance(value, Tensor) and value.grad_fn is not None
+        if has_graph and not torch._C._functorch.is_functorch_wrapped_tensor(value):
+            self._roots[id(value), value._version] = value
+
+    def hook_saved(self) -> None:
+        """Make the saved tensors that only autograd holds ready to move.
+
+        Only the thread that runs the model may call this.
+        """
+        with self.lock, _unobserved():
+            roots = self._unchanged_roots()
+            self._is_searching = True
+            try:
+                hook_unshared(roots, _is_movable, self._pack, self._unpack)
+            finally:
+                self._is_searching = False
+
+    def _unchanged_roots(self) -> list[Tensor]:
+        """Asking a view for its graph after a write would add a node to that."""
+        roots = []
+        for (_, version), tensor in list(self._roots.items()):
+            tensor._fix_weakref()  # which torch asks for after a weak reference has given a tensor
+            if tensor._version == version:
+                roots.append(tensor)
+        return roots
+
+    def _pack(self, tensor: Tensor) -> _Saved:
         view = tensor.detach()
-        storage = _storage_of(view)
-        if storage is None:
-            return _Saved(view, view._version, None)
-        with self.lock:
-            block = self._block_of(storage) or self._add(storage)
-            block.views.add(view)
+        storage = view.untyped_storage()
+        block = self._block_of(storage) or self._add(storage)
+        block.views.add(view)
         return _Saved(view, view._version, block)
 
-    def unpack(self, saved: _Saved) -> Tensor:
+    def _unpack(self, saved: _Saved) -> Tensor:
         tensor, version, block = saved
-        if tensor._version != version:  # autograd leaves this check to the hooks
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a tensor of shape {list(tensor.shape)} is at version "
-                f"{tensor._version}; expected version {version} instead."
-            )
-        if block is None:
+        if self._is_searching:
             return tensor
-        with self.lock:
-            self._fetched.append(id(block))
-            self._fetch(block)
-            return tensor.detach()  # one more user of the storage, for as long as the node reads it
+        with _unobserved():
+            if tensor._version != version:  # autograd leaves this check to the hooks
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an "
+                    f"inplace operation: a tensor of shape {list(tensor.shape)} is at version "
+                    f"{tensor._version}; expected version {version} instead."
+                )
+            self._before_fetch()
+            with self.lock:
+                self._fetched.append(id(block))
+                self._fetch(block)
+                return tensor.detach()  # one more user of the storage, while the node reads it
 
     def _block_of(self, storage: Any) -> _Block | None:
         reference = self._blocks.get(id(storage))
@@ -141,60 +198,95 @@ class Parking:
         self.saved -= fields["size"]
         self.parked -= fields["size"] if fields["pieces"] else 0
 
-    def _park(self, block: _Block) -> int:
-        total = self.parked + block.size
-        if total > self.most_parked:  # below that, the pinned blocks of earlier copies serve
-            purpose = f"activations, of which this rank has moved {host.gib(self.parked)} there"
-            host.require(total - self.most_parked, purpose)
-            self.most_parked = total
-        block.park()
-        self.parked = total
-        self.copied += block.size
-        return block.size
+    def _movable_saved(self) -> Iterator[_Block]:
+        for reference in list(self._blocks.values()):
+            block = reference()
+            is_on_card = block is not None and not block.pieces
+            if block and is_on_card and id(block) not in self._fetched and block.is_only_saved():
+                yield block
 
-    def _fetch(self, block: _Block) -> None:
-        if block.pieces:
-            block.fetch()
-            self.parked -= block.size
+    def park_saved(self, size: float, *, may_hook: bool) -> None:
+        """Free ``size`` bytes if possible. The oldest go first, as the backward needs them last.
 
-    def park_saved(self, size: float) -> None:
-        """Free ``size`` bytes if possible. The oldest go first, as the backward needs them last."""
+        Args:
+            may_hook: call `hook_saved` if what has hooks is not enough.
+        """
         with self.lock:
-            for reference in list(self._blocks.values()) if size > 0 else ():
-                block = reference()
-                if block is None or block.pieces or id(block) in self._fetched:
-                    continue
-                if block.is_only_saved():
-                    size -= self._park(block)
-                if size <= 0:
-                    return
+            batch = _first_blocks(self._movable_saved(), size)
+            if may_hook and sum(block.size for block in batch) < size:
+                self.hook_saved()
+                batch = _first_blocks(self._movable_saved(), size)
+            self._park(batch)
+
+    # Tensors that are still in use.
 
     def note_live(self, value: Any) -> None:
         """Offer an activation or its gradient to `live_parked`."""
-        storage = _storage_of(value)
-        if storage is not None:
-            self._live.add(storage)
+        with torch._C.DisableTorchFunction():
+            if _is_movable(value):
+                self._live.add(value.untyped_storage())
 
-    def spare(self, tensors: Iterable[Tensor]) -> None:
-        """Keep tensors that a collective reads or writes from `live_parked`."""
-        for tensor in tensors if self._live else ():
-            storage = _storage_of(tensor.detach())
-            if storage is not None:
-                self._live.discard(storage)
+    def note_collective(self, tensors: Iterable[Tensor], is_done: Callable[[], bool]) -> None:
+        """Keep the tensors that a collective reads or writes from `live_parked` until it ends."""
+        dense = [tensor for tensor in tensors if _is_movable(tensor.detach())]
+        with self.lock:
+            self._collectives = [entry for entry in self._collectives if not entry[0]()]
+            if dense:
+                storages = weakref.WeakSet(tensor.untyped_storage() for tensor in dense)
+                self._collectives.append((is_done, storages))
+
+    def _movable_live(self) -> Iterator[_Block]:
+        busy = [storages for is_done, storages in self._collectives if not is_done()]
+        for storage in sorted(self._live, key=len, reverse=True):
+            if storage.nbytes() and not any(storage in storages for storages in busy):
+                yield self._block_of(storage) or _Block(storage)
 
     @contextmanager
     def live_parked(self, size: float) -> Iterator[None]:
         """Free ``size`` bytes of tensors that are still in use, while their thread waits."""
-        moved = []
+        batch = []
         try:
             with self.lock:
-                for storage in sorted(self._live, key=len, reverse=True) if size > 0 else ():
-                    block = self._block_of(storage) or _Block(storage)
-                    if size > 0 and storage.nbytes():
-                        size -= self._park(block)
-                        moved.append(block)
+                batch = _first_blocks(self._movable_live(), size)
+                self._park(batch)
             yield
         finally:
-            with self.lock:
-                for block in moved:
-                    self._fetch(block)
+            if batch:
+                with self.lock, _unobserved():
+                    for block in batch:
+                        self._fetch(block)
+                    _synchronize(batch)  # any stream may read them next
+
+    # The copies.
+
+    def _park(self, batch: list[_Block]) -> None:
+        if not batch:
+            return
+        total = self.parked + sum(block.size for block in batch)
+        if total > self.most_parked:  # below that, the pinned blocks of earlier copies serve
+            purpose = f"activations, of which this rank has moved {host.gib(self.parked)} there"
+            host.require(total - self.most_parked, purpose)
+            self.most_parked = total
+        self.batches += 1
+        with _unobserved():
+            _synchronize(batch)
+            for block in batch:
+                block.park()
+                self.parked += block.size
+                self.copied += block.size
+
+    def _fetch(self, block: _Block) -> None:
+        size = block.size if block.pieces else 0
+        block.fetch()
+        self.parked -= size
+
+
+def _first_blocks(blocks: Iterator[_Block], size: float) -> list[_Block]:
+    """As many as hold ``size`` bytes."""
+    chosen = []
+    for block in blocks if size > 0 else ():
+        chosen.append(block)
+        size -= block.size
+        if size <= 0:
+            break
+    return chosen

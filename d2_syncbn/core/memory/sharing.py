@@ -1,26 +1,29 @@
 """Telling this process's `Card` what the rank is doing, through torch's public hooks."""
 
 import os
+import platform
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import graph
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils._pytree import tree_leaves
 
 from ..errors import InputError
 from .card import Card
 from .ledger import Ledger
 
+_CALLS_PER_LOOK = 16  # of modules, while the ranks have room
 _TICK_SECONDS = 0.02
 # A rank that allocates nothing is idle after these times, if it sleeps and if it spins.
 _SLEEPING_SECONDS = 0.2
@@ -31,22 +34,18 @@ def _in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _may_add_saving_hooks() -> bool:
-    """Only the innermost pair counts, so ours must not hide those of a checkpoint or a script."""
-    native: Any = torch._C._autograd
-    if not torch.is_grad_enabled() or not native._saved_tensors_hooks_is_enabled():
-        return False
-    try:
-        with graph.disable_saved_tensors_hooks(""):  # which raises if there are any
-            return True
-    except RuntimeError:
-        return False
+@cache
+def _enable_expandable_segments() -> None:
+    """Without them, one live tensor keeps its entire segment from the other ranks.
 
-
-def _is_compiled(module: nn.Module) -> bool:
-    """Whether its parts run without calling their hooks."""
-    is_wrapped = "_orig_mod" in module._modules or module._compiled_call_impl is not None
-    return is_wrapped or isinstance(module, torch.jit.ScriptModule)
+    Older systems cannot share such memory between processes, so the model's parameters are made
+    before this. The user's own settings stay, and so do those of WSL, whose drivers may fail.
+    """
+    has_own = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
+    if has_own or "microsoft" in platform.release().lower():
+        return
+    configure = getattr(torch._C, "_accelerator_setAllocatorSettings", None)  # from torch 2.9
+    (configure or torch.cuda.memory._set_allocator_settings)("expandable_segments:True")
 
 
 def _is_running(thread: int) -> bool:
@@ -59,7 +58,7 @@ def _is_running(thread: int) -> bool:
 class _Calls(threading.local):
     def __init__(self) -> None:
         self.modules: list[nn.Module] = []  # those whose forward is running, the outermost first
-        self.hooked: nn.Module | None = None  # the one that has our saved-tensor hooks on
+        self.count = 0
         self.runs_model = False
 
 
@@ -69,8 +68,6 @@ class Sharing:
     def __init__(self, ledger: Ledger) -> None:
         self.card = Card(ledger)
         self._calls = _Calls()
-        self._threads = {threading.main_thread().native_id or 0}  # those that have run the model
-        self._saving = graph.saved_tensors_hooks(self._pack, self._unpack)
         self._has_graphs = False  # a CUDA graph knows tensors by their addresses
         self._backward = -1  # the last one at whose end the rank hands over
         self._handles = ExitStack()
@@ -100,66 +97,68 @@ class Sharing:
     def before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         calls = self._calls
         card = self.card
-        if not calls.modules and not _in_backward():
-            parameter = next(module.parameters(), None)
-            if parameter is None or not parameter.is_cuda:  # such as an augmentation or a loss
-                return
-            card.use(parameter.device)
-            if self.is_active():
-                calls.runs_model = True
-                card.in_forward = True
-                card.begin(module)
+        if not calls.modules and not _in_backward() and not self._begin_forward(module):
+            return
         calls.modules.append(module)
-        if self.is_active():
-            self._proceed()
+        calls.count += 1
+        if (card.has_room and calls.count % _CALLS_PER_LOOK) or not self.is_active():
+            return
+        with torch._C.DisableTorchFunction():
+            for value in args:
+                card.parking.note_root(value)
+            card.proceed()
             if card.has_turn and args and len(calls.modules) > 1:
                 card.parking.note_live(args[0])
-            may_park = card.may_park(is_last_look=_is_compiled(module))
-            if calls.hooked is None and may_park and _may_add_saving_hooks():
-                self._saving.__enter__()
-                calls.hooked = module
+
+    def _begin_forward(self, module: nn.Module) -> bool:
+        """Whether the outermost module is the model, and not an augmentation or a loss."""
+        parameter = next(module.parameters(), None)
+        if parameter is None or not parameter.is_cuda:
+            return False
+        self.card.use(parameter.device)
+        if self.card.ledger.mates:
+            _enable_expandable_segments()
+        if self.is_active():
+            self._calls.runs_model = True
+            self._calls.count = -1
+            self.card.in_forward = True
+            self.card.begin(module)
+        return True
 
     def after_module(self, module: nn.Module, output: Any) -> None:
         calls = self._calls
+        card = self.card
         if not calls.modules or calls.modules[-1] is not module:
             return
         calls.modules.pop()
-        if calls.hooked is module and module not in calls.modules:
-            self._saving.__exit__()
-            calls.hooked = None
-        if not calls.modules:
-            self.card.in_forward = False
-        if self.card.has_turn and self.card.may_park():
-            self.card.parking.note_live(output)
+        if not card.has_room:
+            with torch._C.DisableTorchFunction():
+                self._note_output(output)
+        if not calls.modules and card.in_forward:
+            card.end()
+
+    def _note_output(self, output: Any) -> None:
+        parking = self.card.parking
+        for value in [output] if isinstance(output, Tensor) else tree_leaves(output):
+            parking.note_root(value)
+        if self.card.has_turn:
+            parking.note_live(output)
             if isinstance(output, Tensor) and output.grad_fn is not None:
-                output.register_hook(self.card.parking.note_live)
+                output.register_hook(parking.note_live)
 
-    def _proceed(self) -> None:
-        self._threads.add(threading.get_native_id())
-        self.card.proceed()
+    def note_collective(self, tensors: Iterable[Tensor], is_done: Callable[[], bool]) -> None:
+        with torch._C.DisableTorchFunction():
+            on_gpus = [tensor for tensor in tensors if tensor.is_cuda]
+            self.card.parking.note_collective(on_gpus, is_done)
+            if on_gpus and self.card.device is None:
+                self.card.use(on_gpus[0].device)
 
-    def _pack(self, tensor: Tensor) -> Any:
-        saved = self.card.parking.pack(tensor)
-        if saved.block is not None:
-            self._proceed()
-        return saved
-
-    def _unpack(self, saved: Any) -> Tensor:
-        if saved.block is not None:
-            self._proceed()
-        return self.card.parking.unpack(saved)
-
-    def note_collective(self, tensors: Iterable[Tensor], *, is_async: bool) -> None:
-        card = self.card
-        on_gpus = [tensor for tensor in tensors if tensor.is_cuda]
-        card.parking.spare(on_gpus)
-        if on_gpus and card.device is None:
-            card.use(on_gpus[0].device)
-        # DDP waits for its buckets in C++, in a callback that comes after this one.
+    def hand_over_after_backward(self) -> None:
         backward = torch._C._current_graph_task_id()
-        if is_async and card.has_turn and backward not in (-1, self._backward):
+        if self.card.has_turn and backward not in (-1, self._backward):
             self._backward = backward
-            torch.autograd.Variable._execution_engine.queue_callback(card.hand_over_between_steps)
+            engine = torch.autograd.Variable._execution_engine
+            engine.queue_callback(self.card.hand_over_between_steps)
 
     def _runs_model(self) -> bool:
         return self._calls.runs_model or _in_backward()
@@ -177,6 +176,7 @@ class Sharing:
         allocated_at = ran_at = time.monotonic()
         while not self._is_over:
             is_busy = card.device is not None and any(r.ticket for r in (ledger.own, *ledger.mates))
+            slept_at = time.monotonic()
             time.sleep(_TICK_SECONDS if is_busy else 10 * _TICK_SECONDS)
             now = time.monotonic()
             ledger.beat()
@@ -187,8 +187,8 @@ class Sharing:
             if progress != before:
                 allocated_at = ran_at = now
                 continue
-            if card.has_turn and any(map(_is_running, list(self._threads))):
-                ran_at = min(now, ran_at + 3 * _TICK_SECONDS)  # a loop that polls mostly sleeps
+            if card.has_turn and any(map(_is_running, list(card.threads))):
+                ran_at = min(now, ran_at + 3 * (now - slept_at))  # a loop that polls mostly sleeps
             with suppress(InputError):  # the host is full, which the rank will find out itself
                 if not card.has_turn:
                     card.give_back()
@@ -213,7 +213,12 @@ os.register_at_fork(after_in_child=lambda: share_gpus(None))
 
 
 def current_card() -> Card | None:
-    return _current.card if _current is not None and _current.card.device is not None else None
+    """That of this rank, once it has started CUDA."""
+    if _current is None or not torch.cuda.is_initialized():
+        return None
+    if _current.card.device is None:
+        _current.card.use(torch.device("cuda", torch.cuda.current_device()))
+    return _current.card
 
 
 # torch.compile traces the hooks of modules, and must find nothing in them.
@@ -229,9 +234,9 @@ def _after_module(module: nn.Module, args: Any, output: Any) -> None:
         _current.after_module(module, output)
 
 
-def _before_step(*args: Any) -> None:
+def _before_step(optimizer: Any, *args: Any) -> None:
     if not torch.compiler.is_compiling() and _current is not None and _current.is_active():
-        _current.card.proceed()
+        _current.card.before_step(optimizer)
 
 
 def _after_step(*args: Any) -> None:
@@ -239,10 +244,16 @@ def _after_step(*args: Any) -> None:
         _current.card.stepped()
 
 
-def note_collective(tensors: Iterable[Tensor], *, is_async: bool) -> None:
-    """Call this in the thread that starts a collective on ``tensors``."""
+def note_collective(tensors: Iterable[Tensor], is_done: Callable[[], bool]) -> None:
+    """Call this in the thread that starts a collective on ``tensors``, which must then not move."""
     if _current is not None:
-        _current.note_collective(tensors, is_async=is_async)
+        _current.note_collective(tensors, is_done)
+
+
+def hand_over_after_backward() -> None:
+    """DDP waits for its buckets in C++, in a callback that comes after the one that this adds."""
+    if _current is not None:
+        _current.hand_over_after_backward()
 
 
 def waiting() -> AbstractContextManager[None]:

@@ -34,6 +34,7 @@ def on_host(operator: Any) -> Callable[..., Any]:
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
         device = next(tensor.device for tensor in tensors if tensor.is_cuda)
         half = next((tensor.dtype for tensor in tensors if tensor.dtype in _HALVES), None)
+        half = None if kwargs.get("dtype") else half  # the caller has chosen the result's type
         moved = tree_map_only(Tensor, lambda tensor: widened(tensor.cpu()), args)
         threads = torch.get_num_threads()
         torch.set_num_threads(1)

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -42,7 +42,11 @@ _ON_HOST = {
         _roi_pool_backward _ps_roi_pool_backward _ps_roi_align_backward _deform_conv2d_backward
     """,
 }
-_ON_HOST_BEFORE_2_6 = "cumsum kthvalue"
+# These have a repeatable kernel from that version of torch on.
+_ON_HOST_BEFORE = {"cumsum": "2.6", "kthvalue": "2.10"}
+# From 0.29 on, torchvision refuses these in Python, before the dispatcher could reach our kernels.
+_REPLACED_IN_TORCHVISION = """roi_align_backward_kernel roi_pool_backward_kernel compute_grad_input
+    ps_roi_align_backward_kernel ps_roi_pool_backward_kernel"""
 # A run on the CPU rounds this operator as one on a GPU does.
 _ALSO_FOR_CPU = ("_roi_align_backward",)
 
@@ -53,19 +57,21 @@ NO_WAY = {
     "ROIAlignRotated": "Use upright boxes and POOLER_TYPE 'ROIAlignV2'.",
 }
 
-ENVIRONMENT = {
-    # The workspace's size affects which algorithm cuBLAS picks, so an inherited value is replaced.
-    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
-    "TORCHINDUCTOR_DETERMINISTIC": "1",
-}
+# The workspace's size affects which algorithm cuBLAS picks, so an inherited value is replaced.
+ENVIRONMENT = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+# Before torch 2.10, Inductor has no one switch, and these two choose kernels by timing them.
+_INDUCTOR = {"deterministic": True}
+if torch.__version__ < "2.10":
+    _INDUCTOR = {"dynamic_scale_rblock": False, "shape_padding": False}
+ENVIRONMENT |= {f"TORCHINDUCTOR_{name.upper()}": str(int(on)) for name, on in _INDUCTOR.items()}
 
 _in_place: set[str] = set()  # the namespaces whose kernels are ours just now
 
 
 def _kernels(namespace: str) -> dict[str, Callable[..., Any]]:
     names = _ON_HOST[namespace].split()
-    if namespace == "aten" and torch.__version__ < "2.6":
-        names += _ON_HOST_BEFORE_2_6.split()
+    if namespace == "aten":
+        names += [name for name, fixed in _ON_HOST_BEFORE.items() if torch.__version__ < fixed]
     kernels = dict(_FAST[namespace])
     for name in names:
         packet, _, overload = name.partition(".")
@@ -81,6 +87,11 @@ def _without_autocast(kernel: Callable[..., Any]) -> Callable[..., Any]:
             return kernel(*args, **kwargs)
 
     return plain
+
+
+def _alert_unless_replaced(alert: Callable[[str], None], caller: str) -> None:
+    if caller not in _REPLACED_IN_TORCHVISION.split():
+        alert(caller)
 
 
 def _set(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
@@ -105,6 +116,9 @@ def repeatable_operators(namespace: str) -> Iterator[None]:
         if namespace == "torchvision":  # it would turn to a compiled form, which is far slower
             module = sys.modules["torchvision.ops.roi_align"]
             _set(stack, module, "_roi_align", torch.ops.torchvision.roi_align)
+            checks = torch._prims_common
+            alert = partial(_alert_unless_replaced, checks.alert_not_deterministic)
+            _set(stack, checks, "alert_not_deterministic", alert)
         yield
 
 
@@ -120,9 +134,8 @@ def deterministic_kernels() -> Iterator[None]:
         )
         torch._C._set_deterministic_algorithms(True)
         if "torch._inductor.config" in sys.modules:  # it has read the environment already
-            config = sys.modules["torch._inductor.config"]
-            if hasattr(config, "deterministic"):
-                _set(stack, config, "deterministic", True)
+            for name, value in _INDUCTOR.items():
+                _set(stack, sys.modules["torch._inductor.config"], name, value)
         _set(stack, torch.backends.cudnn, "deterministic", True)
         _set(stack, torch.backends.cudnn, "benchmark", False)
         # Filling each new tensor costs a launch, and only helps code that reads it unwritten.

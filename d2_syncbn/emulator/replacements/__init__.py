@@ -7,7 +7,7 @@ import sys
 from importlib import import_module
 from types import ModuleType
 
-from ..options import current_options
+from ..options import asked_gpus, choose_gpus, current_options
 from . import seeds
 
 # For each module of another package, our module and the function that is called with it.
@@ -30,6 +30,7 @@ def after_import(module: ModuleType) -> None:
 
 
 def start() -> None:
+    choose_gpus(current_options(), asked_gpus())
     if current_options().seed is not None:
         seeds.start()
     for name in WATCHED.keys() & sys.modules.keys():  # a .pth file may have imported them

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -11,7 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ...core.uncompiled import keep_uncompiled
 from ..options import current_options
+from .classes import replace_streams_and_events, replace_tensor_types
 from .numbers import Claim, Numbers, as_device
 from .patching import for_command, is_command, replace
 from .visible import Visible
@@ -24,9 +26,13 @@ _SPREADING = """nn.parallel.data_parallel nn.parallel.replicate nn.parallel.scat
 nn.parallel.parallel_apply cuda.comm.broadcast cuda.comm.broadcast_coalesced cuda.comm.scatter"""
 
 
-@cache
+_numbers: list[Numbers] = []  # Dynamo would trace through functools.cache
+
+
 def current_numbers() -> Numbers:
-    return Numbers(Visible(current_options()))
+    if not _numbers:
+        _numbers.append(Numbers(Visible(current_options())))
+    return _numbers[0]
 
 
 def is_translating() -> bool:
@@ -93,6 +99,7 @@ def replace_counts() -> None:
         _answer_as_if(owner, "is_available", lambda: visible.count > 0)
     _answer_as_if(accelerator, "current_accelerator", lambda: torch.device("cuda"))
     _answer_as_if(dist, "is_nccl_available", lambda: True)
+    keep_uncompiled(dist.is_nccl_available)  # all replacements share its code
 
 
 def _replace_current_device(numbers: Numbers) -> None:
@@ -146,6 +153,8 @@ def _show_attribute(kind: type, name: str) -> None:
     inherited = getattr(kind, name, None)
 
     def get(self: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.graph_break()  # it would take vars(self)[name] for this property
         if inherited is None and name not in vars(self):
             raise AttributeError(name)
         real = inherited.__get__(self) if inherited else vars(self)[name]
@@ -154,6 +163,7 @@ def _show_attribute(kind: type, name: str) -> None:
     def put(self: Any, value: Any) -> None:
         vars(self)[name] = _real(value) if is_command() else value
 
+    keep_uncompiled(get)
     setattr(kind, name, property(get, put))
 
 
@@ -161,6 +171,8 @@ def _replace_streams() -> None:
     _change_arguments(torch.cuda.Stream, "__new__", _real)
     _change_arguments(torch.cuda.ExternalStream, "__new__", _real)
     _show_attribute(torch.cuda.Stream, "device")
+    _show_attribute(torch.cuda.Stream, "device_index")
+    _show_attribute(torch.cuda.Event, "device")
 
 
 def _replace_modules(numbers: Numbers) -> None:
@@ -305,6 +317,8 @@ def replace_entry_points() -> None:
 
     _replace_current_device(numbers)
     _replace_streams()
+    replace_streams_and_events(numbers)
+    replace_tensor_types(numbers)
     _replace_modules(numbers)
     _replace_storages(numbers)
     _replace_wrappers(numbers)

@@ -5,12 +5,13 @@ spare generators, and are lent to it for a draw.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .classes import subclass_in_place
 from .numbers import Numbers, as_device
 from .patching import for_command, is_command, replace
 
@@ -64,6 +65,13 @@ class Generators:
                 f"A backward draws random numbers on GPU {number}, which is not this process's "
                 "main one. `d2-syncbn run` cannot repeat those for a checkpoint. Use more GPUs."
             )
+
+
+def _named(generator: Any, number: int) -> Any:
+    """A generator that shares this one's state, and says that it is on the GPU ``number``."""
+    with suppress(RuntimeError):  # only CUDA's generators can share a state
+        return torch.Generator(torch.device("cuda", number)).graphsafe_set_state(generator)
+    return generator
 
 
 @contextmanager
@@ -143,7 +151,9 @@ def replace_generators(generators: Generators, numbers: Numbers) -> None:
         """``torch.cuda.default_generators``. It holds the real ones, which torch gets."""
 
         def _seen(self) -> Any:
-            return tuple(generators.all()) if is_command() else generators._real
+            if not is_command():
+                return generators._real
+            return tuple(map(_named, generators.all(), range(visible.count)))
 
         def __getitem__(self, index: Any) -> Any:
             return self._seen()[index]
@@ -163,31 +173,26 @@ def replace_generators(generators: Generators, numbers: Numbers) -> None:
 
 
 def _replace_class(numbers: Numbers) -> None:
+    """A generator on a GPU remembers the device that the command has asked for."""
     original: Any = torch.Generator
 
-    class Kind(type(original)):  # type: ignore[misc]
-        def __instancecheck__(cls, value: object) -> bool:
-            return isinstance(value, original)
+    def new(cls: type, device: Any = "cpu") -> Any:
+        gpu = as_device(device)
+        if gpu is None or not is_command():
+            return original(device)
+        made = original.__new__(cls, numbers.real(gpu))
+        made._shown = gpu
+        return made
 
-    class Generator(original, metaclass=Kind):
-        """One on a GPU remembers the device that the command has asked for."""
+    def initialize(self: Any, device: Any = "cpu") -> None:
+        pass
 
-        __module__ = "torch"
-        __qualname__ = "Generator"
+    def device(self: Any) -> torch.device:
+        return self._shown if is_command() else original.device.__get__(self)
 
-        def __new__(cls, device: Any = "cpu") -> Any:
-            gpu = as_device(device)
-            if gpu is None or not is_command():
-                return original(device)
-            made = original.__new__(cls, numbers.real(gpu))
-            made._shown = gpu
-            return made
+    def clone_state(self: Any) -> Any:
+        with for_command():
+            return type(self)(self._shown).set_state(self.get_state())
 
-        def __init__(self, device: Any = "cpu") -> None:
-            pass
-
-        @property
-        def device(self) -> torch.device:
-            return self._shown if is_command() else super().device
-
-    vars(torch)["Generator"] = Generator
+    methods = {"__new__": new, "__init__": initialize, "clone_state": clone_state}
+    subclass_in_place("Generator", {**methods, "device": property(device)})

@@ -38,7 +38,9 @@ def replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 def _only_passes_on(frame: FrameType) -> bool:
     is_ours = frame.f_globals.get("__package__") == __package__
-    return is_ours or frame.f_code.co_name in ("__torch_function__", "handle_torch_function")
+    is_forwarding = frame.f_code.co_name == "__getattr__"  # as that of a compiled module does
+    is_mode = frame.f_code.co_name in ("__torch_function__", "handle_torch_function")
+    return is_ours or is_forwarding or is_mode
 
 
 def is_command() -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ..options import asked_gpus, current_options
+from ..options import all_gpus, asked_gpus, current_options
 from .patching import replace
 
 _VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
@@ -48,7 +48,9 @@ def adopt(name: str, seed: Callable[[int], object], *setters: tuple[Any, str]) -
 
 
 def start() -> None:
-    _identity.extend([current_options().seed, asked_gpus(), *map(os.environ.get, _VARIABLES)])
+    options = current_options()
+    own_gpus = None if asked_gpus() == all_gpus(options.ranks) else asked_gpus()
+    _identity.extend([options.seed, own_gpus, *map(os.environ.get, _VARIABLES)])
 
 
 def _count_fork() -> None:

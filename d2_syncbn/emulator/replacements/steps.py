@@ -1,103 +1,160 @@
-"""Watching a process's optimizers, for the fingerprint and for --steps."""
+"""Watching a process's optimizers and its end, for the fingerprint and for --steps."""
 
-import hashlib
+import ctypes
 import itertools
 import multiprocessing.util
 import os
+import signal
 import statistics
 import sys
 import threading
 import time
-import weakref
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from ...core.state.values import bytes_of
 from ..options import Options
 from ..report import StepReport
+from .fingerprint import Fingerprint, parameters_of
+from .patching import replace
 
 _SAMPLE_SECONDS = 0.02
 
 
+def _record_exit_status(path: Path) -> None:
+    """Python's exit handlers do not learn the status, and those of the C library do."""
+    libc = ctypes.CDLL(None)
+    libc.fopen.restype = ctypes.c_void_p
+    file = libc.fopen(os.fsencode(path), b"ae")
+    if file:
+        libc.on_exit(libc.fputc, ctypes.c_void_p(file))
+
+
+def _was_applied(optimizer: Any) -> bool:
+    """A gradient scaler calls a fused optimizer even when that has to skip the step."""
+    found_inf = getattr(optimizer, "found_inf", None)
+    return found_inf is None or not found_inf.item()
+
+
 class _Steps:
-    """The fingerprint is of the newest optimizer, and of those that have stepped since it began."""
+    """The steps of one process, from its first one on."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, optimizers: WeakSet[Any]) -> None:
         self._options = options
-        self._pid = 0
-        self._counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._groups: dict[int, list[dict[str, Any]]] = {}  # which outlive their optimizers
+        self._optimizers = optimizers
+        self._counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._fingerprint = Fingerprint()
+        self._has_applied = False
+        self._has_reported = False
         self._ends: list[float] = []  # when each step of the busiest optimizer ended
-        self._place = 0, 1  # the rank, and the number of ranks
-        self._gpu_bytes = 0
+        self.report = StepReport(os.getpid(), time.time())
+        self._note_rank()
+        self.report.write(options.reports)
+        _record_exit_status(self.report.status_path(options.reports))
+        # Unlike atexit's, these also run at the end of a process that multiprocessing forked.
+        multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
 
-    def after_step(self, optimizer: Any, *args: Any) -> None:
-        if not self._pid:
-            self._pid = os.getpid()
-            # Unlike atexit's, these also run at the end of a process that multiprocessing forked.
-            multiprocessing.util.Finalize(None, self._report, exitpriority=0)
-        if optimizer not in self._counts:
-            self._groups.clear()
-        self._groups[id(optimizer)] = optimizer.param_groups
-        count = self._counts.get(optimizer, 0) + 1
-        self._counts[optimizer] = count
+    def _note_rank(self) -> None:
         if dist.is_initialized():
-            self._place = dist.get_rank(), dist.get_world_size()
+            self.report.rank = dist.get_rank()
+            self.report.world_size = dist.get_world_size()
+
+    def after_step(self, optimizer: Any) -> None:
+        count = self._counts.get(optimizer, 0) + 1
+        is_counted = self._options.steps or count == 1  # to ask waits for the GPU
+        if is_counted and not _was_applied(optimizer):
+            return
+        self._counts[optimizer] = count
+        self._has_applied = True
+        self._fingerprint.note_step(optimizer)
+        self._note_rank()
         if self._options.steps and count > len(self._ends):
-            self._measure()
+            self._measure(parameters_of(optimizer.param_groups)[0].device)
             if count == self._options.steps:
                 self._stop()
 
-    def _parameters(self) -> list[Tensor]:
-        groups = itertools.chain(*self._groups.values())
-        parameters = [parameter for group in groups for parameter in group["params"]]
-        return [p.to_local() if hasattr(p, "to_local") else p for p in parameters]
-
-    def _measure(self) -> None:
-        with torch._C.DisableTorchFunction():
-            device = self._parameters()[0].device
+    def _measure(self, device: torch.device) -> None:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-            self._gpu_bytes = max(self._gpu_bytes, torch.cuda.max_memory_reserved(device))
+            self._note_memory(torch.cuda.max_memory_reserved(device))
             if not self._ends:
                 self._sample(device)
                 threading.Thread(target=self._keep_sampling, args=[device], daemon=True).start()
         self._ends.append(time.perf_counter())
 
+    def _note_memory(self, size: int) -> None:
+        self.report.gpu_bytes = max(self.report.gpu_bytes, size)
+
     def _sample(self, device: torch.device) -> None:
         free, total = torch.cuda.mem_get_info(device)
-        self._gpu_bytes = max(self._gpu_bytes, total - free)
+        self._note_memory(total - free)
 
     def _keep_sampling(self, device: torch.device) -> None:
-        while self._groups:
+        while not self._has_reported:
             self._sample(device)
             time.sleep(_SAMPLE_SECONDS)
 
-    def _report(self) -> None:
-        digest = hashlib.sha256()
-        with torch._C.DisableTorchFunction():
-            parameters = self._parameters()
-            self._groups.clear()
-            for parameter in parameters:
-                digest.update(bytes_of(parameter))
-        times = [end - start for start, end in itertools.pairwise(self._ends)]
-        seconds = statistics.median(times) if times else None
-        report = StepReport(
-            *self._place, digest.hexdigest(), len(self._ends), seconds, self._gpu_bytes
+    def _idle_optimizers(self) -> tuple[str, ...]:
+        """One that only wraps another has no parameters of its own, and does not count."""
+        stepped = {id(p) for known in self._counts for p in parameters_of(known.param_groups)}
+        return tuple(
+            type(optimizer).__name__
+            for optimizer in self._optimizers
+            if not stepped.issuperset(map(id, parameters_of(optimizer.param_groups)))
         )
+
+    def finish(self) -> None:
+        if self._has_reported:
+            return
+        self._has_reported = True
+        report = self.report
+        if self._has_applied:
+            with torch._C.DisableTorchFunction():
+                report.digest = self._fingerprint.finish()
+        times = [end - start for start, end in itertools.pairwise(self._ends)]
+        report.seconds = statistics.median(times) if times else None
+        report.steps = len(self._ends)
+        report.idle_optimizers = self._idle_optimizers()
         report.write(self._options.reports)
 
     def _stop(self) -> None:
         """Wait to be killed with all the others, so that none sees a peer go, or saves."""
+        for number in signal.valid_signals():  # Python could do this only in its main thread
+            ctypes.CDLL(None).signal(number, ctypes.c_void_p(signal.SIG_IGN))
         sys.stdout.flush()
         sys.stderr.flush()
-        self._report()
+        self.finish()
         threading.Event().wait()
 
 
 def watch_optimizers(options: Options) -> None:
-    register_optimizer_step_post_hook(_Steps(options).after_step)
+    optimizers: WeakSet[Any] = WeakSet()
+    by_process: dict[int, _Steps] = {}  # a fork has steps of its own
+
+    @replace(Optimizer, "add_param_group")
+    def add_group(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        optimizers.add(optimizer)
+
+    def after_step(optimizer: Any, *args: Any) -> None:
+        if os.getpid() not in by_process:
+            by_process[os.getpid()] = _Steps(options, optimizers)
+        with torch._C.DisableTorchFunction():
+            by_process[os.getpid()].after_step(optimizer)
+
+    @replace(os, "_exit")
+    def exit_at_once(original: Any, status: int) -> None:
+        try:
+            steps = by_process.get(os.getpid())
+            if steps is not None:
+                if status == 0:
+                    steps.finish()
+                steps.report.status_path(options.reports).write_bytes(bytes([status % 256]))
+        finally:
+            original(status)
+
+    register_optimizer_step_post_hook(after_step)

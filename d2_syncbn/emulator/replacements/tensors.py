@@ -3,6 +3,7 @@
 import re
 import threading
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -178,3 +179,28 @@ def translate_tensors(numbers: Numbers, generators: Generators) -> None:
     def run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
         with mode:
             return original(*args, **kwargs)
+
+    optimizers = [kind for kind in vars(torch.optim).values() if isinstance(kind, type)]
+    for kind in optimizers:
+        if kind is not torch.optim.Optimizer and "step" in vars(kind):
+            replace(kind, "step")(partial(_without_mode, numbers))
+    replace(torch.optim.Optimizer, "zero_grad")(partial(_without_mode, numbers))
+
+
+def _without_mode(
+    numbers: Numbers, original: Any, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """torch's own optimizers name only real devices, and each of their many calls would cost time.
+
+    A closure and a subclass's helpers are the command's code, and need the mode.
+    """
+    call = partial(original, optimizer, *args, **kwargs)
+    if torch.compiler.is_dynamo_compiling() or numbers.tags:
+        return call()
+    is_stock = type(optimizer).__module__.startswith("torch.optim.")
+    has_closure = any(map(callable, (*args, *kwargs.values())))
+    modes = torch.overrides._get_current_function_mode_stack()
+    if has_closure or not is_stock or [type(mode) for mode in modes] != [RealDevices]:
+        return call()
+    with torch.overrides._pop_mode_temporarily() as mode:
+        return mode.__torch_function__(call, ())

@@ -5,19 +5,12 @@ from typing import Any
 
 import torch
 
-from ..options import TRANSLATED, VISIBLE, Options, asked_gpus, visible_gpus
+from ..options import VISIBLE, Options, asked_gpus, choose_gpus, for_cuda
 from .patching import replace
 
 
-def _show(value: str | None) -> None:
-    if value is None:
-        os.environ.pop(VISIBLE, None)
-    else:
-        os.environ[VISIBLE] = value
-
-
 class Visible:
-    """``os.environ`` keeps the command's value, and the C library, which CUDA asks, gets ours.
+    """Keeps torch's view of the variable up to date until CUDA starts.
 
     Attributes:
         count: how many GPUs the command sees.
@@ -48,19 +41,8 @@ class Visible:
             self._choose(os.environ.get(VISIBLE))
 
     def _choose(self, asked: str | None) -> None:
-        ranks = self._options.ranks
-        numbers = list(range(ranks)) if asked is None else []
-        for word in (asked or "").split(","):
-            if not word.strip().isdigit() or int(word) >= ranks:
-                break  # as CUDA does
-            numbers.append(int(word))
-        gpus = self._options.gpus
-        chosen = dict.fromkeys(gpus[number % len(gpus)] for number in numbers if gpus)
-        variables = visible_gpus(chosen, asked)
-        self.count = len(numbers)
-        self.real_count = len(chosen)
+        choice = choose_gpus(self._options, asked)
+        self.count = choice.shown
+        self.real_count = len(choice.real)
         self._asked = asked
-        self._real = variables[VISIBLE]
-        os.environ[TRANSLATED] = variables[TRANSLATED]
-        _show(asked)
-        os.putenv(VISIBLE, self._real)
+        self._real = for_cuda(choice.real)

@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import pickle
 import sys
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -112,7 +113,7 @@ def hiding_all_gpus():
 
 @habit(ALONE)
 def reading_the_visible_gpus():
-    return os.environ.get("CUDA_VISIBLE_DEVICES")
+    return os.environ["CUDA_VISIBLE_DEVICES"]
 
 
 @habit(ALONE)
@@ -549,6 +550,22 @@ def ddp_with_sync_bn(n):
 def ddp_with_inputs_on_the_host(n):
     model = DistributedDataParallel(nn.Linear(1, 1).cuda(), device_ids=[cuda.current_device()])
     return model(torch.ones(1)), model.device, model.device_ids, model.output_device
+
+
+@habit(TOGETHER)
+def compiled_ddp(n):
+    model = DistributedDataParallel(network().cuda(), [n])
+    return trained(torch.compile(model, backend="aot_eager"), n)
+
+
+@habit(TOGETHER)
+def polled_messages(n):
+    tensor = torch.full((2,), float(n), device=n)
+    work = dist.irecv(tensor, n - 1) if n % 2 else dist.isend(tensor, n + 1)
+    deadline = time.monotonic() + 60
+    while not work.is_completed() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return work.is_completed(), tensor
 
 
 @habit(TOGETHER)

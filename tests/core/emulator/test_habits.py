@@ -26,7 +26,8 @@ def crashed(results):
 
 @pytest.fixture(scope="module")
 def truth(tmp_path_factory):
-    results = observed(tmp_path_factory.mktemp("plain"), start_plainly, SIMULATED_CUDA_GPUS="4")
+    machine = {"SIMULATED_CUDA_GPUS": "4", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+    results = observed(tmp_path_factory.mktemp("plain"), start_plainly, **machine)
     assert not crashed(results)
     assert len(habits_in(results)) >= 60
     return results

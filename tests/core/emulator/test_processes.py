@@ -139,3 +139,7 @@ def test_steps_ends_a_command_with_the_weights_of_that_step(tmp_path):
 
 def test_steps_refuses_a_command_that_takes_none():
     assert "without a step" in finish(start("true", flags=("--steps", 1)), 1)
+
+
+def test_a_shell_sees_the_variable_of_a_machine_with_that_many_gpus():
+    assert "sees 0,1,2." in finish(start("sh", "-c", 'echo "sees $CUDA_VISIBLE_DEVICES."'))

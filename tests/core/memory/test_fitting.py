@@ -5,8 +5,9 @@ from functools import cache, partial
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from on_a_card import LARGE, Counts, counts, images, network, on_card, train
-from ranks import error_of
+from ranks import run_ranks
 from reference import identical
 from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
@@ -14,7 +15,6 @@ from torch.utils.checkpoint import checkpoint_sequential
 from d2_syncbn import convert_sync_batchnorm, update_bn_stats
 from d2_syncbn.core.memory import host
 from d2_syncbn.core.memory.running_out import add_advice
-from d2_syncbn.core.memory.sharing import current_card
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 on_a_large_card = cache(partial(on_card, LARGE))
@@ -55,14 +55,17 @@ def test_images_that_grow_after_all_had_fitted(kind, share):
 
 
 class Checkpointed(nn.Module):
-    def __init__(self, layers, is_reentrant):
+    def __init__(self, layers, is_reentrant, segments=17):
         super().__init__()
         self.layers = layers
         self.is_reentrant = is_reentrant
+        self.segments = segments
 
     def forward(self, x):
         x = self.layers[0](x)
-        return checkpoint_sequential(self.layers[1:], 17, x, use_reentrant=self.is_reentrant)
+        return checkpoint_sequential(
+            self.layers[1:], self.segments, x, use_reentrant=self.is_reentrant
+        )
 
 
 def compiled(model):
@@ -77,6 +80,10 @@ def compiled(model):
 def test_a_scripts_own_ways_to_save_activations(prepare):
     steps, _ = steps_on(0.7, "normalised", 3, None, prepare)
     assert steps[-1].parked
+
+
+def test_a_checkpoint_around_synced_layers_fits_twice_a_ranks_need():
+    steps_on(0.5, "synced", 3, None, partial(Checkpointed, is_reentrant=False, segments=3))
 
 
 def _without_gradients(rank):
@@ -99,22 +106,93 @@ def test_precise_bn_and_evaluation_fit_too():
     assert all(result[2].turns for result in results)
 
 
-class Overwriting(nn.Module):
+class Spectral(nn.Conv2d):
+    """Spectral norm as most GANs have it."""
+
+    def __init__(self):
+        super().__init__(8, 8, 3, padding=1)
+        self.u = nn.Parameter(torch.randn(8), requires_grad=False)
+
     def forward(self, x):
-        y = x.exp()
-        y += 1
-        return y
+        matrix = self.weight.flatten(1)
+        self.u.data = F.normalize(matrix.data @ (matrix.data.T @ self.u.data), dim=0)
+        return self._conv_forward(x, self.weight / (self.u @ matrix).norm(), self.bias).tanh()
 
 
-def _writes_in_place(rank):
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(network()[:-3], Overwriting()))
-    return error_of(model(images()).sum().backward), current_card().may_park()
+class Meeting(nn.Module):
+    def forward(self, x):
+        dist.barrier()
+        return x.sin()
 
 
-def test_autograd_still_notices_a_write_to_a_saved_tensor():
-    _, peak = on_a_large_card(train, "local")
-    for error, has_hooks in on_card(0.5 * peak, _writes_in_place)[0]:
-        assert has_hooks and "modified by an inplace operation" in error
+class Gathering(nn.Conv2d):
+    def __init__(self):
+        super().__init__(8, 8, 3, padding=1)
+        self.layer = Meeting()
+
+    def forward(self, x):
+        parts = [torch.empty_like(x) for _ in range(4)]
+        handle = dist.all_gather(parts, x, group=self.group, async_op=True)
+        y = self.layer(x)
+        handle.wait()
+        return super().forward(y) + sum(parts)
+
+
+def _two_forwards(rank, kind):
+    torch.manual_seed(0)
+    Gathering.group = dist.new_group()
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), *(kind() for _ in range(12))).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    torch.manual_seed(rank)
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss = model(images()).mean() + model(images()).square().mean()
+        dist.all_reduce(loss.detach().clone())
+        loss.backward()
+        optimizer.step()
+    return [parameter.detach().cpu() for parameter in model.parameters()], counts().parked
+
+
+@pytest.mark.parametrize("kind", [Spectral, Gathering])
+def test_a_gan_and_an_asynchronous_gather_give_plain_autograds_bits(kind):
+    expected = [weights for weights, _ in run_ranks(4, _two_forwards, kind, device="cuda")]
+    on_large, peak = on_card(LARGE, _two_forwards, kind)
+    on_small, _ = on_card(0.5 * peak, _two_forwards, kind)
+    assert identical([weights for weights, _ in on_large], expected)
+    assert identical([weights for weights, _ in on_small], expected)
+    assert all(parked for _, parked in on_small)
+
+
+def _skipped_steps(rank):
+    """A gradient scaler does not call the optimizer while the gradients overflow."""
+    model = nn.parallel.DistributedDataParallel(network())
+    turns = []
+    for _ in range(4):
+        model(images()).sum().backward()
+        turns.append(counts().turns)
+    return turns
+
+
+def test_ranks_leave_their_first_turns_without_an_optimizers_step():
+    for turns in on_card(LARGE, _skipped_steps)[0]:
+        assert turns[1:] == [turns[0]] * 3
+
+
+def _without_modules(rank):
+    try:
+        weight = torch.randn(3, 3, 1, 1, device="cuda", requires_grad=True)
+        x = images()
+        for _ in range(99):
+            x = F.conv2d(x, weight)
+    except torch.cuda.OutOfMemoryError as error:
+        add_advice(error)
+        return str(error)
+
+
+def test_a_model_without_module_calls_is_told_why_it_does_not_fit():
+    for error in on_card(4 << 20, _without_modules)[0]:
+        assert "4 ranks share this GPU" in error
+        assert "only when they call an nn.Module" in error
 
 
 def _failing(rank, spare):

@@ -30,12 +30,3 @@ def test_a_containers_limit_counts(tmp_path, group, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
     assert host.available(tmp_path) == expected * GIB
-
-
-def test_a_users_own_allocator_settings_stay():
-    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
-        environment = {name: "max_split_size_mb:64"}
-        host.free_by_the_page(environment)
-        assert environment == {name: "max_split_size_mb:64"}
-    host.free_by_the_page(environment := {})
-    assert environment == {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}

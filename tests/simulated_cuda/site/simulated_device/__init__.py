@@ -5,7 +5,6 @@ caches, and its copies and bytes to and from the host. These variables set the d
 
 - SIMULATED_CUDA_GIB is the size of a card, which all processes share.
 - SIMULATED_CUDA_CARDS is the file that holds their shares. Name a new one for `peaks` to read.
-- SIMULATED_CUDA_DRY leaves out the values of large tensors, so that a full-size job can be sized.
 """
 
 from . import backends, operators  # noqa: F401

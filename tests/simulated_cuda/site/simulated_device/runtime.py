@@ -18,7 +18,7 @@ def card_bytes():
 
 def start():
     """The variables are read when CUDA starts, so that a forked process can have its own."""
-    native.set_up(card_bytes(), "SIMULATED_CUDA_DRY" in os.environ)
+    native.set_up(card_bytes())
 
 
 def start_cuda():
