@@ -13,6 +13,7 @@ dependencies:
   - setuptools <81  # detectron2's model_zoo, which tests use, imports pkg_resources
   - shapely  # detectron2 crops polygons with it
   - defusedxml
+  - orjson
   - safetensors
   - huggingface_hub
   # Tests and lint.
@@ -30,4 +31,5 @@ dependencies:
   - ruff
   - mypy
   - pip:
+      - hotcoco>=1.3
       - torchdata

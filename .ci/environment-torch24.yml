@@ -10,8 +10,11 @@ dependencies:
   - py-opencv * headless*
   - setuptools <81
   - defusedxml
+  - orjson
   - safetensors
   - pip
   - pytest
   - hypothesis
   - psutil
+  - pip:
+      - hotcoco>=1.3

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-NAMES = ("sync_bn", "precise_bn", "evaluation", "virtual", "sums", "fit", "recompute", "gpu_cost")
+NAMES = ("sync_bn", "precise_bn", "c4_head", "peers", "evaluation", "virtual", "sums", "fit")
+NAMES += ("recompute", "gpu_cost", "shared_card")
 ON_REQUEST = ("soak", "gpu_layer")
 
 

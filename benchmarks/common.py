@@ -68,15 +68,17 @@ def now() -> float:
     return time.perf_counter()
 
 
-def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Timing]:
-    """Contenders take turns, so a noisy machine slows all. One more round warms them up."""
+def interleaved(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, *, warm_up: bool = True
+) -> dict[str, Timing]:
+    """Contenders take turns, so a noisy machine slows all. One more round may warm them up."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
+    for _ in range(rounds + warm_up):
         for name, work in contenders.items():
             start = now()
             work()
             times[name].append(now() - start)
-    return {name: Timing(values[1:]) for name, values in times.items()}
+    return {name: Timing(values[-rounds:]) for name, values in times.items()}
 
 
 def peak_mib(work: Callable[[], object], device: str) -> float:

@@ -27,6 +27,7 @@ PARTS = {
     "trainer-tests": [*_TEST, "--ignore", "tests/core"],
     "step-shared": ["-c", _RECIPE + "time_step('shared', {tiny})"],
     "layer": ["-c", "from benchmarks import gpu_layer; gpu_layer.run(None, tiny={tiny})"],
+    "head": ["-c", "from benchmarks import c4_head; c4_head.on_gpu({tiny})"],
     "repeat-capped": ["-c", _RECIPE + "repeat('capped', {tiny})"],
     "step-turns": ["-c", _RECIPE + "time_step('turns', {tiny})"],
     "step-accumulated": ["-c", _RECIPE + "time_step('accumulated', {tiny})"],

@@ -6,12 +6,14 @@ import logging
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from detectron2.config import CfgNode
 from detectron2.data.samplers import RepeatFactorTrainingSampler
+from detectron2.evaluation import COCOEvaluator
 from detectron2.utils import comm
 from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import g_pathmgr
@@ -120,6 +122,14 @@ def write_now(hook: Any) -> None:
     """Make a ``PeriodicWriter`` write outside its period."""
     for writer in hook._writers:
         writer.write()
+
+
+def score_proposals(predictions: list[Any], index: Any, output_dir: str | None) -> dict[str, Any]:
+    """The recalls and the file of ``COCOEvaluator``. Without an ``index`` there are no recalls."""
+    evaluator = SimpleNamespace(_coco_api=index, _do_evaluation=index is not None, _results={})
+    vars(evaluator).update(_output_dir=output_dir, _logger=get_logger(__name__))
+    COCOEvaluator._eval_box_proposals(evaluator, predictions)
+    return evaluator._results
 
 
 def names_torch_allows() -> set[str]:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,12 @@ _TIFF_WIDTH = 256
 _TIFF_HEIGHT = 257
 _TIFF_BITS = 258
 _PNG_EXIF_KEYS = {"exif", "Raw profile type exif", "XML:com.adobe.xmp"}
+# The markers of a JPEG's segments. The last are JFIF's, the colour profile, comments and tables.
+_JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
+_JPEG_SCAN = 0xDA
+_JPEG_WITHOUT_ROTATION = (0xE0, 0xE2, 0xFE, 0xDB, 0xC4, 0xDD)
+_JPEG_HEAD_BYTES = 8192
+_MOST_PLAIN_PIXELS = 50_000_000  # Pillow has the checks for larger images
 
 
 def find_files(folder: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
@@ -97,11 +104,33 @@ class ImageHeader:
         return self.orientation in range(2, 9)
 
 
+def _size_of_plain_jpeg(path: Path) -> tuple[int, int] | None:
+    """That of an 8-bit JPEG with no place for a rotation. Pillow takes far longer to tell."""
+    with open(path, "rb", buffering=0) as file:
+        head = file.read(_JPEG_HEAD_BYTES)
+    size = None
+    start = 2
+    while head.startswith(b"\xff\xd8") and start + 10 <= len(head) and head[start] == 0xFF:
+        kind, length, bits, height, width, layers = struct.unpack_from(">BHBHHB", head, start + 1)
+        if kind in _JPEG_FRAMES:
+            is_plain = bits == 8 and layers in (1, 3) and 0 < width * height <= _MOST_PLAIN_PIXELS
+            size = (width, height) if is_plain else None
+        elif kind == _JPEG_SCAN:
+            return size
+        elif kind not in _JPEG_WITHOUT_ROTATION:
+            return None
+        start += 2 + length
+    return None
+
+
 def read_header(path: Path) -> ImageHeader:
     """Raises `InputError` for an image that cannot be read, or would be read wrongly."""
     try:
         if not path.is_file():
             raise OSError("it is not a regular file")
+        size = _size_of_plain_jpeg(path)
+        if size is not None:
+            return ImageHeader(str(path), size, None)
         with path.open("rb") as file, Image.open(file) as image:
             stored = image.size
             name = str(path)

@@ -1,7 +1,6 @@
 """`DatasetSpec`: a value that says which data set is meant, and reads it once."""
 
 import hashlib
-import json
 import os
 import pickle
 import unicodedata
@@ -11,12 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from detectron2.data.datasets import load_coco_json
 from detectron2.utils.file_io import PathManager
 
 from ..compat import silence_iopath
+from ..core.collector import collector_paused
 from ..core.errors import InputError
-from .coco.reader import read_coco, temporary_json
+from .coco.packed import unpack_labels
+from .coco.reader import read_coco
 from .image_set import source_names
 from .images import plain_path
 from .voc.reader import AnnotationCache, find_class_names, read_voc
@@ -29,6 +29,10 @@ PARTS = {"train": " (training part)", "test": " (held out)"}
 
 def without_part(name: str) -> str:
     return name.removesuffix(PARTS["train"]).removesuffix(PARTS["test"])
+
+
+def _unpickled(records: list[bytes]) -> Records:
+    return list(map(pickle.loads, records))
 
 
 def objects_of(records: Records) -> list[dict[str, Any]]:
@@ -62,12 +66,11 @@ class DatasetSpec:
     contents: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
     xml_files: AnnotationCache = field(default_factory=AnnotationCache, compare=False, repr=False)
 
+    @collector_paused()
     def __call__(self) -> Records:
         if self.part:
-            return pickle.loads(
-                self._once((self.part, self.share, self.is_by_name), self._read_part)
-            )
-        return pickle.loads(self._whole()["records"])
+            return _unpickled(self._once((self.part, self.share, self.is_by_name), self._read_part))
+        return _unpickled(self._whole()["records"])
 
     @property
     def is_by_name(self) -> bool:
@@ -91,7 +94,10 @@ class DatasetSpec:
 
     def ground_truth(self) -> Any:
         """The entire set's labels for scoring, which are not clipped: VOC records or COCO JSON."""
-        return json.loads(self._whole()["truth"])
+        whole = self._whole()
+        if self.format == "coco":
+            return unpack_labels(_unpickled(whole["records"]), whole["truth"])
+        return pickle.loads(whole["truth"])
 
     def _once(self, key: object, read: Callable[[], Any]) -> Any:
         if key not in self.contents:
@@ -108,46 +114,44 @@ class DatasetSpec:
     def _whole(self) -> dict[str, Any]:
         return self._once("whole", self._read)
 
+    @collector_paused()
     def _read(self) -> dict[str, Any]:
+        """Its "records" are pickled, each by itself."""
         silence_iopath()
         if callable(self.source):
-            return {"records": pickle.dumps(self.source())}
+            return {"records": list(map(pickle.dumps, self.source()))}
         path = Path(PathManager.get_local_path(self.source)).expanduser()
         metadata: dict[str, Any] = {}
+        truth: Any
         if self.format == "voc":
             records, findings = read_voc(path, self.split, self._class_names(), self.xml_files)
-            truth: Any = {record["image_id"]: record.pop("unclipped") for record in records}
+            truth = pickle.dumps(
+                {record["image_id"]: record.pop("unclipped") for record in records}
+            )
+            pickled = list(map(pickle.dumps, records))
         else:
-            training, truth, metadata, findings = read_coco(path, self.image_root, self.classes)
-            with temporary_json(training, path.name) as file:
-                records = load_coco_json(file, "")
-            contiguous = metadata["thing_dataset_id_to_contiguous_id"]
-            for obj in objects_of(records):
-                obj["category_id"] = contiguous[obj["category_id"]]
+            pickled, truth, metadata, findings = read_coco(path, self.image_root, self.classes)
         findings.warn(self.name)
-        return {
-            "records": pickle.dumps(records),
-            "truth": json.dumps(truth),
-            "metadata": metadata,
-            "notes": dict(findings.notes),
-        }
+        notes = dict(findings.notes)
+        return {"records": pickled, "truth": truth, "metadata": metadata, "notes": notes}
 
-    def _read_part(self) -> bytes:
-        records = pickle.loads(self._whole()["records"])
+    def _read_part(self) -> list[bytes]:
+        pickled = self._whole()["records"]
+        records = _unpickled(pickled)
         is_held_out = self.part == "test"
         names = [self._lasting_name(record) for record in records]
         if not self.is_by_name:
             paths = [plain_path(record.get("file_name", "")) for record in records]
             names = self._once("sources", partial(source_names, names, paths))
         is_low = [_position(name) < self.share for name in names]
-        part = [record for record, low in zip(records, is_low) if low == is_held_out]
+        part = [record for record, low in zip(pickled, is_low) if low == is_held_out]
         if not part:
             use, change = ("testing", "Raise") if is_held_out else ("training", "Lower")
             raise InputError(
                 f"A HOLDOUT of {self.share} leaves none of the {len(records)} images of "
                 f"{self.name!r} for {use}. {change} it, or add images."
             )
-        return pickle.dumps(part)
+        return part
 
     def _lasting_name(self, record: dict[str, Any]) -> str:
         if self.format != "coco":

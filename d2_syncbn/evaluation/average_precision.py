@@ -57,6 +57,21 @@ def average_precisions(
     return table
 
 
+def correct_detections(
+    detections: Boxes, scores: np.ndarray, truth: Boxes, difficult: np.ndarray, num_classes: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which detections count at an IoU of 0.5, and which are correct, by the same rules."""
+    overlap, match = _best_matches(detections, truth, num_classes)
+    ranked = np.argsort(-scores, kind="stable")
+    hits = ranked[overlap[ranked] > 0.5]
+    _, first = np.unique(match[hits], return_index=True)
+    is_counted = np.ones(len(scores), bool)
+    is_counted[hits] = ~difficult[match[hits]]
+    is_correct = np.zeros(len(scores), bool)
+    is_correct[hits[first]] = True
+    return is_counted, is_correct
+
+
 def _area(counted: np.ndarray, positives: int, eleven_point: bool) -> float:
     """AP from how many detections had counted at each correct one; precision peaks only there."""
     found = np.arange(1, len(counted) + 1)

@@ -13,8 +13,7 @@ from ..data.catalog import Datasets, adopt
 from ..data.coco.reader import LVIS_KEYS
 from ..data.spec import without_part
 from ..data.text import file_names
-from .coco import CountOnceCOCOEvaluator
-from .lvis import CountOnceLVISEvaluator, check_lvis_package
+from .coco import CountOnceCOCOEvaluator, CountOnceLVISEvaluator
 from .panoptic import PanopticEvaluator
 from .semantic import SemanticEvaluator
 from .voc import VOCEvaluator
@@ -84,8 +83,6 @@ def evaluator_type(dataset_name: str) -> str:
     kind = metadata.get("evaluator_type", "coco")
     if kind == "coco" and _has_lvis_file(without_part(dataset_name)):
         kind = "lvis"
-    if kind == "lvis":
-        check_lvis_package(dataset_name)
     if kind not in _TYPES:
         raise InputError(
             f"{dataset_name!r} has the evaluator_type {kind!r}, and only {', '.join(_TYPES)} are "

@@ -1,34 +1,48 @@
-"""detectron2's COCO evaluator, counting each image once."""
+"""The evaluator for COCO and LVIS sets."""
 
 import json
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+import os
+import pickle
+from collections.abc import Sequence
+from contextlib import redirect_stdout
 from io import StringIO
-from typing import Any
+from types import SimpleNamespace
+from typing import IO, Any
 
 import numpy as np
+import orjson
+import torch
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets.coco import convert_to_coco_dict
-from detectron2.evaluation import COCOEvaluator
-from detectron2.evaluation.coco_evaluation import COCOevalMaxDets
-from detectron2.evaluation.rotated_coco_evaluation import RotatedCOCOeval
+from detectron2.evaluation import DatasetEvaluator
+from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.utils.file_io import PathManager
 
-from ..compat import get_logger
+from ..compat import get_logger, score_proposals
+from ..core.collector import collector_paused
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.comm.gather import gather_on_main
+from ..core.errors import InputError
 from ..data.catalog import spec_of
 from ..data.coco.objects import is_area
-from ..data.coco.reader import temporary_json
+from ..data.coco.reader import LVIS_KEYS
 from ..data.spec import without_part
+from .coco_scores import Entry, Scores, indexed
 from .inference import ROTATED, class_table, output_kinds, with_boxes, without_padding
+from .precision_recall import Matches
 
 logger = get_logger(__name__)
 
-
 _COCO_LIMIT = 100
 _NO_LIMIT = 1 << 20
+_METRICS: dict[str, dict[str, Any]] = {
+    "AP": {},
+    "AP50": {"iou": 50},
+    "AP75": {"iou": 75},
+    "APs": {"area": "small"},
+    "APm": {"area": "medium"},
+    "APl": {"area": "large"},
+}
 
 
 def ground_truth(name: str) -> dict[str, Any]:
@@ -42,7 +56,7 @@ def ground_truth(name: str) -> dict[str, Any]:
             dataset = json.load(opened)
     else:
         dataset = convert_to_coco_dict(name)
-    # pycocotools needs fields that tools leave out, and takes a match with id 0 for none.
+    # The metric needs fields that tools leave out, and takes a match with id 0 for none.
     objects = dataset.get("annotations", [])
     images = {i["id"]: i for i in dataset["images"]}
     has_masks = any(obj.get("segmentation") for obj in objects)
@@ -57,124 +71,200 @@ def ground_truth(name: str) -> dict[str, Any]:
             height = image["height"]
             width = image["width"]
             obj["segmentation"] = {"size": [height, width], "counts": [height * width]}  # empty
-    return {"info": {}, **dataset}
+    return {"info": {}, **dataset, "annotations": objects}
 
 
-def by_image(predictions: list[dict[str, Any]]) -> dict[Any, dict[str, Any]]:
-    """The first of each image's predictions, by the image's id."""
-    return {prediction["image_id"]: prediction for prediction in reversed(predictions)}
+def _only_images(truth: Entry, image_ids: Sequence[Any]) -> Entry:
+    tested = set(image_ids)
+    images = [image for image in truth["images"] if image["id"] in tested]
+    objects = [obj for obj in truth["annotations"] if obj["image_id"] in tested]
+    return truth | {"images": images, "annotations": objects}
 
 
-@contextmanager
-def scratch_dataset(name: str, truth: dict[str, Any]) -> Iterator[str]:
-    """A name with the metadata of ``name``, whose json_file holds ``truth``.
-
-    detectron2's evaluators take their ground truth only in that way.
-    """
-    metadata = MetadataCatalog.get(name).as_dict()
-    scratch = MetadataCatalog.get(uuid.uuid4().hex)
-    scratch.set(**{key: metadata[key] for key in metadata.keys() - {"name", "json_file"}})
-    try:
-        with temporary_json(truth, "truth.json") as scratch.json_file:
-            yield scratch.name
-    finally:
-        MetadataCatalog.remove(scratch.name)
-
-
-def _rotated_prediction(image_id: Any, output: dict[str, Any]) -> dict[str, Any]:
-    found = output["instances"]
+def _detections_of(output: dict[str, Any], image_id: Any) -> list[Entry]:
+    found = output["instances"].to("cpu")
+    if ROTATED not in output_kinds(output):
+        return instances_to_coco_json(found, image_id)
     rows = zip(found.pred_boxes.tensor.tolist(), found.scores.tolist(), found.pred_classes.tolist())
-    entries = [
+    return [
         {"image_id": image_id, "bbox": box, "score": score, "category_id": label}
         for box, score, label in rows
     ]
-    return {"image_id": image_id, "instances": entries}
 
 
-class CountOnceCOCOEvaluator(COCOEvaluator):
-    """detectron2's COCO evaluator. Repeated images count once, and missing ones are an error.
+class _PlainPickler:
+    """For torch.save of data without tensors. Its own pickler asks of each value if it is one."""
+
+    def __init__(self, file: IO[bytes], protocol: int) -> None:
+        self.dump = pickle.Pickler(file, protocol).dump
+
+
+class CountOnceCOCOEvaluator(DatasetEvaluator):
+    """Gives the results and the files of detectron2's ``COCOEvaluator``.
+
+    Repeated images count once, and missing ones are an error. A set without annotations gets only
+    the files, for a submission. Every rank must call `evaluate`, and rank 0 gets the results.
 
     Args:
         limit: the most detections of an image that count, or -1. Any other than COCO's 100 is
             given in the results as "max_detections".
     """
 
-    _predictions: list[dict[str, Any]]
+    _is_lvis = False
+    _results_file = "coco_instances_results.json"
 
-    def __init__(self, dataset_name: str, *, limit: int = _COCO_LIMIT, **options: Any) -> None:
-        self._ids = [record["image_id"] for record in DatasetCatalog.get(dataset_name)]
+    def __init__(
+        self,
+        dataset_name: str,
+        *,
+        output_dir: str | None = None,
+        kpt_oks_sigmas: Sequence[float] = (),
+        limit: int = _COCO_LIMIT,
+    ) -> None:
+        with collector_paused():
+            self._ids = [record["image_id"] for record in DatasetCatalog.get(dataset_name)]
+            self._truth = ground_truth(without_part(dataset_name))
+        self._is_part = dataset_name != without_part(dataset_name)
+        self._dataset = MetadataCatalog.get(without_part(dataset_name))
+        self.output_dir = output_dir
+        self._sigmas = kpt_oks_sigmas
         self._limit = limit
-        whole = without_part(dataset_name)
-        self._is_part = whole != dataset_name
-        # A model with a lower limit scores the same under COCO's, which has the fast evaluation.
-        options["max_dets_per_image"] = _NO_LIMIT if limit < 0 else max(limit, _COCO_LIMIT)
-        with scratch_dataset(whole, ground_truth(whole)) as scratch:
-            super().__init__(scratch, distributed=False, **options)
         self.takes = {"instances", "proposals"}
-        if not any(obj["iscrowd"] for obj in self._coco_api.anns.values()):
+        has_crowds = any(obj["iscrowd"] for obj in self._truth["annotations"])
+        if not (has_crowds or self._is_lvis):
             self.takes.add(ROTATED)  # detectron2's overlap of rotated boxes knows no crowds
+        self.reset()
+
+    def reset(self) -> None:
+        self._predictions: dict[Any, Entry] = {}
+        self._box_scores: Scores | None = None
 
     def process(self, inputs: list[Any], outputs: list[Any]) -> None:
-        inputs, outputs = without_padding(inputs, outputs)
-        for sample, output in zip(inputs, map(with_boxes, outputs)):
-            if ROTATED in output_kinds(output):
-                self._predictions.append(_rotated_prediction(sample["image_id"], output))
-            else:
-                super().process([sample], [output])
+        for sample, output in zip(*without_padding(inputs, outputs)):
+            prediction = {"image_id": sample["image_id"]}
+            if "instances" in output:
+                with collector_paused():
+                    prediction["instances"] = _detections_of(with_boxes(output), sample["image_id"])
+            if "proposals" in output:
+                prediction["proposals"] = output["proposals"].to("cpu")
+            self._predictions.setdefault(sample["image_id"], prediction)
 
-    def _eval_predictions(self, predictions: list[Any], img_ids: list[Any] | None = None) -> None:
-        found = [entry for prediction in predictions for entry in prediction["instances"]]
-        boxes = [entry["bbox"] for entry in (*found, *self._coco_api.anns.values())]
-        if not found or all(len(box) == 4 for box in boxes):
-            super()._eval_predictions(predictions, img_ids)
-            return
-        ids = self._category_ids()
-        found = [entry | {"category_id": ids[entry["category_id"]]} for entry in found]
-        scorer = RotatedCOCOeval(self._coco_api, self._coco_api.loadRes(found), "bbox")
-        scorer.params.imgIds = img_ids or scorer.params.imgIds
-        scorer.params.maxDets = self._max_dets_per_image
-        scorer.evaluate()
-        scorer.accumulate()
-        COCOevalMaxDets.summarize(scorer)
-        names = self._metadata.get("thing_classes")
-        self._results["bbox"] = self._derive_coco_results(scorer, "bbox", names)
+    @collector_paused()
+    def evaluate(self, img_ids: list[Any] | None = None) -> dict[str, Any]:
+        """``img_ids`` names the images to score, in place of all."""
+        ids = self._ids if img_ids is None else img_ids
+        own = self._predictions
+        if img_ids is not None:
+            own = {image_id: own[image_id] for image_id in img_ids if image_id in own}
+        predictions = list(gather_on_main(own, ids).values())
+        is_whole = img_ids is None and not (self._is_part or self._is_lvis)
+        truth = _only_images(
+            self._truth, [i["id"] for i in self._truth["images"]] if is_whole else ids
+        )
+        with failing_together(), redirect_stdout(StringIO()):  # pycocotools prints its progress
+            return self._results(predictions, truth) if get_rank() == 0 and predictions else {}
+
+    def _results(self, predictions: list[Entry], truth: Entry) -> dict[str, Any]:
+        results: dict[str, Any] = {}
+        if self.output_dir:
+            PathManager.mkdirs(self.output_dir)
+            plain = SimpleNamespace(__name__="pickle", Pickler=_PlainPickler)
+            with self._open("instances_predictions.pth") as file:
+                torch.save(predictions, file, pickle if "proposals" in predictions[0] else plain)
+        if "proposals" in predictions[0]:
+            index = indexed(truth) if truth["annotations"] else None
+            results |= score_proposals(predictions, index, self.output_dir)
+        if "instances" not in predictions[0]:
+            return results
+        detections = self._with_category_ids(predictions)
+        if self.output_dir:
+            with self._open(self._results_file) as file:
+                file.write(orjson.dumps(detections, option=orjson.OPT_SERIALIZE_NUMPY))
+        if not self._truth["annotations"]:
+            logger.info(f"The set has no annotations, so only {self._results_file} is written.")
+            return results
+        tasks = {"bbox": "bbox", "keypoints": "keypoints", "segm": "segmentation"}
+        for task, field in tasks.items():
+            if task == "bbox" or (detections and field in detections[0]):
+                results[task] = self._score(task, truth, detections)
+        return results
+
+    def _open(self, name: str) -> Any:
+        return PathManager.open(os.path.join(self.output_dir or "", name), "wb")
 
     def _category_ids(self) -> list[int]:
         """The file's id of each class."""
-        numbers = self._metadata.get("thing_dataset_id_to_contiguous_id")
-        return sorted(self._coco_api.cats, key=numbers.get if numbers else None)
+        numbers = self._dataset.get("thing_dataset_id_to_contiguous_id")
+        return sorted(
+            numbers or [c["id"] for c in self._truth["categories"]], key=numbers and numbers.get
+        )
 
-    def evaluate(self, img_ids: list[Any] | None = None) -> dict[str, Any]:
-        mine = by_image(self._predictions)
-        if img_ids is not None:
-            mine = {image_id: mine[image_id] for image_id in img_ids if image_id in mine}
-        elif self._is_part:
-            img_ids = self._ids
-        gathered = gather_on_main(mine, self._ids if img_ids is None else img_ids)
-        self._predictions = list(gathered.values())
-        # pycocotools prints its progress, and a summary that detectron2 logs again.
-        with failing_together(), redirect_stdout(StringIO()) as printed:
-            results = super().evaluate(img_ids) if get_rank() == 0 else {}
-        summary = [line for line in printed.getvalue().splitlines() if "Average" in line]
-        if summary:
-            logger.debug("\n".join(["COCO summary:", *summary]))
+    def _with_category_ids(self, predictions: list[Entry]) -> list[Entry]:
+        ids = self._category_ids()
+        detections = [entry for prediction in predictions for entry in prediction["instances"]]
+        unknown = {entry["category_id"] for entry in detections} - set(range(len(ids)))
+        if unknown:
+            raise InputError(
+                f"The model has predicted the class {max(unknown)}, and {self._dataset.name!r} has "
+                f"{len(ids)} classes. Check NUM_CLASSES."
+            )
+        return [entry | {"category_id": ids[entry["category_id"]]} for entry in detections]
+
+    def _metrics(self, task: str) -> dict[str, dict[str, Any]]:
+        """What each result averages over."""
+        metrics = {k: v for k, v in _METRICS.items() if (k, task) != ("APs", "keypoints")}
+        names = self._dataset.get("thing_classes") or ()
+        for name, category in zip(names, self._category_ids()) if len(names) > 1 else ():
+            metrics[f"AP-{name}"] = {"categories": [category]}
+        return metrics
+
+    def _score(self, task: str, truth: Entry, detections: list[Entry]) -> dict[str, float]:
+        metrics = self._metrics(task)
+        results = dict.fromkeys(metrics, np.nan)
+        if detections:
+            # A model with a lower limit scores the same under COCO's.
+            limit = _NO_LIMIT if self._limit < 0 else max(self._limit, _COCO_LIMIT)
+            scores = Scores(
+                truth, detections, task, limit=limit, sigmas=self._sigmas, is_lvis=self._is_lvis
+            )
+            results = {name: scores.average_precision(**over) for name, over in metrics.items()}
+            logger.debug("\n".join([f"The summary of {task}:", *scores.summary()]))
+            if task == "bbox" and not scores.is_rotated:
+                self._box_scores = scores
+        by_class = {name[3:]: ap for name, ap in results.items() if name.startswith("AP-")}
+        if by_class:
+            table = class_table(list(by_class), {"AP": list(by_class.values())})
+            logger.info(f"{task} AP of each class:\n{table}")
+        if self._limit != _COCO_LIMIT and task != "keypoints":  # keypoints always count 20
+            results["max_detections"] = self._limit
         return results
 
-    def _derive_coco_results(
-        self, coco_eval: Any, iou_type: str, class_names: list[str] | None = None
-    ) -> dict[str, float]:
-        """Also each class's AP, in a table that keeps names such as "007" and "a|b" as text."""
-        results = super()._derive_coco_results(coco_eval, iou_type)
-        if self._limit != _COCO_LIMIT and iou_type != "keypoints":  # keypoints always count 20
-            results["max_detections"] = self._limit
-        if class_names is None or len(class_names) < 2:
-            return results
-        if coco_eval is None:  # there are no detections
-            return results | {f"AP-{name}": np.nan for name in class_names}
-        # The axes are IoU, recall, class, area range and detection limit; -1 is no ground truth.
-        by_class = np.moveaxis(coco_eval.eval["precision"][..., 0, -1], -1, 0)
-        by_class = by_class[np.searchsorted(coco_eval.params.catIds, self._category_ids())]
-        known = [precisions[precisions > -1] for precisions in by_class]
-        scores = [float(values.mean() * 100) if values.size else np.nan for values in known]
-        logger.info(f"{iou_type} AP of each class:\n{class_table(class_names, {'AP': scores})}")
-        return results | {f"AP-{name}": ap for name, ap in zip(class_names, scores, strict=True)}
+    def matches(self) -> Matches | None:
+        """Those of the last evaluation's boxes, on rank 0."""
+        if self._box_scores is None:
+            return None
+        ids = self._category_ids()
+        return self._box_scores.matches(
+            ids, self._dataset.get("thing_classes") or list(map(str, ids))
+        )
+
+
+class CountOnceLVISEvaluator(CountOnceCOCOEvaluator):
+    """The same for detectron2's ``LVISEvaluator``. LVIS counts 300 detections of an image."""
+
+    _is_lvis = True
+    _results_file = "lvis_instances_results.json"
+
+    def __init__(self, dataset_name: str, *, output_dir: str | None = None) -> None:
+        super().__init__(dataset_name, output_dir=output_dir)
+        empty_lists: Entry = {key: [] for key in LVIS_KEYS}
+        truth = self._truth
+        truth["images"] = [empty_lists | image for image in truth["images"]]
+        truth["categories"] = [{"frequency": "f"} | category for category in truth["categories"]]
+
+    def _metrics(self, task: str) -> dict[str, dict[str, Any]]:
+        metrics = dict(_METRICS)
+        for frequency in "rcf":
+            ids = [c["id"] for c in self._truth["categories"] if c["frequency"] == frequency]
+            metrics[f"AP{frequency}"] = {"categories": ids}
+        return metrics

@@ -27,10 +27,12 @@ from ..data.eval_loader import PADDING_KEY, pad_evenly
 from ..data.spec import without_part
 from ..data.text import brief
 from ..progress import Progress
+from .precision_recall import save_curves
 
 logger = get_logger(__name__)
 
 ROTATED = "rotated boxes"
+_TRIAL_PIXELS = 32
 
 
 @contextmanager
@@ -64,9 +66,11 @@ def output_kinds(output: Mapping[str, Any]) -> set[str]:
 
 
 def trial_output(model: nn.Module, evaluator: Any, sample: Any) -> Any:
-    """The output for one image, if `check_output` needs it. The model stays as it was."""
+    """The output for an image's corner, if `check_output` needs it. The model stays as it was."""
     if not any(hasattr(member, "takes") for member in members_of(evaluator)):
         return None
+    small = sample["image"][..., :_TRIAL_PIXELS, :_TRIAL_PIXELS]
+    sample = {**sample, "image": small, "height": small.shape[-2], "width": small.shape[-1]}
     before = Snapshot(model)
     try:
         with keeping_modes(model), torch.no_grad(), torch.jit.optimized_execution(False):
@@ -115,7 +119,17 @@ def run_evaluation(model: Any, loader: Any, evaluator: Any, sets: Sequence[str])
             results["overlap"] = {"images_trained_on": trained_on}
         print_csv_format(results)
         _log_totals(results)
+        for member in members_of(evaluator):
+            _save_curves(member)
     return results
+
+
+def _save_curves(evaluator: Any) -> None:
+    is_ours = hasattr(evaluator, "takes") and hasattr(evaluator, "matches")
+    matches = evaluator.matches() if is_ours and evaluator.output_dir else None
+    best = None if matches is None else save_curves(matches, evaluator.output_dir)
+    if best is not None:
+        logger.info(f"The F1 is best at a score of {best['threshold']:.2f}, with {best['f1']:.1f}.")
 
 
 def _log_totals(results: Mapping[str, Any]) -> None:

@@ -16,8 +16,9 @@ from ..core.errors import InputError
 from ..data.catalog import adopt, voc_spec_of
 from ..data.spec import without_part
 from ..data.text import file_names
-from .average_precision import Boxes, average_precisions
+from .average_precision import Boxes, average_precisions, correct_detections
 from .inference import class_table, with_boxes, without_padding
+from .precision_recall import Matches
 
 logger = get_logger(__name__)
 
@@ -52,7 +53,7 @@ class VOCEvaluator(DatasetEvaluator):
         adopt(dataset_name)
         truth = voc_spec_of(dataset_name).ground_truth()
         self._name = dataset_name
-        self._output_dir = output_dir
+        self.output_dir = output_dir
         self._metadata = MetadataCatalog.get(dataset_name)
         self._ids = list(truth)
         if dataset_name != without_part(dataset_name):
@@ -70,6 +71,7 @@ class VOCEvaluator(DatasetEvaluator):
     def reset(self) -> None:
         # Rows of x0, y0, x1, y1, score and class. Bytes travel far faster than small arrays.
         self._detections: dict[str, bytes] = {}
+        self._scored: tuple[Boxes, np.ndarray] | None = None
 
     def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
         for sample, output in zip(*without_padding(inputs, outputs)):
@@ -97,8 +99,9 @@ class VOCEvaluator(DatasetEvaluator):
             )
         detections = Boxes(images, rows[:, 5].astype(np.int64), rows[:, :4])
         scores = rows[:, 4]
-        if self._output_dir:
-            self._write_submission(self._output_dir, detections, scores)
+        self._scored = detections, scores
+        if self.output_dir:
+            self._write_submission(self.output_dir, detections, scores)
         table = average_precisions(
             detections,
             scores,
@@ -121,6 +124,19 @@ class VOCEvaluator(DatasetEvaluator):
             results |= {f"{key}-{name}": float(value) for name, value in zip(names, values)}
         self._log(columns, has_truth)
         return {"bbox": results}
+
+    def matches(self) -> Matches | None:
+        """Those of the last evaluation, on rank 0."""
+        if self._scored is None:
+            return None
+        detections, scores = self._scored
+        names = self._metadata.thing_classes
+        is_counted, is_correct = correct_detections(
+            detections, scores, self._truth, self._difficult, len(names)
+        )
+        positives = np.bincount(self._truth.classes[~self._difficult], minlength=len(names))
+        columns = detections.classes, scores, is_correct
+        return Matches(names, positives, *(column[is_counted] for column in columns))
 
     def _log(self, columns: dict[str, np.ndarray], has_truth: np.ndarray) -> None:
         kind = "11-point" if self._metadata.get("year") == 2007 else "all-point"

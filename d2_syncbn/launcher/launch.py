@@ -23,7 +23,8 @@ from .cluster import (
     places_in_task,
     share_of,
 )
-from .rank import Task, bind_forks_to_parent, run_external
+from .parent import bind_forks_to_parent
+from .rank import Task, run_external
 from .supervisor import Supervisor
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)

@@ -1,6 +1,5 @@
 """One rank's process: it joins the job, runs the main function, and reports how it ended."""
 
-import ctypes
 import gc
 import multiprocessing
 import os
@@ -13,7 +12,6 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import cache
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -29,9 +27,9 @@ from ..core.exact.install import use_exact_backend
 from .board import POLL_SECONDS, FailureBoard
 from .cluster import Place, rank_variables
 from .failure import STOP_SIGNALS, Evidence, Failure, handling, other_errors, tell_torchrun
+from .parent import bind_forks_to_parent, bind_to_launcher
 from .store import agree_on_prefix, connect, exchange
 
-_PR_SET_PDEATHSIG = 1
 # Task 0 may serve the job's store, and goes on doing so for the ranks that the tasks start.
 _kept_stores: list[dist.Store] = []
 
@@ -46,48 +44,9 @@ class Task:
     is_exact: bool = False  # whether the exact backend also serves where NCCL could
 
 
-def _die_with(parent: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # the parent has died already
-        os._exit(1)
-
-
-@cache
-def bind_forks_to_parent() -> None:
-    """Have Linux kill loader workers when their rank dies, however it dies."""
-    parent: int | None = None
-
-    def before() -> None:
-        nonlocal parent
-        # The signal comes when the forking thread ends, so only the main thread's forks get it.
-        parent = os.getpid() if threading.current_thread() is threading.main_thread() else None
-
-    def in_child() -> None:
-        if parent is not None:
-            _die_with(parent)
-
-    if sys.platform == "linux":
-        os.register_at_fork(before=before, after_in_child=in_child)
-
-
-def _bind_to_launcher() -> None:
-    """Make this process end when its launcher does."""
-    launcher = multiprocessing.parent_process()
-    assert launcher is not None and launcher.pid is not None
-    if sys.platform == "linux":
-        _die_with(launcher.pid)
-        return
-
-    def watch_launcher() -> None:
-        launcher.join()
-        os._exit(1)
-
-    threading.Thread(target=watch_launcher, daemon=True).start()
-
-
 def run_supervised(task: Task, place: Place, local_size: int, pipe: Connection) -> None:
     """The body of a process that our own launcher started."""
-    _bind_to_launcher()
+    bind_to_launcher()
     if sys.platform == "linux":
         multiprocessing.set_start_method("fork", force=True)  # as in a process started by hand
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher passes Ctrl-C on as SIGTERM

@@ -1,6 +1,5 @@
 """Starting the ranks of one machine or task, and ending all of them when one ends badly."""
 
-import multiprocessing
 import signal
 import time
 from dataclasses import replace
@@ -22,6 +21,7 @@ from .failure import (
     other_errors,
     tell_torchrun,
 )
+from .fork_server import process_context
 from .rank import Task, run_supervised
 
 _LEAST_RANK_BYTES = 64 << 20  # even a forked rank that trains a tiny model takes more
@@ -41,7 +41,7 @@ class Supervisor:
         self._shares_gpus = gpus < len(places)
         self._places = places
         self._has_all_ranks = len(places) == places[0].world_size
-        self._context: Any = multiprocessing.get_context(start_method)
+        self._start_method = start_method
         self._processes: dict[int, Any] = {}  # by rank
         self._watched: dict[Any, int] = {}  # the ranks of pipes and process sentinels
         self._failures: list[Failure] = []
@@ -49,8 +49,12 @@ class Supervisor:
         self._stopping = False
 
     def run(self) -> None:
+        with process_context(self._start_method, len(self._places)) as context:
+            self._run(context)
+
+    def _run(self, context: Any) -> None:
         try:
-            self._start()
+            self._start(context)
             with handling((*STOP_SIGNALS, signal.SIGINT), self._on_signal):
                 while not self._failures and any(map(_is_sentinel, self._watched)):
                     self._collect(POLL_SECONDS / 2)
@@ -72,13 +76,13 @@ class Supervisor:
         while self._failures and self._watched and time.monotonic() < deadline:
             self._collect(deadline - time.monotonic())
 
-    def _start(self) -> None:
+    def _start(self, context: Any) -> None:
         if self._shares_gpus:
             host.require(len(self._places) * _LEAST_RANK_BYTES, f"{len(self._places)} ranks")
         for place in self._places:
-            ours, theirs = self._context.Pipe(duplex=False)
+            ours, theirs = context.Pipe(duplex=False)
             arguments = (self._task, place, len(self._places), theirs)
-            process = self._context.Process(target=run_supervised, args=arguments)
+            process = context.Process(target=run_supervised, args=arguments)
             process.start()
             theirs.close()
             self._processes[place.rank] = process

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from detectron2.layers import CNNBlockBase, FrozenBatchNorm2d
+from detectron2.modeling.poolers import convert_boxes_to_pooler_format
 from detectron2.modeling.roi_heads import Res5ROIHeads
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -16,6 +17,8 @@ from ..core.batch_norm.layer import SyncBatchNorm
 from ..core.batch_norm.replay import replay_contexts
 from ..core.errors import InputError
 from ..core.origin import has_base, module_of
+from .lazy_rois import LazyROIs
+from .roi_heads import Res5ROIHeadsExtraNorm, pools_lazily
 
 
 def recompute_blocks(model: nn.Module) -> None:
@@ -53,7 +56,7 @@ def _outermost_blocks(module: Any) -> Iterator[Any]:
 
 def _is_c4_head(module: Any) -> bool:
     owners = [cls for cls in type(module).__mro__ if "_shared_roi_transform" in vars(cls)]
-    is_stock = owners in ([Res5ROIHeads], [_PoolAgain, Res5ROIHeads])
+    is_stock = bool(owners) and set(owners) <= {_PoolAgain, Res5ROIHeadsExtraNorm, Res5ROIHeads}
     return is_stock and type(module.res5) is nn.Sequential
 
 
@@ -113,15 +116,20 @@ class _PoolAgain(_Mixin):
         if not torch.is_grad_enabled():
             return self._block_class._shared_roi_transform(self, features, boxes)
         first, *others = self.res5
+        roi_aligns = self.pooler.level_poolers
+
+        is_lazy = pools_lazily(self, features[0].device)
 
         def start(*maps: Tensor) -> Tensor:
+            if is_lazy:
+                return first(LazyROIs(maps[0], convert_boxes_to_pooler_format(boxes), *roi_aligns))
             with _Remade(partial(self.pooler, list(maps), boxes)) as pooled:
                 return first(pooled.value)
 
         x = _recomputed(first, start, *features)
         for block in others:
             x = block(x)
-        return x
+        return x.contiguous() if is_lazy and self.mask_on else x
 
 
 class _Remade(TorchFunctionMode):

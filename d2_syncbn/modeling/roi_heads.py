@@ -2,13 +2,29 @@
 
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode, configurable
-from detectron2.layers import ShapeSpec, get_norm
+from detectron2.layers import Conv2d, FrozenBatchNorm2d, ROIAlign, ShapeSpec, get_norm
+from detectron2.modeling.backbone.resnet import BottleneckBlock
+from detectron2.modeling.poolers import ROIPooler, convert_boxes_to_pooler_format
 from detectron2.modeling.roi_heads import ROI_HEADS_REGISTRY, Res5ROIHeads
+from detectron2.structures import Boxes
+from torch import Tensor, nn
+
+from ..core.batch_norm.kinds import BatchNorm, has_known_forward
+from ..core.batch_norm.layer import SyncBatchNorm
+from ..core.origin import has_base, own_type
+from .lazy_rois import LazyROIs
+
+_STOCK_PARTS = (ROIPooler, ROIAlign, nn.ModuleList, nn.Sequential, BottleneckBlock, Conv2d)
+_ROIS_AT_ONCE = 64  # in inference, so that the next ROIs can use the same memory
 
 
 class Res5ROIHeadsExtraNorm(Res5ROIHeads):
     """C4 heads with one more norm layer after res5, stored as ``res5.norm``.
+
+    On the CPU they do less work than detectron2's for the same mathematics. A head that has been
+    subclassed, hooked or set up in another way runs detectron2's path.
 
     Args:
         norm: what ``get_norm`` takes. The other arguments are those of ``Res5ROIHeads``.
@@ -24,6 +40,66 @@ class Res5ROIHeadsExtraNorm(Res5ROIHeads):
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
         return {**super().from_config(cfg, input_shape), "norm": cfg.MODEL.RESNETS.NORM}
+
+    def _shared_roi_transform(self, features: list[Tensor], boxes: list[Boxes]) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript must not see the rest
+            if pools_lazily(self, features[0].device):
+                return transform_lazily(self, features[0], boxes)
+        return self.res5(self.pooler(features, boxes))
+
+
+def pools_lazily(head: Any, device: torch.device) -> bool:
+    """Whether `transform_lazily` is known to be the faster way, and nobody could tell it apart."""
+    is_traced = torch.jit.is_tracing() or torch.compiler.is_compiling()
+    if device.type != "cpu" or is_traced or torch.is_autocast_enabled("cpu"):
+        return False
+    if _built_type(head) is not Res5ROIHeadsExtraNorm:
+        return False
+    if not all(map(_is_stock, (*head.pooler.modules(), *head.res5.modules()))):
+        return False
+    first = head.res5[0]
+    readers = first.conv1, first.shortcut
+    are_pointwise = all(conv is not None and _is_pointwise(conv) for conv in readers)
+    return are_pointwise and len(head.pooler.level_poolers) == 1
+
+
+def _built_type(module: nn.Module) -> type:
+    """Its class before FSDP or SOLVER.RECOMPUTE gave it a subclass."""
+    return vars(own_type(module)).get("_block_class", own_type(module))
+
+
+def _is_pointwise(conv: Conv2d) -> bool:
+    return (conv.kernel_size, conv.padding, conv.groups) == ((1, 1), (0, 0), 1)
+
+
+def _is_stock(module: nn.Module) -> bool:
+    hooks = [module._forward_pre_hooks, module._forward_hooks]
+    of_fsdp = 2 * has_base(module, "FSDPModule")
+    hooks += [module._backward_pre_hooks, module._backward_hooks]
+    if sum(map(len, hooks)) > of_fsdp or "forward" in vars(module):
+        return False
+    if isinstance(module, SyncBatchNorm):
+        return has_known_forward(module)
+    if isinstance(module, BatchNorm):  # torch's own sums are inaccurate in channels_last
+        return has_known_forward(module) and not module.training
+    return _built_type(module) in (*_STOCK_PARTS, FrozenBatchNorm2d)
+
+
+def transform_lazily(head: Any, features: Tensor, boxes: list[Boxes]) -> Tensor:
+    """``head.res5(head.pooler([features], boxes))``, by way of `LazyROIs`."""
+    rois = convert_boxes_to_pooler_format(boxes)
+    [roi_align] = head.pooler.level_poolers
+    modules = list(head.res5.modules())
+    is_inference = not torch.is_grad_enabled() and not any(m.training for m in modules)
+    if is_inference and not any(has_base(module, "FSDPModule") for module in modules):
+        convolved: dict[Tensor, Tensor] = {}
+        parts = [
+            LazyROIs(features, part, roi_align, convolved) for part in rois.split(_ROIS_AT_ONCE)
+        ]
+        x = torch.cat([head.res5(part) for part in parts])
+    else:
+        x = head.res5(LazyROIs(features, rois, roi_align))
+    return x.contiguous() if head.mask_on else x  # a user's mask head may need that layout
 
 
 def register_roi_heads() -> None:

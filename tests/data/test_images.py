@@ -154,3 +154,12 @@ def test_sheets_begin_with_the_warned_files_and_have_every_class(tmp_path):
     name = register(data, "all")
     shown = [record["image_id"] for record, _ in tiles_of(name)]
     assert shown[0] == "z" and "17" in shown[:3]
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize(
+    "options", [{}, {"progressive": True}, {"comment": "x" * 9000}, {"icc_profile": b"x" * 500}]
+)
+def test_a_jpegs_size_is_pillows(tmp_path, mode, options):
+    Image.fromarray(NOISE[..., :3]).convert(mode).save(tmp_path / "a.jpg", **options)
+    assert read_header(tmp_path / "a.jpg").size == (64, 48)

@@ -53,7 +53,8 @@ def is_synced(module: nn.Module) -> bool:
 
 def forward_owner(layer: nn.Module) -> type[nn.Module]:
     """The class that defines the layer's ``forward``."""
-    return next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
+    owners = (cls for cls in type(layer).__mro__ if "forward" in vars(cls))
+    return next(cls for cls in owners if "_is_of_precise_bn" not in vars(cls))
 
 
 def has_activation(layer: nn.Module) -> bool:

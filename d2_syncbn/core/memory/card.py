@@ -45,6 +45,7 @@ class _Work:
     peak: float = 0  # the most that it has taken of the card
     leap: float = 0  # the most that it has grown between two looks
     known_need: float = 0  # the need when the learning last ended
+    largest_input: int = 0  # in values
     is_known: bool = False
     is_learning: bool = False
     is_lockstep: bool = False  # whether it waits for other ranks while it holds activations
@@ -90,6 +91,7 @@ class Card:
         self._pinned_cache = 0  # what emptying the cache could not free
         self._room = 0  # the card without the CUDA contexts and other programs
         self._was_short = False
+        self._has_larger_input = False
         self._asks_for_all = False
         self._turn_began = 0.0
 
@@ -196,6 +198,13 @@ class Card:
             if is_again and is_overdue:
                 self.hand_over_between_steps()
 
+    def note_input(self, values: int) -> None:
+        """An input that is larger than any before has the rest of the pass watched closely."""
+        if values > self._work.largest_input:
+            self._work.largest_input = values
+            self._has_larger_input = True
+            self.has_room = False
+
     def end(self) -> None:
         """The forward of an outermost module has ended."""
         self.in_forward = False
@@ -220,6 +229,7 @@ class Card:
 
     def _end_pass(self) -> None:
         work = self._work
+        self._has_larger_input = False
         work.is_learning = False
         work.is_known = True
         work.known_need = work.need
@@ -255,7 +265,8 @@ class Card:
                 self.hand_over()
         if self.needs_turn() and not self.has_turn:
             self._take_turn()
-        self.has_room = not (self.ledger.mates and (work.is_learning or self._is_short()))
+        is_unsure = work.is_learning or self._has_larger_input
+        self.has_room = not (self.ledger.mates and (is_unsure or self._is_short()))
         if not self.has_room:
             with self._lock:
                 self._park_beyond(self._limit())

@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import _CheckpointFrame
 
 Node = Any
 Slot = Any  # torch's SavedTensor. It is valid only while its node lives.
 
+_SavedTensor: Any = torch._C._autograd.SavedTensor
 # Before torch 2.8, only reading a slot shows whether it has hooks.
-_SHOWS_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+_SHOWS_HOOKS = hasattr(_SavedTensor, "unpack_hook")
 
 
 class _Holders(NamedTuple):
@@ -46,22 +48,51 @@ def _nodes_behind(roots: Sequence[Node]) -> list[Node]:
     return sorted(seen, key=lambda node: node._sequence_nr())
 
 
-def _saved_in(node: Node, own_hook: object) -> Iterator[tuple[Slot, Tensor]]:
-    """Reading them fails if the backward has freed them or would refuse them, so those stay."""
+def _slots_of(node: Node) -> Iterator[tuple[str, tuple[Slot, ...]]]:
     kind: Any = type(node)
     for name in _slot_names(kind):
-        with suppress(RuntimeError):
+        with suppress(RuntimeError):  # the backward has freed them
             slots = getattr(node, name)
-            slots = slots if isinstance(slots, tuple) else (slots,)
-            hooks = [getattr(slot, "unpack_hook", None) for slot in slots]
-            if None not in hooks or any(hook not in (None, own_hook) for hook in hooks):
-                continue
-            is_custom = name == "_raw_saved_tensors" and hasattr(kind, "saved_tensors")
+            yield name, slots if isinstance(slots, tuple) else (slots,)
+
+
+def _saved_in(node: Node, own_hook: object) -> Iterator[tuple[Slot, Any]]:
+    """Reading them fails if the backward has freed them or would refuse them, so those stay."""
+    for name, slots in _slots_of(node):
+        hooks = [getattr(slot, "unpack_hook", None) for slot in slots]
+        if None not in hooks or any(hook not in (None, own_hook) for hook in hooks):
+            continue
+        is_custom = name == "_raw_saved_tensors" and hasattr(type(node), "saved_tensors")
+        with suppress(RuntimeError):
             tensors = getattr(node, "saved_tensors" if is_custom else name.removeprefix("_raw"))
             tensors = tensors if isinstance(tensors, tuple) else (tensors,)
-            for slot, hook, tensor in zip(slots, hooks, tensors):
-                if hook is None and type(tensor) is Tensor and not vars(tensor):
+            for hook, slot, tensor in zip(hooks, slots, tensors):
+                if hook is None:
                     yield slot, tensor
+
+
+def _checkpoints_of(node: Node) -> Iterator[Any]:
+    """The frames of non-reentrant checkpoints, which keep their inputs outside the graph."""
+    for _, slots in _slots_of(node):
+        for slot in slots:
+            for cell in getattr(getattr(slot, "unpack_hook", None), "__closure__", None) or ():
+                with suppress(ValueError):  # the cell is empty
+                    if isinstance(cell.cell_contents, _CheckpointFrame):
+                        yield cell.cell_contents
+
+
+def _saved_behind(roots: Sequence[Node], own_hook: object) -> Iterator[tuple[Slot, Any]]:
+    frames: set[Any] = set()
+    for node in _nodes_behind(roots):
+        yield from _saved_in(node, own_hook)
+        for frame in set(_checkpoints_of(node)) - frames:
+            frames.add(frame)
+            saver = getattr(getattr(frame, "input_saver", None), "grad_fn", None)
+            yield from () if saver is None else _saved_in(saver, own_hook)
+            for slot in getattr(frame, "saved_args", ()):  # where a newer torch has them
+                if isinstance(slot, _SavedTensor) and slot.unpack_hook is None:
+                    with suppress(RuntimeError):
+                        yield slot, slot.unpack()
 
 
 def _slots_with_holders(
@@ -70,12 +101,11 @@ def _slots_with_holders(
     """The id of each saved tensor, its slots, and its other holders."""
     tensors: dict[int, Any] = {}
     slots: dict[int, list[Slot]] = defaultdict(list)
-    for node in _nodes_behind(roots):
-        for slot, tensor in _saved_in(node, own_hook):
-            if is_wanted(tensor):
-                tensors[id(tensor)] = tensor
-                slots[id(tensor)].append(slot)
-            del tensor  # the last one would seem to have one more holder
+    for slot, tensor in _saved_behind(roots, own_hook):
+        if type(tensor) is Tensor and not vars(tensor) and is_wanted(tensor):
+            tensors[id(tensor)] = tensor
+            slots[id(tensor)].append(slot)
+        del tensor  # the last one would seem to have one more holder
     found = []
     for key, own in slots.items():
         holders = _Holders(tensors[key]._use_count() - len(own), sys.getrefcount(tensors[key]))

@@ -23,7 +23,10 @@ from ..errors import InputError
 from .card import Card
 from .ledger import Ledger
 
-_CALLS_PER_LOOK = 16  # of modules, while the ranks have room
+# While the ranks have room, the first module calls of a pass show whether its input has grown. If
+# it has not, few of the others need a look at the allocator.
+_FIRST_CALLS = 8
+_CALLS_PER_LOOK = 32
 _TICK_SECONDS = 0.02
 # A rank that allocates nothing is idle after these times, if it sleeps and if it spins.
 _SLEEPING_SECONDS = 0.2
@@ -101,9 +104,15 @@ class Sharing:
             return
         calls.modules.append(module)
         calls.count += 1
-        if (card.has_room and calls.count % _CALLS_PER_LOOK) or not self.is_active():
+        if card.has_room and calls.count >= _FIRST_CALLS and calls.count % _CALLS_PER_LOOK:
+            return
+        if not self.is_active():
             return
         with torch._C.DisableTorchFunction():
+            if calls.count < _FIRST_CALLS and args and isinstance(args[0], Tensor):
+                card.note_input(args[0].numel())
+                if card.has_room and calls.count:
+                    return
             for value in args:
                 card.parking.note_root(value)
             card.proceed()

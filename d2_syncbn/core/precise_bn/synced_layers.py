@@ -35,6 +35,7 @@ def _with_eval_forward(cls: type, base: Any) -> type:
     """A subclass of ``cls`` in which ``super().forward`` reaches ``base`` in eval mode."""
 
     class InEvalMode(base):
+        _is_of_precise_bn = True  # so it does not count as a forward of the user's
         training: bool
 
         def forward(self, *args: Any, **kwargs: Any) -> Any:

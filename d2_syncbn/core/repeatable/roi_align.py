@@ -5,6 +5,7 @@ an ROI's output is ``A X B'`` for a feature map X. So X's gradient is the sum of
 ROIs, and matrix products add that up in a fixed order.
 """
 
+from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ MAX_VALUES = 2**26
 _SAMPLES_IN_REACH = 6
 
 
-class _Options(NamedTuple):
+class ROIAlignOptions(NamedTuple):
     scale: float
     height: int
     width: int
@@ -42,12 +43,14 @@ def roi_align_backward(
     aligned: bool,
 ) -> Tensor:
     """The kernel of ``torchvision::_roi_align_backward``. It makes one host sync, to sort ROIs."""
-    options = _Options(scale, pooled_height, pooled_width, sampling_ratio, aligned)
+    options = ROIAlignOptions(scale, pooled_height, pooled_width, sampling_ratio, aligned)
     shape = torch.Size([images, channels, height, width])
     return _features_gradient(widened(grad), widened(rois), shape, options).to(grad.dtype)
 
 
-def _features_gradient(grad: Tensor, rois: Tensor, shape: torch.Size, options: _Options) -> Tensor:
+def _features_gradient(
+    grad: Tensor, rois: Tensor, shape: torch.Size, options: ROIAlignOptions
+) -> Tensor:
     result = grad.new_zeros(shape)
     images, order = rois[:, 0].long().sort(stable=True)
     image_of = images.tolist()
@@ -57,9 +60,7 @@ def _features_gradient(grad: Tensor, rois: Tensor, shape: torch.Size, options: _
     block = max(1, MAX_VALUES // (4 * per_roi))
     for first in range(0, len(image_of), block):
         chosen = order[first : first + block]
-        edges = rois[chosen, 1:] * options.scale - (0.5 if options.aligned else 0.0)
-        rows = _bin_weights(edges[:, 1], edges[:, 3], options.height, shape[2], options)
-        columns = _bin_weights(edges[:, 0], edges[:, 2], options.width, shape[3], options)
+        rows, columns = axis_weights(rois[chosen, 1:], shape[2:], options)
         end = 0
         for image, run in groupby(image_of[first : first + block]):
             start = end
@@ -80,7 +81,19 @@ def _add_rois(total: Tensor, grad: Tensor, chosen: Tensor, rows: Tensor, columns
         part += summed.view(height, -1, width).transpose(0, 1)
 
 
-def _bin_weights(low: Tensor, high: Tensor, bins: int, size: int, options: _Options) -> Tensor:
+def axis_weights(
+    boxes: Tensor, size: Sequence[int], options: ROIAlignOptions, stride: Sequence[int] = (1, 1)
+) -> tuple[Tensor, Tensor]:
+    """A and B for (ROIs, 4) boxes on a map of that height and width, for each ``stride``-th bin."""
+    x0, y0, x1, y1 = (boxes * options.scale - (0.5 if options.aligned else 0.0)).unbind(1)
+    rows = _bin_weights(y0, y1, options.height, stride[0], size[0], options)
+    columns = _bin_weights(x0, x1, options.width, stride[1], size[1], options)
+    return rows, columns
+
+
+def _bin_weights(
+    low: Tensor, high: Tensor, bins: int, stride: int, size: int, options: ROIAlignOptions
+) -> Tensor:
     """The (ROIs, bins, size) weights of one axis's pixels, for ROIs from ``low`` to ``high``."""
 
     def count_to(end: int) -> Tensor:
@@ -89,7 +102,7 @@ def _bin_weights(low: Tensor, high: Tensor, bins: int, size: int, options: _Opti
     length = high - low if options.aligned else (high - low).clamp(min=1)
     # CUDA divides by a Python number through its reciprocal, which could change the ceiling below.
     bin_size = (length / torch.full_like(length, bins)).view(-1, 1, 1, 1)
-    bin_start = low.view(-1, 1, 1, 1) + count_to(bins).view(-1, 1, 1) * bin_size
+    bin_start = low.view(-1, 1, 1, 1) + count_to(bins)[::stride].view(-1, 1, 1) * bin_size
     pixel = count_to(size).view(-1, 1)
     if options.sampling_ratio > 0:
         samples = torch.full_like(bin_size, options.sampling_ratio)

@@ -175,3 +175,19 @@ def draw_chunks(sampler: Any, *, seed: int, epoch: int, size: int) -> Iterator[l
             f"{type(sampler).__name__} has len() {expected} but yielded "
             f"{count if count < expected else 'more'} items. Make its __len__ match its __iter__."
         )
+
+
+def draw_permutation(sampler: Any, *, seed: int, epoch: int) -> np.ndarray | None:
+    """The epoch of torch's plain ``RandomSampler`` as an array, and None for any other sampler.
+
+    That sampler makes a list of all its indices, of which a rank needs only its own.
+    """
+    is_plain = type(sampler) is data.RandomSampler and not sampler.replacement
+    if not is_plain or len(sampler) != len(sampler.data_source):
+        return None
+    with _SeededCopy(sampler, seed, epoch).in_epoch() as drawn:
+        generator = drawn.generator
+        if generator is None:
+            own_seed = int(torch.empty((), dtype=torch.int64).random_())
+            generator = torch.Generator().manual_seed(own_seed)
+        return torch.randperm(len(sampler), generator=generator).numpy()

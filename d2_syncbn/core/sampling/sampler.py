@@ -8,7 +8,7 @@ from torch.utils.data import DistributedSampler
 from ..comm.collectives import get_rank, get_world_size, is_distributed
 from ..errors import InputError, check_version
 from .agreement import Agreement
-from .draw import check_sampler, draw_chunks, forward_epoch
+from .draw import check_sampler, draw_chunks, draw_permutation, forward_epoch
 
 _STATE_VERSION = 1
 
@@ -134,10 +134,16 @@ class PaddedSampler(DistributedSampler[Any]):
         share: list[Any] = []
         size = self.num_replicas * max(self.batch_size, 4096)
         drawn = 0
-        for chunk in draw_chunks(self.sampler, seed=self.seed, epoch=self.epoch, size=size):
-            head = head or chunk
-            drawn += len(chunk)
-            share += chunk[self.rank :: self.num_replicas]
+        order = draw_permutation(self.sampler, seed=self.seed, epoch=self.epoch)
+        if order is not None:
+            head = order[:size].tolist()
+            drawn = len(order)
+            share = order[self.rank :: self.num_replicas].tolist()
+        else:
+            for chunk in draw_chunks(self.sampler, seed=self.seed, epoch=self.epoch, size=size):
+                head = head or chunk
+                drawn += len(chunk)
+                share += chunk[self.rank :: self.num_replicas]
         if drawn != len(self.sampler):
             raise InputError(
                 f"{type(self.sampler).__name__} has len() {len(self.sampler)}, but epoch "

@@ -51,8 +51,9 @@ class ImageFinder:
 
     def _look(self, root: Path, name: str) -> Path | None:
         """Try the name as written, then without the folders of the machine that exported it."""
-        if os.path.isfile(root / name):
-            return root / name
+        as_written = root / name
+        if os.path.isfile(as_written):
+            return as_written
         for parts in (_parts(name), _parts(unquote(name))):
             # The base name alone would confuse a/1.jpg with b/1.jpg.
             shortest = 1 if self._base_names[parts[-1]] < 2 else 2

@@ -1,9 +1,11 @@
 """Turning one annotation, as a labelling tool wrote it, into a complete COCO annotation."""
 
+import math
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from detectron2.structures import BoxMode
 from pycocotools import mask as rle
 
 from ...core.errors import InputError
@@ -19,11 +21,18 @@ def written_box(entry: dict[str, Any]) -> list[float] | None:
     """The x, y, width and height as written, if they are."""
     if entry.get("bbox") in (None, []):
         return None
+    if _is_empty_hull(entry["bbox"]):
+        return None if _has_outline(entry) else [0.0] * 4
     box = numbers(entry["bbox"], "bbox")
     if len(box) != 4:
         raise InputError(f'"bbox" is {brief(box)}. Write [x, y, width, height].')
     is_placeholder = len(set(box)) == 1 and box[0] <= 0
     return None if is_placeholder and _has_outline(entry) else box
+
+
+def _is_empty_hull(box: Any) -> bool:
+    """What a minimum and a maximum over no points give."""
+    return box == [math.inf, math.inf, -math.inf, -math.inf]
 
 
 def _has_outline(entry: dict[str, Any]) -> bool:
@@ -35,6 +44,35 @@ def _has_outline(entry: dict[str, Any]) -> bool:
 def is_area(value: float | None) -> bool:
     """Tools write 0, 1 or -1 where they do not know it, which makes every keypoint a miss."""
     return value is not None and value > 0 and value != 1
+
+
+def ordinary_object(entry: dict[str, Any], width: int, height: int) -> dict[str, Any] | None:
+    """The record's object for an annotation in which `complete` would find nothing to mend or note.
+
+    Nearly all of a large file's are such. For any other it is None.
+    """
+    try:
+        x, y, wide, tall = entry["bbox"]
+        is_inside = 0 <= x < x + wide <= width and 0 <= y < y + tall <= height
+        if not is_inside or not 1 < entry["area"] < math.inf or entry.get("iscrowd", 0) != 0:
+            return None
+        if "ignore" in entry or "attributes" in entry:
+            return None
+        obj: dict[str, Any] = {
+            "iscrowd": 0,
+            "bbox": list(map(float, entry["bbox"])),
+            "category_id": None,
+        }
+        polygons = entry.get("segmentation")
+        if polygons:
+            for part in polygons:
+                if len(part) < 6 or len(part) % 2 or not math.hypot(*part) <= 100 * width:
+                    return None
+            obj["segmentation"] = [list(map(float, part)) for part in polygons]
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+    obj["bbox_mode"] = BoxMode.XYWH_ABS
+    return obj
 
 
 def complete(
@@ -102,6 +140,8 @@ def _rotation(entry: dict[str, Any]) -> float:
 
 def _filled_area(entry: dict[str, Any], result: dict[str, Any], size: Size, note: Note) -> float:
     if entry.get("area") in (None, ""):
+        return _area(result, size)
+    if _is_empty_hull(entry.get("bbox")):  # its area is made of infinities too
         return _area(result, size)
     [written] = numbers([entry["area"]], "area")
     area = written if is_area(written) else _area(result, size)

@@ -1,10 +1,9 @@
-"""Checking a COCO file, and completing it so that detectron2's loader and evaluator can use it."""
+"""Checking a COCO file, and turning it into detectron2's records and the labels for scoring."""
 
 import json
-import tempfile
+import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,14 +11,15 @@ from typing import Any, NamedTuple
 from ...core.errors import InputError, some
 from ...progress import Progress
 from ..findings import Findings
-from ..geometry import Convention, check_in_pixels
+from ..geometry import Convention, Note, check_in_pixels
 from ..images import ImageHeader, read_header
 from ..keypoints import flip_pairs
 from ..text import brief, check_decoded, decode, read_bytes
 from ..voc.other_formats import LABELME
 from .fields import identifier, match_classes, numbers, read_categories
 from .finder import ImageFinder
-from .objects import complete, written_box
+from .objects import complete, ordinary_object, written_box
+from .packed import PackedLabels, Packer, as_object
 
 MAX_JSON_BYTES = 2 << 30
 
@@ -30,20 +30,10 @@ Entry = dict[str, Any]
 
 
 class COCOFile(NamedTuple):
-    """The two completed files have annotation ids from 1, and full image paths."""
-
-    training: dict[str, Any]
-    truth: dict[str, Any]
+    records: list[bytes]  # pickled
+    labels: PackedLabels
     metadata: dict[str, Any]
     findings: Findings
-
-
-@contextmanager
-def temporary_json(data: object, name: str) -> Iterator[str]:
-    """The path of a file with this data, since detectron2 reads COCO data only from files."""
-    with tempfile.TemporaryDirectory(prefix="d2_syncbn-") as folder:
-        Path(folder, name).write_text(json.dumps(data), "ascii")
-        yield str(Path(folder, name))
 
 
 def read_coco(path: Path, image_root: str, classes: Sequence[str] | None = None) -> COCOFile:
@@ -54,10 +44,11 @@ def read_coco(path: Path, image_root: str, classes: Sequence[str] | None = None)
     """
     images, annotations, categories = _load(path)
     findings = Findings(str(path))
-    used = {str(entry.get("category_id")) for entry in annotations}
+    used = set(map(str, (entry.get("category_id") for entry in annotations)))
     by_key = match_classes(read_categories(categories, used, findings), used, classes)
     reader = _Reader(by_key, annotations, findings)
     by_id, objects = _index(images, annotations, findings)
+    del annotations  # each image's are freed once it has been read
     findings.raise_errors()
     finder = ImageFinder(path, image_root, [image["file_name"] for image in by_id.values()])
     headers = {}
@@ -66,13 +57,17 @@ def read_coco(path: Path, image_root: str, classes: Sequence[str] | None = None)
             check_decoded(image["file_name"], 'the "file_name"')
             headers[image_id] = reader.open(image, finder.find(image["file_name"]))
     reader.convention.check(findings)
+    has_text_ids = any(isinstance(image_id, str) for image_id in by_id)  # ids have to be sortable
     for image_id, header in headers.items():
         with findings.of(by_id[image_id]["file_name"]):
-            reader.read(image_id, by_id[image_id], header, objects[image_id])
+            entries = objects.pop(image_id, [])
+            reader.read(
+                str(image_id) if has_text_ids else image_id, by_id[image_id], header, entries
+            )
     reader.check_box_format()
     findings.raise_errors()
     metadata = {"image_root": str(finder.root), **reader.metadata()}
-    return COCOFile(*reader.datasets(), metadata, findings)
+    return COCOFile(*reader.packer.finish(list(by_key.values())), metadata, findings)
 
 
 def _load(path: Path) -> list[list[Entry]]:
@@ -121,11 +116,13 @@ def _index(
                 raise InputError(f"another image has its id, {brief(image['id'])}. Renumber one.")
     objects = defaultdict(list)
     for number, entry in enumerate(annotations, 1):
-        with findings.of(f"annotation {number}"):
+        try:
             image_id = identifier(entry, "image_id")
             if image_id not in by_id:
                 raise InputError(f"no image has its image_id, {brief(image_id)}. Add that image.")
             objects[image_id].append(entry)
+        except InputError as error:
+            findings.error(f"annotation {number}: {error}")
     return by_id, objects
 
 
@@ -136,9 +133,9 @@ class _Reader:
         self._categories = categories
         self._findings = findings
         self._keypoints = self._keypoint_names(annotations)
-        self._images: list[Entry] = []
-        self._training: list[Entry] = []
-        self._truth: list[Entry] = []
+        self._labels = {key: label for label, key in enumerate(categories)}
+        self._is_lvis = False
+        self.packer = Packer()
         self._files: set[str] = set()
         self.convention = Convention()
         # These counts tell boxes written as two corners from those with a width and a height.
@@ -166,41 +163,51 @@ class _Reader:
         return header
 
     def read(self, image_id: Any, image: Entry, header: ImageHeader, entries: list[Entry]) -> None:
-        note = partial(self._findings.note, where=Path(header.file_name).name)
+        note = partial(self._findings.note, where=os.path.basename(header.file_name))
         if header.file_name in self._files:
             note("images listed again under another id, kept")
         self._files.add(header.file_name)
         turn = self.convention.pending_rotation(header, note)
-        boxes = [box for box in map(written_box, entries) if box]
+        width, height = header.shown
+        is_simple = turn is None and not self._keypoints
+        ordinary = [ordinary_object(e, width, height) if is_simple else None for e in entries]
+        written = (obj["bbox"] if obj else written_box(e) for obj, e in zip(ordinary, entries))
+        boxes = [box for box in written if box]
         check_in_pixels(boxes)
         self._tally(boxes, header.shown if turn is None else header.stored)
-        for entry in entries:
-            category = self._categories.get(identifier(entry, "category_id"))
-            if category is None:
+        objects = []
+        labels: list[Any] = []
+        for entry, obj in zip(entries, ordinary):
+            key = identifier(entry, "category_id")
+            if key not in self._labels:
                 raise InputError(
                     f'no category has the id {brief(entry["category_id"])}. Add it to "categories".'
                 )
-            truth, training = complete(entry, header.shown, turn, len(self._keypoints), note)
-            # COCO's metric takes a match with id 0 for no match.
-            ids = {"id": len(self._truth) + 1, "category_id": category["id"], "image_id": image_id}
-            self._truth.append(ids | truth)
-            if training is not None:
-                self._training.append(ids | training)
-                if truth["iscrowd"]:
-                    note("crowd regions, which are neither learned nor scored")
-                elif training["iscrowd"]:
-                    note('objects with "ignore", which are not learned, but which COCO scores')
-        width, height = header.shown
-        completed = {
-            "id": image_id,
-            "file_name": header.file_name,
-            "width": width,
-            "height": height,
-        }
-        for key in LVIS_KEYS:
-            if key in image:
-                completed[key] = self._category_ids(image[key])
-        self._images.append(completed)
+            if obj is None:
+                obj, truth = self._complete(entry, header, turn, note)
+                labels.append((truth | {"category_id": self._categories[key]["id"]}, bool(obj)))
+            else:
+                labels.append(entry["area"])
+            if obj is not None:
+                obj["category_id"] = self._labels[key]
+                objects.append(obj)
+        record = {"file_name": header.file_name, "height": height, "width": width}
+        lists = {key: self._category_ids(image[key]) for key in LVIS_KEYS if key in image}
+        self._is_lvis |= bool(lists)
+        self.packer.add(record | {"image_id": image_id, "annotations": objects}, lists, labels)
+
+    def _complete(
+        self, entry: Entry, header: ImageHeader, turn: int | None, note: Note
+    ) -> tuple[Entry | None, Entry]:
+        """The object of the record, if it is learned from, and the annotation for scoring."""
+        truth, training = complete(entry, header.shown, turn, len(self._keypoints), note)
+        if training is None:
+            return None, truth
+        if truth["iscrowd"]:
+            note("crowd regions, which are neither learned nor scored")
+        elif training["iscrowd"]:
+            note('objects with "ignore", which are not learned, but which COCO scores')
+        return as_object(training), truth
 
     def _category_ids(self, written: Any) -> list[int]:
         """The ids in the completed file of the categories that an LVIS image lists."""
@@ -208,8 +215,8 @@ class _Reader:
         return [self._categories[key]["id"] for key in keys if key in self._categories]
 
     def _tally(self, boxes: list[list[float]], size: tuple[int, int]) -> None:
+        self._boxes += len(boxes)
         for x, y, third, fourth in boxes:
-            self._boxes += 1
             self._overflowing += x + third > size[0] + 2 or y + fourth > size[1] + 2
             self._valid_as_corners += x <= third <= size[0] + 1 and y <= fourth <= size[1] + 1
 
@@ -221,22 +228,12 @@ class _Reader:
                 'as [x0, y0, x1, y1]. Write "bbox" as [x, y, width, height].'
             )
 
-    def datasets(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        if any(isinstance(image["id"], str) for image in self._images):  # ids have to be sortable
-            for image in self._images:
-                image["id"] = str(image["id"])
-            for annotation in self._training + self._truth:
-                annotation["image_id"] = str(annotation["image_id"])
-        rest = {"info": {}, "categories": list(self._categories.values()), "images": self._images}
-        return {**rest, "annotations": self._training}, {**rest, "annotations": self._truth}
-
     def metadata(self) -> dict[str, Any]:
         categories = self._categories.values()
-        is_lvis = any(key in image for image in self._images for key in LVIS_KEYS)
         result: dict[str, Any] = {
             "thing_classes": [category["name"] for category in categories],
             "thing_dataset_id_to_contiguous_id": {c["id"]: n for n, c in enumerate(categories)},
-            "evaluator_type": "lvis" if is_lvis else "coco",
+            "evaluator_type": "lvis" if self._is_lvis else "coco",
         }
         names = self._keypoints
         if names:

@@ -17,7 +17,7 @@ from ...core.batch_norm.kinds import is_sharded
 from ...core.comm.collectives import failing_together, get_rank, on_rank_0
 from ...core.errors import Diverged, InputError, some
 from ...core.files import write_atomically
-from ...core.state.values import bytes_of
+from ...core.state.values import bytes_of, unequal
 from ...trust.pickles import load_pickle, load_torch
 from ..parallel import unshard
 from .packing import pack
@@ -50,11 +50,13 @@ class Written:
 
 def _use_earlier_model(checkpoint: dict[str, Any], earlier: dict[str, Any]) -> None:
     """Make ``earlier`` the checkpoint's model, and keep what differs in the trainer's state."""
-    later_changes = {
-        name: value
-        for name, value in checkpoint["model"].items()
-        if digest(value) != digest(earlier.get(name))
-    }
+    now = checkpoint["model"]
+    names = [name for name in now if torch.is_tensor(now[name]) and name in earlier]
+    differs = unequal([(now[name].cpu(), earlier[name]) for name in names])
+    is_changed = dict(zip(names, differs))
+    for name in now.keys() - is_changed.keys():
+        is_changed[name] = digest(now[name]) != digest(earlier.get(name))
+    later_changes = {name: value for name, value in now.items() if is_changed[name]}
     if later_changes:
         checkpoint["trainer"]["d2_syncbn"]["later_changes"] = later_changes
     checkpoint["model"] = earlier

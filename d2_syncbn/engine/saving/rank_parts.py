@@ -1,6 +1,7 @@
 """The parts in which ranks may differ. A checkpoint holds rank 0's, and what others have else."""
 
 import copy
+import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from ...core.batch_norm.kinds import unwrap
 from ...core.comm import collectives as comm
 from ...core.errors import some
 from ...core.state.definition import own_state
+from ...core.state.values import bytes_of
 from ...data.stock import StockLoader, draw_and_drop, skip_in_sampler
 from ...data.train_loader import TrainLoader
 from ..step import Step
@@ -102,15 +104,22 @@ class ModelStates(Part):
         return changes(others, self._built, self._unsaved)
 
     def gather(self) -> None:
-        listed = own_state(self._model).listed
-        of_rank_0 = comm.broadcast_object(digests(listed) if comm.get_rank() == 0 else {})
-        state = self._changed_attributes() | changes(listed, of_rank_0, self._unsaved)
+        state = self._changed_attributes() | self._tensors_unlike_rank_0s()
         own = state, self._optimizer.states_of(state), self._unsaved
         states, optimizers, unsaved = zip(*comm.all_gather_objects(own))
         self._states = list(states)
         self._optimizers = by_rank(list(optimizers))
         self._unsaved.update(*unsaved)
         self._warn_of_unsaved()
+
+    def _tensors_unlike_rank_0s(self) -> dict[str, Any]:
+        if comm.get_world_size() == 1:
+            return {}
+        listed = own_state(self._model).listed
+        own = {path: zlib.crc32(bytes_of(tensor.to_dense())) for path, tensor in listed.items()}
+        of_rank_0 = comm.broadcast_object(own)
+        differing = {path: listed[path] for path in own if own[path] != of_rank_0.get(path)}
+        return changes(differing, {}, self._unsaved)
 
     def _warn_of_unsaved(self) -> None:
         for path in sorted(self._unsaved - self._warned):

@@ -1,8 +1,11 @@
 """Finding the checkpoint that a run goes on from. Nothing in a file is run while looking."""
 
+import math
+import os
 import zipfile
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +29,29 @@ def non_finite(state: Mapping[str, Any], parameters: Collection[str] = ()) -> li
         name
         for name, value in state.items()
         if name in parameters or str(name).endswith(_LEARNED)
-        if torch.is_tensor(value) and value.is_floating_point() and not value.isfinite().all()
+        if torch.is_tensor(value) and value.is_floating_point() and not _is_finite(value)
     ]
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """A sum is much faster, and proves it unless the sum itself overflows."""
+    return math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())
 
 
 def damage_of(path: str | Path) -> str | None:
     """Why the file is not an intact archive. torch.load alone does not verify checksums."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            return "a checksum does not match" if archive.testzip() else None
+        status = os.stat(path)
+        return _damage_of(os.path.abspath(path), status.st_ino, status.st_size, status.st_ctime_ns)
     except Exception as error:
         return str(error)
+
+
+@lru_cache(maxsize=1)
+def _damage_of(path: str, *version: int) -> str | None:
+    """A file is checked when it is chosen and when it is loaded, and is read for that once."""
+    with zipfile.ZipFile(path) as archive:
+        return "a checksum does not match" if archive.testzip() else None
 
 
 def _fault_of(path: Path) -> str | None:

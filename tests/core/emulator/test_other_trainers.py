@@ -12,7 +12,7 @@ SCRIPT = HERE / "frameworks.py"
 
 def trained(gpus, *command):
     output = finish(start(*command, flags=REPEATABLY, CUDA_VISIBLE_DEVICES=gpus))
-    assert "of 3 rank(s)" in output
+    assert "of 3 ranks" in output
     return fingerprint(output)
 
 

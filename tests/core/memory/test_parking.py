@@ -188,3 +188,19 @@ def test_a_dropped_graph_is_not_kept_alive():
     assert parking.parked > 0
     del loss
     assert parking.parked == 0
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="its slots do not show their hooks")
+def test_the_inputs_of_a_checkpoint_get_hooks():
+    hooked = []
+
+    def pack(tensor):
+        hooked.append(tensor.shape)
+        return tensor.detach()
+
+    x = torch.ones(3, requires_grad=True)
+    loss = checkpoint(torch.sin, x + 1, use_reentrant=False).sum()
+    hook_unshared([loss], lambda tensor: True, pack, torch.Tensor.detach)
+    loss.backward()
+    assert hooked == [x.shape]
+    assert identical(x.grad, (x + 1).cos())

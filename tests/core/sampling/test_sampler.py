@@ -300,3 +300,14 @@ def test_detectron2s_samplers_are_refused():
     for sampler in (TrainingSampler(4), InferenceSampler(4)):
         with pytest.raises(ValueError, match="already shards"):
             PaddedSampler(sampler)
+
+
+@pytest.mark.parametrize("has_generator", [False, True])
+def test_torchs_plain_shuffle_gives_what_its_own_iterator_would(has_generator):
+    def share(kind):
+        source = kind(range(9001), generator=torch.Generator() if has_generator else None)
+        sampler = PaddedSampler(source, 4, 3, batch_size=2, seed=5)
+        sampler.set_epoch(2)
+        return list(sampler)
+
+    assert share(data.RandomSampler) == share(type("Iterated", (data.RandomSampler,), {}))

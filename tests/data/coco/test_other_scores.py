@@ -10,10 +10,6 @@ from detectron2.structures import Instances
 from test_coco import change, clean, perfect_score, write
 
 from d2_syncbn import build_evaluator
-from d2_syncbn.core.errors import InputError, problems_of
-from d2_syncbn.evaluation.lvis import check_lvis_package
-
-HAS_LVIS = not problems_of([lambda: check_lvis_package("")])
 
 
 @pytest.mark.parametrize("is_registered", [False, True])
@@ -29,11 +25,7 @@ def test_an_lvis_file_is_never_scored_as_coco(tmp_path, is_registered):
         file = name
         name = uuid.uuid4().hex
         register_coco_instances(name, {}, file, str(tmp_path))
-    if HAS_LVIS:
-        assert perfect_score(name, found_in=whole)["AP"] == pytest.approx(100)
-    else:
-        with pytest.raises(InputError, match="scored by the lvis package"):
-            build_evaluator(name)
+    assert perfect_score(name, found_in=whole)["AP"] == pytest.approx(100)
 
 
 def test_masks_without_boxes_are_scored(tmp_path):

@@ -68,6 +68,7 @@ class WithHook(DefaultTrainer):
 
 def _stock_training(rank, trainer_class, data, output):
     options = ("MODEL.DEVICE", "cuda", "SOLVER.MAX_ITER", 4, "TEST.EVAL_PERIOD", 2)
+    output.mkdir(exist_ok=True)
     seed_all_rng(rank)
     torch.use_deterministic_algorithms(True, warn_only=True)
     with local_group_of(torch.distributed.group.WORLD):

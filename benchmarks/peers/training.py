@@ -1,0 +1,124 @@
+"""The trainer's own work in one process, beside ``DefaultTrainer`` on the same config."""
+
+import argparse
+import itertools
+import time
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.engine import DefaultTrainer, HookBase
+from detectron2.utils.events import JSONWriter
+
+from d2_syncbn import SyncBNTrainer, register_voc
+
+from ..common import changed, data_folder, load_config, voc_recipe
+from ..report import Timing
+from .timing import compare
+
+_NO_EXTRAS = ("TEST.PRECISE_BN.ENABLED", False, "DATALOADER.NUM_WORKERS", 0)
+_THIN = (
+    *("MODEL.RESNETS.RES2_OUT_CHANNELS", 8, "MODEL.RESNETS.STEM_OUT_CHANNELS", 4),
+    *("MODEL.RESNETS.WIDTH_PER_GROUP", 2, "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 4),
+    *("INPUT.MIN_SIZE_TRAIN", (32,), "MODEL.WEIGHTS", "", "SOLVER.BASE_LR", 1e-6),
+)
+
+
+class Ours(SyncBNTrainer):
+    def build_writers(self) -> list[Any]:
+        return [JSONWriter(f"{self.cfg.OUTPUT_DIR}/metrics.json")]
+
+
+class Stock(DefaultTrainer):
+    build_writers = Ours.build_writers  # type: ignore[assignment]
+
+
+class _Enough(Exception):
+    """Ends a run before its last checkpoint."""
+
+
+class _Clock(HookBase):
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.times: list[float] = []
+
+    def before_step(self) -> None:
+        self.times.append(time.perf_counter())
+        if len(self.times) > self.steps:
+            raise _Enough
+
+
+def _clocked(trainer_class: type, cfg: CfgNode, steps: int) -> tuple[Any, list[float]]:
+    """The trainer, and the time before each step."""
+    trainer = trainer_class(cfg)
+    trainer.resume_or_load(False)
+    clock = _Clock(steps)
+    trainer.register_hooks([clock])
+    try:
+        trainer.train()
+    except _Enough:
+        return trainer, clock.times
+    raise AssertionError("The run was too short.")
+
+
+def _pair(cfg: CfgNode, folder: Path) -> tuple[CfgNode, CfgNode]:
+    """A config for each trainer. detectron2's has local BN, which is all that one rank needs."""
+    cfg = changed(cfg, *_NO_EXTRAS, "SOLVER.IMS_PER_BATCH", 2, "DATASETS.TEST", ())
+    name = f"stock {folder.name}"
+    register_voc(name, cfg.DATASETS.VOC.ROOT, cfg.DATASETS.TRAIN[0])
+    stock = changed(cfg, "DATASETS.TRAIN", (name,), "OUTPUT_DIR", str(folder / "stock"))
+    (folder / "stock").mkdir(parents=True)
+    stock.MODEL.ROI_HEADS.NUM_CLASSES = len(MetadataCatalog.get(name).thing_classes)
+    assert DatasetCatalog.get(name)
+    return changed(cfg, "OUTPUT_DIR", str(folder / "ours")), stock
+
+
+def _steps(work: str, cfg: CfgNode, folder: Path, steps: int) -> list[str]:
+    seconds: dict[type, list[float]] = {Ours: [], Stock: []}
+    pairs = list(zip(seconds, _pair(cfg, folder)))
+    for _, (trainer_class, own) in itertools.product(range(3), pairs):
+        _, times = _clocked(trainer_class, own, steps + 2)
+        seconds[trainer_class].append((times[-1] - times[2]) / steps)
+    ours, stock = map(Timing, seconds.values())
+    return [
+        work,
+        "`DefaultTrainer`",
+        f"{ours.median:.3g} / {stock.median:.3g}",
+        stock.over(ours),
+        "",
+    ]
+
+
+def _start_and_checkpoints(cfg: CfgNode, folder: Path) -> list[list[str]]:
+    ours, stock = _pair(cfg, folder)
+    work = "from the config to the first step of R50-C4"
+    start = compare(
+        work, "`DefaultTrainer`", lambda: _clocked(Ours, ours, 0), lambda: _clocked(Stock, stock, 0)
+    )
+    short = ("SOLVER.MAX_ITER", 1, "SOLVER.STEPS", (), "INPUT.MIN_SIZE_TRAIN", (64,))
+    trainers = [Ours(changed(ours, *short)), Stock(changed(stock, *short))]
+    for trainer in trainers:
+        trainer.resume_or_load(False)
+        trainer.train()
+    numbers = itertools.count()
+    saves = [lambda t=t: t.checkpointer.save(f"copy{next(numbers)}", iteration=0) for t in trainers]
+    resumes = [lambda t=t: t.resume_or_load(True) for t in trainers]
+    peer = "`DetectionCheckpointer`"
+    return [
+        start,
+        compare("saving R50-C4", peer, *saves, rounds=5),
+        compare("resuming R50-C4", peer, *resumes, rounds=5),
+    ]
+
+
+def rows(args: argparse.Namespace, folder: Path) -> list[list[str]]:
+    voc = voc_recipe(args, (640,), rois=16)
+    bccd = load_config("bccd_R_18_FPN.yaml")
+    bccd.DATASETS.VOC.ROOT = data_folder(args, "bccd")
+    bccd = changed(bccd, "MODEL.WEIGHTS", "", "MODEL.DEVICE", "cpu", "SOLVER.BASE_LR", 1e-6)
+    return [
+        *_start_and_checkpoints(voc, folder / "full"),
+        _steps("a step of a thin R50-C4", changed(voc, *_THIN), folder / "thin", 40),
+        _steps("a step of `bccd_R_18_FPN.yaml`", bccd, folder / "bccd", 3),
+    ]
