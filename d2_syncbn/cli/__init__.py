@@ -9,11 +9,11 @@ from importlib import import_module
 
 from .. import _require_detectron2
 from ..core.errors import InputError
-from .arguments import build_parser
+from .arguments import parse_arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    args = parse_arguments(sys.argv[1:] if argv is None else argv)
     if args.command == "run":  # it needs neither detectron2 nor our launcher
         return _run(args)
     hide_library_warnings()
@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(error, file=sys.stderr)
         return 1
     from ..launcher.failure import REQUEUE_STATUS, Failure, Preempted, RankError, message_of
+    from .hints import with_hints
 
     try:
         return import_module(f".{args.command.replace('-', '_')}", __name__).run(args) or 0
@@ -33,10 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         text = "Interrupted. Checkpoints already on disk are intact."
         status = 130
     except InputError as error:
-        text = f"Error: {message_of(error)}"
+        text = with_hints(f"Error: {message_of(error)}", args)
         status = 1
     except RankError as error:
-        text = str(error)
+        text = with_hints(str(error), args)
         status = 1
     except Exception as error:
         text = Failure.of(error, 0).text

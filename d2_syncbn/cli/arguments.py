@@ -1,6 +1,7 @@
 """The flags of every command. Nothing slow may be imported here."""
 
 import argparse
+from collections.abc import Sequence
 from contextlib import suppress
 
 from .. import __version__
@@ -76,6 +77,14 @@ def _add_launch(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    words = list(argv)
+    # All words after a positional one count as overrides, so recalibrate's RUN becomes a flag.
+    if words[:1] == ["recalibrate"] and words[1:] and not words[1].startswith("-"):
+        words.insert(1, "--run")
+    return build_parser().parse_args(words)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="d2-syncbn", description="Detection training that does not depend on the rank count."
@@ -111,7 +120,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     recalibrate = command("recalibrate", "Give a checkpoint precise BN statistics, in a new file.")
     add = recalibrate.add_argument
-    add("--checkpoint", required=True, metavar="FILE", help="it is never changed")
+    add("--run", metavar="RUN", help="a run's OUTPUT_DIR, which may also be the first argument")
+    add("--checkpoint", metavar="FILE", help="it is never changed (default: RUN's best or last)")
     add("--output", required=True, metavar="FILE", help="the new .pth; a plot is saved beside it")
     add("--dataset", action="append", metavar="NAME", help="default: DATASETS.TRAIN; repeatable")
     add("--evaluate", action="store_true", help="evaluate on DATASETS.TEST before and after")
@@ -119,7 +129,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--num-images", type=_positive, help="the budget (default: that of TEST.PRECISE_BN)")
     add("--exact", action="store_true", help="use every image of the data set exactly once")
     _add_launch(recalibrate)
-    _add_config(recalibrate)
+    _add_config(recalibrate, required=False)
 
     predict = command("predict", "Run a trained model on images, and draw what it finds.")
     _add_run(predict, "where to write the drawn images and predictions.json")
@@ -135,6 +145,10 @@ def build_parser() -> argparse.ArgumentParser:
     compare.add_argument("runs", nargs=2, metavar="RUN", help="the OUTPUT_DIR of a training run")
     _add_trust(compare)
 
+    add = command("report", "Make the table and the curves of runs over their seeds.").add_argument
+    add("runs", nargs="+", metavar="RUN", help="the OUTPUT_DIR of a run, ours or detectron2's")
+    add("--output", required=True, metavar="FOLDER", help="for Markdown, CSV, LaTeX and a picture")
+
     verify = command(
         "verify", "Take a few steps twice, and tell whether a config repeats its bits."
     )
@@ -143,7 +157,9 @@ def build_parser() -> argparse.ArgumentParser:
     verify.add_argument("--num-gpus", type=_positive, help=text)
     _add_config(verify)
 
-    convert = command("convert-weights", "Convert a MoCo, torchvision or timm ResNet.")
+    convert = command(
+        "convert-weights", "Convert a MoCo, torchvision, timm or Hugging Face ResNet."
+    )
     _add_trust(convert)
     add = convert.add_argument
     add("source", help="a .pth, .pth.tar or .safetensors file, or a Hugging Face name")

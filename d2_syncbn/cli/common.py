@@ -16,8 +16,6 @@ from torch import nn
 from ..compat import silence_iopath
 from ..core.errors import InputError, some
 from ..data.classes import check_class_order
-from ..engine.saving.folder import RECORD
-from ..engine.saving.search import POINTER
 from ..engine.saving.upgrade import holds_out_by_name, our_entry
 from ..engine.saving.weights import load_weights
 from ..launcher.launch import DEFAULT_TIMEOUT, start
@@ -25,6 +23,7 @@ from ..launcher.rank import Task
 from ..recipe import Recipe
 from ..recipe.files import load_recipe
 from ..recipe.settings import device_type
+from .hints import check_imports, folder_of_run
 
 silence_iopath()  # here, so that it also holds in ranks that are spawned
 
@@ -40,9 +39,16 @@ class Job:
     @cached_property
     def recipe(self) -> Recipe:
         args = self.args
-        recipe = load_recipe(args.config_file, args.opts, args.imports, trust=args.trust)
         is_resumed = getattr(args, "resume", False) or getattr(args, "resume_from", None)
-        return _in_folder_of_config(recipe, args) if is_resumed else recipe
+        goes_on = is_resumed and not args.eval_only
+        if goes_on:
+            check_imports(folder_of_run(args), args)
+        recipe = load_recipe(args.config_file, args.opts, args.imports, trust=args.trust)
+        if is_resumed:
+            recipe = _in_folder_of_config(recipe, args)
+        if goes_on:
+            check_imports(Path(recipe.settings.output_dir), args)
+        return recipe
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Job, (self.args,)  # a spawned rank is a new interpreter, which loads it again
@@ -65,11 +71,9 @@ class Job:
 
 def _in_folder_of_config(recipe: Recipe, args: argparse.Namespace) -> Recipe:
     """A run's own config stands for the folder that it is in now, which may be a copy."""
-    config = Path(args.config_file)
-    folder = config.parent
-    has_run = (folder / POINTER).exists() or (folder / RECORD).exists()
+    folder = folder_of_run(args)
     overridden = [str(word).partition("=")[0].lstrip("+") for word in args.opts]
-    if config.name != "config.yaml" or not has_run or recipe.key("output_dir") in overridden:
+    if folder is None or recipe.key("output_dir") in overridden:
         return recipe
     is_there = folder.resolve() == Path(recipe.settings.output_dir).resolve()
     return recipe if is_there else recipe.changed(output_dir=str(folder))

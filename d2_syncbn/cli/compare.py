@@ -69,7 +69,12 @@ def _check_ends(folders: Sequence[Path], saved: Sequence[Mapping[int, Path]]) ->
     for folder, own in zip(folders, saved):
         named = last_checkpoint_in(folder)
         steps = [row["iteration"] for row in read_rows(folder / STEPS)]
-        if named and folder / named not in own.values():
+        if named and damage_of(folder / named) is None and progress_of(folder / named) is None:
+            cause = (
+                f"{named} in {folder} is another trainer's, and lacks the state that is compared. "
+                "Give two runs of ours, or compare fingerprints under `d2-syncbn run`"
+            )
+        elif named and folder / named not in own.values():
             cause = f"{named} is missing or unreadable in {folder}. Restore it"
         elif not own:
             cause = f"{folder} has no checkpoint. Give the OUTPUT_DIRs of two training runs"

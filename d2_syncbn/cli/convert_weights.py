@@ -8,7 +8,7 @@ import torch
 
 from ..core.errors import InputError
 from ..core.files import write_atomically
-from ..modeling.weights import convert_weights
+from ..modeling.weights import AUTHOR, SETTINGS_KEY, convert_weights
 from .common import check_other_file, check_replaceable, note_written
 
 
@@ -20,7 +20,8 @@ def run(args: argparse.Namespace) -> None:
     check_replaceable(output.parent, [output.name])
     weights = convert_weights(args.source, args.prefix, trust=args.trust)
     # With this flag detectron2 matches names by suffix, so one file serves both C4 and FPN models.
-    checkpoint = {"model": weights.tensors, "__author__": "d2_syncbn", "matching_heuristics": True}
+    checkpoint = {"model": weights.tensors, "__author__": AUTHOR, "matching_heuristics": True}
+    checkpoint[SETTINGS_KEY] = weights.settings
     if args.output.endswith(".pkl"):
         checkpoint["model"] = {name: tensor.numpy() for name, tensor in weights.tensors.items()}
         write_atomically(output, lambda file: pickle.dump(checkpoint, file))

@@ -17,7 +17,7 @@ from ..engine.hooks.best import BEST, saved_best
 from ..engine.saving.search import newest_intact_checkpoint
 from ..engine.saving.upgrade import our_entry
 from ..recipe import Recipe
-from ..recipe.files import load_dumped_recipe
+from ..recipe.files import config_of_run, load_recipe
 from ..recipe.settings import Settings, device_type
 from .common import load_trained
 
@@ -37,8 +37,8 @@ def open_run(args: argparse.Namespace, device: str | None) -> FinishedRun:
     """Load ``args.run``. Without a ``device``, it is the run's own if this machine has that."""
     folder = Path(args.run)
     has_gpu = torch.cuda.is_available()
-    recipe = load_dumped_recipe(folder, args.imports, trust=args.trust)
-    checkpoint = Path(args.checkpoint or _choose_checkpoint(folder, recipe.settings))
+    recipe = load_recipe(config_of_run(folder), (), args.imports, trust=args.trust)
+    checkpoint = Path(args.checkpoint or choose_checkpoint(folder, recipe.settings))
     if not device:
         device = "cuda" if has_gpu and recipe.settings.device.startswith("cuda") else "cpu"
     if device_type(device) == "cuda" and not has_gpu:
@@ -49,7 +49,7 @@ def open_run(args: argparse.Namespace, device: str | None) -> FinishedRun:
     return FinishedRun(recipe, model.eval(), checkpoint, class_names, stuff_names)
 
 
-def _choose_checkpoint(folder: Path, settings: Settings) -> Path:
+def choose_checkpoint(folder: Path, settings: Settings) -> Path:
     """A best file does not count if the run has since gone on without keeping it up to date."""
     best = folder / f"{BEST}.pth"
     if best.is_file() and saved_best(best).get("metric") in (None, settings.best_metric):
@@ -58,6 +58,11 @@ def _choose_checkpoint(folder: Path, settings: Settings) -> Path:
         last = newest_intact_checkpoint(folder, settings.checkpoint_prefix, to_resume=False)
         if last is not None:
             return last
+    if (folder / "classes.json").is_file():
+        raise InputError(
+            f"{folder} is an export, which is made for stock detectron2. Give the OUTPUT_DIR of "
+            "the run that it came from."
+        )
     raise InputError(f"{folder} has no intact checkpoint. Train first, or give --checkpoint.")
 
 

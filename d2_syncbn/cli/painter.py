@@ -7,12 +7,12 @@ from typing import Any
 import matplotlib
 import numpy as np
 from detectron2.data.catalog import Metadata
-from detectron2.data.detection_utils import read_image
 from detectron2.structures import BoxMode
 from detectron2.utils.visualizer import GenericMask, Visualizer
 from matplotlib import font_manager
 
 from ..compat import get_logger
+from ..data.label_images import read_labels
 from ..data.text import brief
 
 logger = get_logger(__name__)
@@ -74,7 +74,7 @@ class Painter:
         with matplotlib.rc_context({"font.sans-serif": [self.font]}):
             canvas = Visualizer(image, Metadata(name="labels"), scale)
             if "sem_seg_file_name" in record:
-                self._draw_regions(canvas, read_image(record["sem_seg_file_name"]))
+                self._draw_regions(canvas, read_labels(record["sem_seg_file_name"]))
             for obj in record.get("annotations", ()):
                 box = list(obj["bbox"])
                 if len(box) == 4:

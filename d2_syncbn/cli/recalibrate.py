@@ -20,10 +20,12 @@ from ..core.memory.running_out import check_swallowed
 from ..data.spec import without_part
 from ..data.train_loader import TrainLoader
 from ..engine.assembly import join_virtual_ranks, prepare_rank
+from ..engine.saving.folder import METRICS
 from ..engine.saving.weights import check_weights
 from ..engine.virtual_step import repeatably
 from ..precise_bn_hook import recalibrate
 from ..recipe import Recipe
+from ..recipe.files import config_of_run
 from ..recipe.preflight import check_run
 from ..recipe.scoring import evaluate
 from ..samplers import PaddedTrainingSampler, aspect_ratio_groups
@@ -35,9 +37,10 @@ from .common import (
     load_trained,
     note_written,
 )
+from .finished_run import choose_checkpoint
 from .logs import CommandLog
 from .plot import plot_layers
-from .train import check_test_set, evaluation_folder
+from .train import check_test_set, evaluation_folder, write_metrics
 
 _LAYERS_SHOWN = 10
 
@@ -45,11 +48,23 @@ _LAYERS_SHOWN = 10
 def run(args: argparse.Namespace) -> None:
     if not args.output.endswith(".pth"):
         raise InputError(f"--output is {args.output}. Give a name that ends in .pth.")
+    job = _job_of(args)
     check_other_file(args.checkpoint, args.output)
     output = Path(args.output)
     check_replaceable(output.parent, [output.name, output.with_suffix(".png").name])
-    job = Job(args)
     job.launch(_main, job.recipe.virtual_ranks())
+
+
+def _job_of(args: argparse.Namespace) -> Job:
+    """A run's folder stands for its config and its checkpoint."""
+    if not args.run and not args.config_file and args.opts:
+        args.run = args.opts.pop(0)
+    if not args.run and not (args.config_file and args.checkpoint):
+        raise InputError("Give the OUTPUT_DIR of a run, or --config-file and --checkpoint.")
+    args.config_file = args.config_file or config_of_run(Path(args.run))
+    job = Job(args)
+    args.checkpoint = args.checkpoint or str(choose_checkpoint(Path(args.run), job.recipe.settings))
+    return job
 
 
 def _configure(job: Job) -> Recipe:
@@ -133,6 +148,10 @@ def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
     if args.evaluate:
         results["after"] = evaluate(recipe, model)
     if get_rank() == 0:
+        if results:
+            path = Path(recipe.settings.output_dir, METRICS)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_metrics(str(path), int(rest.get("iteration", 0)), [results])
         _print_summary(moved, results)
         print(f"Wrote {output} from {budget} images, and the plot {plot}.")
 

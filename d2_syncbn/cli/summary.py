@@ -1,5 +1,6 @@
 """What a training run prints at its start and its end, and its plot of loss and AP."""
 
+import json
 import math
 import re
 from collections import defaultdict
@@ -16,13 +17,14 @@ from ..core.origin import own_type
 from ..engine.hooks.best import BEST
 from ..engine.saving.folder import METRICS, read_rows
 from ..engine.trainer import SyncBNTrainer
+from ..evaluation.precision_recall import CURVES
 from ..recipe.metrics import known_mode
 
 logger = get_logger(__name__)
 
 PLOT = "training.png"
 # The totals of detectron2's evaluators, also when a data set's name comes before the task.
-_HEADLINE = re.compile(r"(^|/)(bbox|segm|keypoints)/AP(50)?$|/(mIoU|PQ)$|^val/total_loss$")
+HEADLINE = re.compile(r"(^|/)(bbox|segm|keypoints)/AP(50|75)?$|/(mIoU|PQ)$|^val/total_loss$")
 
 Curves = dict[str, dict[int, float]]
 
@@ -48,7 +50,13 @@ def log_overview(trainer: SyncBNTrainer) -> None:
 def read_curves(path: Path) -> Curves:
     """Each metric by the number of steps that came before it."""
     curves: Curves = defaultdict(dict)
+    rows: list[dict[str, Any]] = []
     for row in read_rows(path):
+        # detectron2 appends to the file when a run starts again or goes back to a checkpoint.
+        while rows and "total_loss" in row and rows[-1]["iteration"] >= row["iteration"]:
+            rows.pop()
+        rows.append(row)
+    for row in rows:
         steps = row.pop("iteration")
         # The last evaluation has a row of its own, with the number of an iteration that never ran.
         if "total_loss" in row:
@@ -65,7 +73,7 @@ def log_summary(trainer: SyncBNTrainer) -> None:
     curves = read_curves(folder / METRICS)
     if not curves:
         return
-    shown = [name for name in curves if _HEADLINE.search(name) or name == settings.best_metric]
+    shown = [name for name in curves if HEADLINE.search(name) or name == settings.best_metric]
     lines = [f"Finished {trainer.max_iter} iterations."]
     for name in shown:
         curve = curves[name]
@@ -75,6 +83,12 @@ def log_summary(trainer: SyncBNTrainer) -> None:
     for name, curve in curves.items():
         if name.endswith("overlap/images_trained_on"):
             lines.append(f"{name}: {_last(curve):.0f}, so the scores are too high")
+    for path in sorted(folder.glob(f"inference/**/{CURVES}.json")):
+        f1 = json.loads(path.read_bytes())
+        lines.append(
+            f"Best F1: {f1['f1']:.1f}, with predict --threshold {f1['threshold']:.2f}; see "
+            f"{path.with_suffix('.png')}"
+        )
     audit = curves.get("bn_audit/differing_layers")
     if audit:
         lines.append(f"BN layers that differ between ranks: {_last(audit):.0f}")

@@ -48,6 +48,7 @@ class _Trainer(SyncBNTrainer):
 
     def __init__(self, job: Job) -> None:
         self._args = job.args
+        self._imports = job.args.imports
         self._log = CommandLog()
         super().__init__(job.recipe.cfg)
 
@@ -98,12 +99,12 @@ def _evaluate(job: Job) -> None:
         losses = validation.measure(model) if validation else {}
     if get_rank() == 0 and folder:
         iteration = int(rest.get("iteration", 0))
-        _write_metrics(os.path.join(folder, METRICS), iteration, [results, losses])
+        write_metrics(os.path.join(folder, METRICS), iteration, [results, losses])
     if get_rank() == 0:
         recipe.verify_results(results)
 
 
-def _write_metrics(path: str, iteration: int, parts: list[dict[str, Any]]) -> None:
+def write_metrics(path: str, iteration: int, parts: list[dict[str, Any]]) -> None:
     with EventStorage(iteration) as storage:
         for part in parts:
             storage.put_scalars(**flatten_results_dict(part), smoothing_hint=False)

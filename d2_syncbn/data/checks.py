@@ -24,6 +24,7 @@ from .classes import has_moved_class
 from .coco.run_lengths import check_run_lengths, written_size
 from .image_set import image_paths, shared_images
 from .images import read_header
+from .label_images import check_label_images
 from .needs import Needs, check_class_count, check_needs
 from .spec import DatasetSpec, Records, objects_of, without_part
 from .text import brief, fold
@@ -46,6 +47,7 @@ class DataCheck:
     def __init__(self, datasets: Datasets, needs: Needs, uses: Sequence[str]) -> None:
         self._datasets = datasets
         self._needs = needs
+        self._trains = "train" in uses
         self._sets = [(name, use) for use in uses for name in datasets.names(use)]
         self._images: dict[str, dict[str, list[str]]] = {"train": {}, "test": {}}
         self._hashes: dict[str, Any] = defaultdict(hashlib.sha256)
@@ -114,15 +116,20 @@ class DataCheck:
 
     def _check_set(self, name: str, use: str) -> None:
         self._datasets.register(name, use)
-        checks: list[Check] = [partial(check_class_count, name, self._needs, "classes")]
+        first, _ = self._sets[0]
+        checks: list[Check] = [partial(check_class_count, name, self._needs, "classes", first)]
         records = self._load(name, use)
         if records is not None:
             checks.append(partial(_check_images, name, self._images[use][name]))
-            checks.append(partial(check_boxes, name, records, use == "train"))
+            is_submission = not self._trains and not objects_of(records)
+            checks.append(
+                partial(check_boxes, name, records, use == "train", only_warn=is_submission)
+            )
+            checks.append(partial(check_label_images, self._needs, name, records, use == "train"))
             checks.append(partial(_check_masks, name, records))
             checks.append(partial(check_needs, self._needs, name, records, use == "train"))
         if use == "test":
-            checks.append(partial(check_class_count, name, self._needs, "pixel_classes"))
+            checks.append(partial(check_class_count, name, self._needs, "pixel_classes", first))
         problems = problems_of(checks)
         if problems:
             raise InputError("\n".join(problems))

@@ -2,25 +2,42 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import DatasetMapper
 from detectron2.data import transforms as T
 
 from ..extensions import provided
+from .label_images import read_labels
 
 
-class _Mapper(DatasetMapper):
-    """detectron2's mapper, which after a crop would look for masks in an image without objects."""
+class TrainMapper(DatasetMapper):
+    """detectron2's mapper without two faults.
+
+    That one reads the brightness of a label image with a palette, and after a crop it looks for
+    masks in an image without objects.
+    """
+
+    recompute_boxes: bool
+    augmentations: Any
 
     def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
-        objects = record.get("annotations", ())
-        if self.recompute_boxes and all(obj.get("iscrowd") for obj in objects):
-            plain = copy.copy(self)
-            plain.recompute_boxes = False
-            return plain(record)
-        return super().__call__(record)
+        mapper = copy.copy(self)
+        if all(obj.get("iscrowd") for obj in record.get("annotations", ())):
+            mapper.recompute_boxes = False
+        if "sem_seg_file_name" in record:
+            record = dict(record)
+            labels = read_labels(record.pop("sem_seg_file_name"))
+            mapper.augmentations = partial(self._augment_with, labels)
+        return DatasetMapper.__call__(mapper, record)
+
+    def _augment_with(self, labels: np.ndarray, inputs: T.AugInput) -> Any:
+        # detectron2 resizes only bytes and floats.
+        inputs.sem_seg = labels if labels.dtype == np.uint8 else labels.astype(np.float32)
+        return self.augmentations(inputs)
 
 
 def build_train_mapper(cfg: CfgNode) -> Callable[[Any], Any]:
@@ -30,8 +47,8 @@ def build_train_mapper(cfg: CfgNode) -> Callable[[Any], Any]:
         return build(cfg)
     is_semantic = "SemanticSegmentor" in cfg.MODEL.META_ARCHITECTURE
     if is_semantic and "SINGLE_CATEGORY_MAX_AREA" in cfg.INPUT.CROP:
-        return DatasetMapper(cfg, True, augmentations=_semantic_augmentations(cfg))
-    return _Mapper(cfg, True)
+        return TrainMapper(cfg, True, augmentations=_semantic_augmentations(cfg))
+    return TrainMapper(cfg, True)
 
 
 def build_test_mapper(cfg: CfgNode) -> Callable[[Any], Any]:

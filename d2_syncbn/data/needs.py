@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 from detectron2.data import MetadataCatalog
 
 from ..compat import get_logger
@@ -27,11 +28,12 @@ def check_needs(needs: Needs, name: str, records: Records, training: bool) -> No
         _check_cropping(needs, name, records)
     else:
         _warn_of_crowded_images(needs, name, records)
+    objects = [obj for obj in objects_of(records) if not (training and obj.get("iscrowd"))]
     if format_of(name) == "coco" or (training and format_of(name) == "voc"):
-        objects = [obj for obj in objects_of(records) if not (training and obj.get("iscrowd"))]
         _check_fields(needs, name, objects, training)
-        if "keypoints" in needs and objects:
-            _check_keypoint_count(needs, name, len(objects[0]["keypoints"]) // 3, training)
+    points = next((obj["keypoints"] for obj in objects if "keypoints" in obj), None)
+    if "keypoints" in needs and points is not None:
+        _check_keypoint_count(needs, name, np.size(points) // 3, training)
     if training and {"keypoints", "flip"} <= needs.keys():
         _check_flip_pairs(name, *needs["flip"])
 
@@ -84,8 +86,8 @@ def _check_keypoint_count(needs: Needs, name: str, count: int, training: bool) -
     key, learned = needs.get("keypoint_count", ("", count))
     if learned != count:
         raise InputError(f"{name!r} has {count} keypoints. Set {key} to {count}.")
-    key, sigmas = needs["keypoint_sigmas"]
-    if not training and (len(sigmas) or _COCO_KEYPOINTS) != count:
+    key, sigmas = needs.get("keypoint_sigmas", ("", ()))
+    if key and not training and (len(sigmas) or _COCO_KEYPOINTS) != count:
         raise InputError(
             f"{name!r} has {count} keypoints. Give {key} one tolerance for each, such as 0.05."
         )
@@ -106,12 +108,18 @@ def _check_flip_pairs(name: str, key: str, given: Any) -> None:
     logger.info(f"A flipped image of {name!r} swaps {listed}.")
 
 
-def check_class_count(name: str, needs: Needs, need: str) -> None:
+def check_class_count(name: str, needs: Needs, need: str, first: str | None = None) -> None:
+    """``first`` is the run's first set, which the model must fit if the two disagree."""
     key, count = needs.get(need, ("", None))
     kind = "thing_classes" if need == "classes" else "stuff_classes"
     classes = MetadataCatalog.get(name).get(kind)
-    if classes and count not in (None, -1, len(classes)):
-        raise InputError(
-            f"{key} is {count}, and the data set {without_part(name)!r} has {len(classes)} "
-            f"classes. Set it to {len(classes)}."
-        )
+    if not classes or count in (None, -1, len(classes)):
+        return
+    of_first = MetadataCatalog.get(first or name).get(kind) or classes
+    advice = f"Set it to {len(classes)}."
+    if len(of_first) != len(classes):
+        advice = f"Give it the {len(of_first)} classes of {without_part(first or name)!r}."
+    raise InputError(
+        f"{key} is {count}, and the data set {without_part(name)!r} has {len(classes)} "
+        f"classes. {advice}"
+    )

@@ -12,6 +12,7 @@ from ..compat import get_logger, registered_hooks
 from ..core.comm.collectives import failing_together, on_rank_0
 from ..data.checks import DataCheck, note_overlaps
 from ..data.classes import check_class_order
+from ..recipe.pretraining import check_pretraining
 from .assembly import build_loader
 from .loop import Loop
 from .saving.packing import unpack
@@ -49,6 +50,7 @@ class ResumableLoop(Loop):
             return
         key = self.recipe.key("weights")
         rest = load_weights(self.model, self.settings.weights, key, complete=False, trust=trust)
+        check_pretraining(self.recipe, self.model, rest)
         classes = self.recipe.class_names("train")
         check_class_order(our_entry(rest).get("class_names"), classes, None)
 

@@ -1,7 +1,7 @@
 """The trainer, which puts a run together from a `Recipe`."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, ClassVar
@@ -50,6 +50,7 @@ class SyncBNTrainer(ResumableLoop, DefaultTrainer):
     """
 
     run_files: ClassVar[tuple[str, ...]] = ()  # patterns of more files that belong to a run
+    _imports: Sequence[str] = ()  # the modules that --import has named
 
     def __init__(self, cfg: Any) -> None:
         TrainerBase.__init__(self)  # DefaultTrainer's would insist on CUDA
@@ -86,6 +87,7 @@ class SyncBNTrainer(ResumableLoop, DefaultTrainer):
                 given=given,
                 recipe=recipe,
                 run_files=self.run_files,
+                imports=self._imports,
             )
             self.register_hooks(self.build_hooks())
 

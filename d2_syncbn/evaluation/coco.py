@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from io import StringIO
@@ -165,7 +166,7 @@ class CountOnceCOCOEvaluator(DatasetEvaluator):
             return self._results(predictions, truth) if get_rank() == 0 and predictions else {}
 
     def _results(self, predictions: list[Entry], truth: Entry) -> dict[str, Any]:
-        results: dict[str, Any] = {}
+        results: dict[str, Any] = OrderedDict()  # as in detectron2
         if self.output_dir:
             PathManager.mkdirs(self.output_dir)
             plain = SimpleNamespace(__name__="pickle", Pickler=_PlainPickler)

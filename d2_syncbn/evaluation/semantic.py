@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.evaluation import DatasetEvaluator
-from detectron2.utils.file_io import PathManager
-from PIL import Image
 
 from ..compat import get_logger
 from ..core.comm.collectives import get_rank
 from ..core.comm.gather import gather_on_main
 from ..core.errors import InputError
+from ..data.label_images import read_labels
 from .inference import class_table, without_padding
 
 logger = get_logger(__name__)
@@ -47,8 +46,7 @@ class SemanticEvaluator(DatasetEvaluator):
         for sample, output in zip(*without_padding(inputs, outputs)):
             path = self._labels[sample["file_name"]]
             scores = output["sem_seg"]
-            with PathManager.open(path, "rb") as file:
-                truth = np.asarray(Image.open(file), np.int64)
+            truth = read_labels(path).astype(np.int64)
             labelled = truth != self._ignored
             if scores.shape != (count, *truth.shape) or (truth[labelled] >= count).any():
                 raise InputError(

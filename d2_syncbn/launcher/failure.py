@@ -71,6 +71,11 @@ class Failure:
         add_advice(error)
         status = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
         cause = f"{type(error).__name__}: {' '.join(message_of(error).split())}"
+        if isinstance(error, MemoryError) or "DefaultCPUAllocator" in cause:
+            cause += (
+                " This machine's memory cannot hold that. Lower the images' size or the batch, and "
+                "check the config for a size that is far too large."
+            )
         hook = vars(error).get("d2_syncbn_hook")
         if hook:
             cause += f" (in the hook {hook})"

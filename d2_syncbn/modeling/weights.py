@@ -1,4 +1,4 @@
-"""Translating ResNets from MoCo, torchvision and timm to detectron2's names."""
+"""Translating ResNets from MoCo, torchvision, timm and Hugging Face to detectron2's names."""
 
 import json
 import os
@@ -26,7 +26,25 @@ _DEPTHS = {
     (True, 3, 4, 23, 3): 101,
     (True, 3, 8, 36, 3): 152,
 }
-_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+AUTHOR = "d2_syncbn"
+SETTINGS_KEY = "d2_syncbn_settings"  # the entry of a converted file that holds its settings
+STRIDE_KEY = "MODEL.RESNETS.STRIDE_IN_1X1"
+USUAL_SETTINGS: dict[str, Any] = {
+    STRIDE_KEY: False,
+    "MODEL.PIXEL_MEAN": [123.675, 116.28, 103.53],
+    "MODEL.PIXEL_STD": [58.395, 57.12, 57.375],
+    "INPUT.FORMAT": "RGB",
+}
+# From the names of Hugging Face's own ResNet to torchvision's. It counts from 0.
+_HUGGING_FACE_NAMES: dict[str, Any] = {
+    r"embedder\.embedder\.convolution": "conv1",
+    r"embedder\.embedder\.normalization": "bn1",
+    r"encoder\.stages\.(\d)\.layers": lambda match: f"layer{int(match[1]) + 1}",
+    r"layer\.(\d)\.convolution": lambda match: f"conv{int(match[1]) + 1}",
+    r"layer\.(\d)\.normalization": lambda match: f"bn{int(match[1]) + 1}",
+    r"shortcut\.convolution": "downsample.0",
+    r"shortcut\.normalization": "downsample.1",
+}
 
 
 @dataclass
@@ -46,8 +64,7 @@ def convert_weights(
     card = _model_card(path)
     named = _named_architecture(content, card)
     _check_plain(source, named or os.path.basename(source))
-    normalisation = _IMAGENET | card.get("pretrained_cfg", {})
-    state = _flatten(content)
+    state = {_torchvision_name(key): value for key, value in _flatten(content).items()}
     prefix = _find_prefix(state) if prefix is None else prefix
     own = {k[len(prefix) :]: v for k, v in state.items() if k.startswith(prefix)}
     if _ANCHOR not in own:
@@ -57,12 +74,7 @@ def convert_weights(
         for key, value in own.items()
         if re.match(r"(conv1|bn1|layer\d)\.", key) and not key.endswith("num_batches_tracked")
     }
-    settings: dict[str, Any] = _architecture(own) | {
-        "MODEL.RESNETS.STRIDE_IN_1X1": False,
-        "MODEL.PIXEL_MEAN": [round(255 * value, 3) for value in normalisation["mean"]],
-        "MODEL.PIXEL_STD": [round(255 * value, 3) for value in normalisation["std"]],
-        "INPUT.FORMAT": "RGB",
-    }
+    settings = _architecture(own) | USUAL_SETTINGS | _settings_of_card(card, path)
     _check_filled(tensors, settings)
     family = "ResNeXt" if settings["MODEL.RESNETS.NUM_GROUPS"] > 1 else "ResNet"
     assumed = "" if named else f"{family}-{settings['MODEL.RESNETS.DEPTH']}"
@@ -87,7 +99,8 @@ def _locate(source: str) -> str:
     _check_plain(source, os.path.basename(source))
     download = _optional("huggingface_hub").hf_hub_download
     try:
-        download(source, "config.json")
+        if "model_type" in _model_card(download(source, "config.json")):
+            download(source, "preprocessor_config.json")
         return download(source, "model.safetensors")
     except Exception as error:
         raise InputError(
@@ -96,16 +109,44 @@ def _locate(source: str) -> str:
         ) from None
 
 
-def _model_card(path: str) -> dict[str, Any]:
-    """The config.json that timm keeps beside the weights, if there is one."""
-    file = Path(path).with_name("config.json")
+def _json_beside(path: str, name: str) -> dict[str, Any]:
+    file = Path(path).with_name(name)
     if not file.is_file():
         return {}
     try:
-        card = json.loads(file.read_bytes())
+        content = json.loads(file.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"{file} cannot be read ({error}). Fix it, or move it away.") from None
-    return card if isinstance(card, dict) and "architecture" in card else {}
+    return content if isinstance(content, dict) else {}
+
+
+def _model_card(path: str) -> dict[str, Any]:
+    """The config.json that timm and Hugging Face keep beside the weights, if there is one."""
+    card = _json_beside(path, "config.json")
+    if card.get("model_type") == "resnet":
+        return {"architecture": "resnet", **card}
+    return card if "architecture" in card else {}
+
+
+def _settings_of_card(card: Mapping[str, Any], path: str) -> dict[str, Any]:
+    if card.get("downsample_in_first_stage") or card.get("hidden_act", "relu") != "relu":
+        raise InputError(
+            f"{path} strides in its first stage or has another activation than ReLU, unlike "
+            "detectron2's ResNet. Use a plain ResNet or ResNeXt."
+        )
+    settings: dict[str, Any] = {STRIDE_KEY: bool(card.get("downsample_in_bottleneck"))}
+    of_images = _json_beside(path, "preprocessor_config.json") if card else {}
+    for name in ("mean", "std"):
+        values = card.get("pretrained_cfg", {}).get(name) or of_images.get(f"image_{name}")
+        if values:
+            settings[f"MODEL.PIXEL_{name.upper()}"] = [round(255 * value, 3) for value in values]
+    return settings
+
+
+def _torchvision_name(key: str) -> str:
+    for pattern, name in _HUGGING_FACE_NAMES.items():
+        key = re.sub(pattern, name, key)
+    return key
 
 
 def _named_architecture(content: Any, card: Mapping[str, Any]) -> str:

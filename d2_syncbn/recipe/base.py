@@ -28,6 +28,7 @@ from ..modeling.deterministic import check_deterministic_model
 from ..samplers import check_batch_size
 from ..trust.configs import note_own_dump
 from .settings import Settings, check_minimum, is_local
+from .text import flat_text
 
 Mapper = Callable[[dict[str, Any]], Any]
 
@@ -77,7 +78,7 @@ class Recipe(ABC):
 
     def as_text(self) -> dict[str, str]:
         """Every value by its dotted key, spelled so that equal configs give equal text."""
-        return dict(_as_text(self._as_dict(), ()))
+        return flat_text(self._as_dict())
 
     def save(self, path: str) -> None:
         """Dump the config. A kill or a full disk leaves an earlier dump as it was."""
@@ -289,19 +290,3 @@ def _write(path: str, data: bytes) -> None:
     else:
         with PathManager.open(path, "wb") as remote:
             remote.write(data)
-
-
-def _as_text(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    """The dotted key and the text of each value that is nested in ``value``."""
-    if isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value):
-        value = dict(enumerate(value))
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            yield from _as_text(item, (*path, str(name)))
-    elif path[-1] == "_target_":  # a dump names it by path, and a loaded file by object
-        name = str(getattr(value, "__name__", value))
-        yield ".".join(path), name.rpartition(".")[2]
-    else:
-        text = re.sub(r" at 0x\w+", "", repr(value))
-        with_lists = text.replace(",)", ")").replace("(", "[").replace(")", "]")
-        yield ".".join(path), with_lists

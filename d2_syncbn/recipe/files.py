@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ..config import editable_copy
 from ..core.errors import InputError
+from ..data.text import decode
 from ..extensions import extended_defaults, import_extensions, where_raised
 from ..trust.configs import check_proposal_files, check_tags, check_targets
 from ..trust.pickles import load_pickle
@@ -43,6 +45,7 @@ def _read_yaml(path: str, modules: Sequence[ModuleType], trust: bool) -> dict[st
                     f"{filename} is over the limit of {MAX_YAML_BYTES >> 20} MiB for a config. "
                     "Check that it is the right file."
                 )
+            _refuse_no_break_spaces(decode(data), filename)
             root = yaml.compose(data, yaml.SafeLoader)
             if root is not None and not trust:
                 check_tags(root, filename, modules)
@@ -59,6 +62,16 @@ def _read_yaml(path: str, modules: Sequence[ModuleType], trust: bool) -> dict[st
         stack.callback(setattr, logger, "disabled", logger.disabled)
         logger.disabled = True
         return Files.load_yaml_with_base(path, allow_unsafe=True)
+
+
+def _refuse_no_break_spaces(text: str, filename: str) -> None:
+    """Text that was copied from a web page has them, and YAML takes them for letters."""
+    for number, line in enumerate(text.splitlines(), 1):
+        if re.match(r"[ -]*([\w.]+: *)?\xa0", line):
+            raise InputError(
+                f"Line {number} of {filename} has a no-break space, which YAML does not take for "
+                "a space. Replace all of those with plain spaces."
+            )
 
 
 def _refuse_repeated_keys(node: yaml.MappingNode, filename: str) -> None:
@@ -160,10 +173,10 @@ def _stored(path: str, modules: list[ModuleType], trust: bool) -> Any:
     return cfg
 
 
-def load_dumped_recipe(folder: Path, imports: Sequence[str], *, trust: bool) -> Recipe:
+def config_of_run(folder: Path) -> str:
     if not (folder / "config.yaml").is_file():
         raise InputError(f"{folder} has no config.yaml. Give the OUTPUT_DIR of a training run.")
-    return load_recipe(str(folder / "config.yaml"), (), imports, trust=trust)
+    return str(folder / "config.yaml")
 
 
 def dumped_values(path: Path, *, trust: bool) -> dict[str, str]:

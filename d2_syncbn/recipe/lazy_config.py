@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 from detectron2.config import LazyCall, LazyConfig, instantiate
-from detectron2.data import DatasetCatalog, get_detection_dataset_dicts
+from detectron2.data import DatasetCatalog, DatasetMapper, get_detection_dataset_dicts
 from detectron2.data.detection_utils import create_keypoint_hflip_indices
 from detectron2.data.transforms import RandomFlip
 from detectron2.engine import HookBase
+from detectron2.evaluation import COCOEvaluator
 from detectron2.solver import LRMultiplier
 from detectron2.utils.registry import locate
 from omegaconf import DictConfig, ListConfig, OmegaConf
@@ -26,6 +27,7 @@ from ..core.comm.collectives import get_world_size
 from ..core.errors import Check, InputError
 from ..core.sampling.seeds import build_seeded, precise_bn_seed
 from ..data.catalog import Datasets, adopt, is_coco_path
+from ..data.mappers import TrainMapper
 from ..data.needs import Needs
 from ..data.spec import without_part
 from ..data.train_loader import build_train_loader
@@ -39,6 +41,9 @@ from .settings import check_minimum
 
 _FLIP_INDICES = "dataloader.train.mapper.keypoint_hflip_indices"
 _COCO_FLIP_INDICES = create_keypoint_hflip_indices("keypoints_coco_2017_train")
+_MAPPER = "dataloader.train.mapper"
+_EVALUATOR = "dataloader.evaluator"
+_EVALUATOR_KEYS = {"_target_", "dataset_name", "output_dir", "kpt_oks_sigmas", "max_dets_per_image"}
 _LOADERS = ("dataloader.train", "train.precise_bn.data_loader")
 
 
@@ -60,6 +65,9 @@ class LazyRecipe(Recipe):
         "keypoints": "model.roi_heads.keypoint_head",
         "keypoint_count": "model.roi_heads.keypoint_head.num_keypoints",
         "keypoint_sigmas": "dataloader.evaluator.kpt_oks_sigmas",
+        "image_format": "dataloader.train.mapper.image_format",
+        "pixel_mean": "model.pixel_mean",
+        "pixel_std": "model.pixel_std",
         "flip_pairs": "train.keypoint_flip_pairs",
         "filter_empty": "dataloader.train.dataset.filter_empty",
         "detections": "model.roi_heads.box_predictor.test_topk_per_image",
@@ -119,6 +127,10 @@ class LazyRecipe(Recipe):
             ("pixel_classes", "model.sem_seg_head.num_classes"),
             ("detections", "model.max_detections_per_image"),
         ]
+        if _target(self.get(_MAPPER)) in (DatasetMapper, TrainMapper):
+            others.append(("learned_pixels", "model.sem_seg_head.ignore_value"))
+        if _target(self.get(_EVALUATOR)) is build_evaluator:
+            others.append(("scored_pixels", "model.sem_seg_head.num_classes"))
         needs |= {need: (key, self.get(key)) for need, key in others if self.get(key) is not None}
         if self.get("dataloader.train.mapper.use_instance_mask"):
             needs.setdefault("mask_format", (self.key("mask_format"), "polygon"))
@@ -140,7 +152,7 @@ class LazyRecipe(Recipe):
         return self.get(self.key("flip_pairs")) is not None or (is_file and not has_own)
 
     def _complete(self) -> Recipe:
-        """Fill in the names of held-out parts, the loaders' seed and the detection limit."""
+        """Fill in the names of held-out parts, the loaders' seed and the evaluator's values."""
         for name in list(DatasetCatalog):  # any field may load a VOC set, so all get our reader
             adopt(name)
         datasets = self.datasets()
@@ -150,7 +162,9 @@ class LazyRecipe(Recipe):
         if self._chooses_flip_pairs():
             indices = LazyCall(create_keypoint_hflip_indices)
             values[_FLIP_INDICES] = indices(dataset_names=list(datasets.names("train")))
-        values |= self._detection_limit()
+        values |= self._evaluator_values()
+        if "learned_pixels" in self.needs():  # detectron2's would read a palette's brightness
+            values[f"{_MAPPER}._target_"] = TrainMapper
         complete = self.with_values(values)
         for node in map(complete.get, _LOADERS):
             if _target(node) is build_train_loader:
@@ -180,13 +194,23 @@ class LazyRecipe(Recipe):
                 values[f"{key}.seed"] = "${train.seed}"
         return values
 
-    def _detection_limit(self) -> dict[str, int]:
-        """Our evaluator counts as many detections as the model gives, unless it has a limit."""
-        evaluator = self.get("dataloader.evaluator")
-        if _target(evaluator) is not build_evaluator or "max_dets_per_image" in evaluator:
+    def _evaluator_values(self) -> dict[str, Any]:
+        """By default ours counts as many detections as the model gives, and saves its files."""
+        evaluator = self.get(_EVALUATOR)
+        names = self._names(f"{_EVALUATOR}.dataset_name")
+        has_path = any(is_coco_path(without_part(name)) for name in names)
+        # detectron2's cannot score a COCO file that is given by its path.
+        is_replaced = has_path and _target(evaluator) is COCOEvaluator
+        if _target(evaluator) is not build_evaluator and not (
+            is_replaced and set(evaluator) <= _EVALUATOR_KEYS
+        ):
             return {}
         _, limit = self.needs().get("detections", ("", None))
-        return {} if limit is None else {"dataloader.evaluator.max_dets_per_image": limit}
+        folder = "${train.output_dir}/inference" if self.get("train.output_dir") else None
+        defaults = {"max_dets_per_image": limit, "output_dir": folder}
+        values = {k: v for k, v in defaults.items() if k not in evaluator and v is not None}
+        values["_target_"] = build_evaluator
+        return {f"{_EVALUATOR}.{key}": value for key, value in values.items()}
 
     def for_training(self) -> Recipe:
         return self._complete()

@@ -1,5 +1,6 @@
 """Evaluating a model on a recipe's test sets."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,17 +35,32 @@ def check_scoring(recipe: Recipe, model: nn.Module, builders: Any) -> None:
     """Build each test set's evaluator, and try the model's output on it, on every rank."""
     with failing_together(), preserved_rng(device=True):
         for name, sets in recipe.evaluations(builders).items():
-            evaluator = None
+            evaluator = _trial_evaluator(recipe, name, builders)
             try:
-                evaluator = builders.build_evaluator(recipe.cfg, name)
                 sample = recipe.test_mapper()(DatasetCatalog.get(sets[0])[0])
                 output = trial_output(model, evaluator, sample)
-            except Exception as error:  # both may rely on the trainer's own test loader
-                if evaluator is None and isinstance(error, InputError):
-                    raise
+            except Exception as error:  # the model may rely on the trainer's own test loader
                 logger.debug(f"The model could not be tried on {name}: {describe(error)}")
             else:
                 check_output(evaluator, output)
+
+
+def _trial_evaluator(recipe: Recipe, name: str, builders: Any) -> Any:
+    """It may rely on its test loader, which is built only if it fails without that."""
+    with suppress(Exception):
+        return builders.build_evaluator(recipe.cfg, name)
+    builders.build_test_loader(recipe.cfg, name)
+    try:
+        return builders.build_evaluator(recipe.cfg, name)
+    except NotImplementedError:
+        return None
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The evaluator of {name} cannot be built ({describe(error)}). Mend it, or use "
+            "d2_syncbn's build_evaluator."
+        ) from error
 
 
 def evaluate(recipe: Recipe, model: nn.Module, evaluators: Any = None, builders: Any = None) -> Any:

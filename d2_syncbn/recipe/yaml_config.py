@@ -57,6 +57,9 @@ class YAMLRecipe(Recipe):
         "flip_pairs": "INPUT.KEYPOINT_FLIP_PAIRS",
         "filter_empty": "DATALOADER.FILTER_EMPTY_ANNOTATIONS",
         "detections": "TEST.DETECTIONS_PER_IMAGE",
+        "image_format": "INPUT.FORMAT",
+        "pixel_mean": "MODEL.PIXEL_MEAN",
+        "pixel_std": "MODEL.PIXEL_STD",
         "scaling": "SOLVER.REFERENCE_WORLD_SIZE",
         "test_augmentation": "TEST.AUG.ENABLED",
     }
@@ -99,6 +102,12 @@ class YAMLRecipe(Recipe):
             keys["classes"] = "MODEL.RETINANET.NUM_CLASSES"
         if kind in ("SemanticSegmentor", "PanopticFPN"):
             keys["pixel_classes"] = "MODEL.SEM_SEG_HEAD.NUM_CLASSES"
+            if not provided(self.cfg, "build_train_mapper"):
+                keys["learned_pixels"] = "MODEL.SEM_SEG_HEAD.IGNORE_VALUE"
+            if not provided(self.cfg, "build_evaluator"):
+                keys["scored_pixels"] = self.key("evaluation")
+        if provided(self.cfg, "build_evaluator"):
+            del needs["keypoint_sigmas"]
         if self.cfg.INPUT.RANDOM_FLIP == "horizontal":
             keys["flip"] = self.key("flip_pairs")
         return needs | {need: (key, self.get(key)) for need, key in keys.items()}

@@ -3,8 +3,9 @@ from importlib.resources import files
 import pytest
 import torch
 import torchvision
-from detectors import load_config
+from detectors import QuietTrainer, load_config, tiny_config
 from detectron2.checkpoint import DetectionCheckpointer
+from ranks import error_of
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
@@ -125,3 +126,42 @@ def test_what_cannot_fill_the_backbone_is_refused(resnet50, tmp_path, capsys):
         torch.save(content, tmp_path / "in.pth")
         assert main(["convert-weights", str(tmp_path / "in.pth"), str(tmp_path / "out.pth")]) == 1
         assert cause in capsys.readouterr().err and not (tmp_path / "out.pth").exists()
+
+
+def test_hugging_faces_own_layout_gives_the_tensors_of_its_source(tmp_path, capsys):
+    """microsoft/resnet-50 is timm's resnet50.a1_in1k under other names."""
+    pytest.importorskip("huggingface_hub")
+    files = []
+    for source in ("timm/resnet50.a1_in1k", "microsoft/resnet-50"):
+        status = main(["convert-weights", source, str(tmp_path / "out.pth")])
+        if "Hugging Face did not give it" in capsys.readouterr().err:
+            pytest.skip("Hugging Face is out of reach")
+        assert status == 0
+        files.append(torch.load(tmp_path / "out.pth", weights_only=True))
+    assert_close(files[1].pop("model"), files[0].pop("model"), rtol=0, atol=0)
+    assert files[1] == files[0]
+
+
+NARROW = ["MODEL.BACKBONE.NAME", "build_resnet_backbone", "MODEL.RESNETS.WIDTH_PER_GROUP", 8]
+NARROW += ["MODEL.RESNETS.STEM_OUT_CHANNELS", 64, "MODEL.RESNETS.RES2_OUT_CHANNELS", 256]
+OWN_PIXELS = ["MODEL.PIXEL_MEAN", [200.0, 170, 180], "MODEL.PIXEL_STD", [12.0, 20, 15]]
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ([], "no error"),
+        (["MODEL.RESNETS.STRIDE_IN_1X1", True], "MODEL.RESNETS.STRIDE_IN_1X1 False"),
+        (["INPUT.FORMAT", "BGR"], "INPUT.FORMAT RGB"),
+        (["MODEL.PIXEL_STD", [1.0, 1, 1]], "MODEL.PIXEL_STD [58.395,57.12,57.375]"),
+        (["MODEL.PIXEL_MEAN", [0.485, 0.456, 0.406]], "MODEL.PIXEL_MEAN [123.675,116.28,103.53]"),
+    ],
+)
+def test_a_run_that_contradicts_its_weights_is_refused(resnet50, shapes, tmp_path, options, advice):
+    torch.save(resnet50.state_dict(), tmp_path / "in.pth")
+    output = str(tmp_path / ("out.pkl" if "INPUT.FORMAT" in options else "out.pth"))
+    main(["convert-weights", str(tmp_path / "in.pth"), output])
+    right = ["MODEL.WEIGHTS", output, "MODEL.RESNETS.STRIDE_IN_1X1", False, "INPUT.FORMAT", "RGB"]
+    trainer = QuietTrainer(tiny_config(shapes, tmp_path, *NARROW, *right, *OWN_PIXELS, *options))
+    error = error_of(trainer.resume_or_load)
+    assert advice in error

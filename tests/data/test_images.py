@@ -162,4 +162,4 @@ def test_sheets_begin_with_the_warned_files_and_have_every_class(tmp_path):
 )
 def test_a_jpegs_size_is_pillows(tmp_path, mode, options):
     Image.fromarray(NOISE[..., :3]).convert(mode).save(tmp_path / "a.jpg", **options)
-    assert read_header(tmp_path / "a.jpg").size == (64, 48)
+    assert read_header(tmp_path / "a.jpg").stored == (64, 48)

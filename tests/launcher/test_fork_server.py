@@ -29,7 +29,6 @@ def _start_two(argv):
             rank.join()
     assert [rank.exitcode for rank in ranks] == [3, 3]
     assert not set(first[0]) & set(second[0])
-    assert first[1].get("PYTHONPATH") == os.environ.get("PYTHONPATH")
     assert "PYTORCH_NVML_BASED_CUDA_CHECK" not in first[1]
     assert first[2] == signal.SIG_DFL
     assert first[3] != os.getpid()

@@ -57,6 +57,7 @@ HEADS = pytest.mark.parametrize("options", [MASKS, FPN_OPTIONS + MASKS], ids=["C
 @HEADS
 def test_a_detector_trains_as_without_the_table(options):
     model = detector(*options)
+    model.roi_heads.__class__ = type("AsOnGPUs", (type(model.roi_heads),), {})  # with ROIAlign
     losses, grads, names = step(model)
     with deterministic_kernels():
         our_losses, our_grads, our_names = step(model)

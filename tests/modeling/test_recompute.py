@@ -68,7 +68,8 @@ def _with_and_without(rank, data, output, norm, mode, amp, *more):
 def test_training_keeps_its_bits_and_its_collectives(shapes, tmp_path, norm, mode, amp):
     for plain, recomputed in run_ranks(2, _with_and_without, shapes, tmp_path, norm, mode, amp):
         assert identical(recomputed[0], plain[0])
-        assert recomputed[1] - plain[1] == 1 + 3 * 4 + 10  # the stem, res2 to res4, and res5
+        in_res5 = 8 if norm == "naiveSyncBN" else 10  # the CPU's head has two as matrix products
+        assert recomputed[1] - plain[1] == 1 + 3 * 4 + in_res5  # with the stem and res2 to res4
         assert recomputed[2] == plain[2]
 
 

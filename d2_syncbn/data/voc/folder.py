@@ -57,6 +57,15 @@ def _annotation_folders(base: Path, split: str | None) -> Iterator[Path]:
             yield of_split or folder
 
 
+def _only_xml_folder(base: Path, split: str | None) -> Path | None:
+    """The one subfolder that has XML files and no images, whatever it is called."""
+    folders = [path for path in sorted(base.iterdir()) if path.is_dir()]
+    found = [path for path in folders if any(find_files(path, (".xml",)))]
+    if len(found) != 1 or any(find_files(found[0], IMAGE_SUFFIXES)):
+        return None
+    return (split and _subfolder(found[0], split)) or found[0]
+
+
 def list_splits(dirname: str | os.PathLike[str]) -> list[str]:
     """The folder's splits, without per-class lists such as car_train."""
     root = Path(dirname).expanduser()
@@ -139,6 +148,9 @@ class VOCFolder:
             self.annotations = _Files(place, (".xml",))
             if self.annotations.by_id:  # labels/ may hold another format
                 break
+        if not any(map(self.images.match, self.annotations.by_id)):
+            only = _only_xml_folder(base, split if inner else None)
+            self.annotations = _Files(only, (".xml",)) if only else self.annotations
         self._shares_annotations = inner is not None and self.annotations.folder.name != inner.name
         self._has_own_folder = own_folder is not None
 

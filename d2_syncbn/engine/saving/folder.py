@@ -25,14 +25,14 @@ from ...recipe import Recipe
 from ...recipe.files import dumped_values
 from ...recipe.settings import is_local
 from ...trust.pickles import Untrusted
-from .search import POINTER, progress_of
+from .search import MOVING, POINTER, progress_of
 
 logger = get_logger(__name__)
 
 METRICS = "metrics.json"
 STEPS = "steps.jsonl"
 RECORD = "run.json"
-_RECORD_VERSION = 2
+_RECORD_VERSION = 3
 _CONFIGS = ("config.yaml", "config.yaml.pkl")
 _CHECKPOINT_NAME = re.compile(r"model_(\d{7,}|final|best(_\d+)?|unfinished)\.pth")
 _RESULTS = (RECORD, STEPS, "events.out.tfevents.*", "inference", "inference_TTA")
@@ -77,11 +77,19 @@ def read_record(folder: Path, *, trust: bool = False) -> dict[str, Any]:
 def differences(old: dict[str, Any], new: dict[str, Any], part: str) -> list[str]:
     """A line for each value in one part of two records that differs."""
     saved = old.get(part, {})
+    has_version_2 = 2 in (old.get("version"), new.get("version"))
+    spelled = _as_in_version_2 if has_version_2 else str
     lines = []
     for key, value in new.get(part, {}).items():
-        if key in saved and saved[key] != value and not key.lower().endswith("output_dir"):
+        is_changed = key in saved and spelled(saved[key]) != spelled(value)
+        if is_changed and not key.lower().endswith("output_dir"):
             lines.append(f"{key}: {saved[key]} -> {value}")
     return lines
+
+
+def _as_in_version_2(value: object) -> str:
+    """Those records have brackets for all parentheses, also inside of names."""
+    return str(value).replace(",)", ")").replace("(", "[").replace(")", "]")
 
 
 def software(device: str) -> dict[str, Any]:
@@ -153,6 +161,27 @@ class RunFolder:
         return self._once(lambda: self._move(also, own))
 
     def _move(self, also: Sequence[str], own: Sequence[str]) -> Path | None:
+        """The plan is on disk before a file moves, so that the next run can finish it."""
+        plan = self._path / MOVING
+        if not plan.exists():
+            names = self._files_of_earlier_run(also, own)
+            if not names:
+                return None
+            text = json.dumps([new_subfolder(self._path, "earlier_run").name, *names])
+            write_atomically(plan, lambda file: file.write(text.encode()))
+        target, *earlier = (self._path / Path(name).name for name in json.loads(plan.read_bytes()))
+        for path in earlier:
+            # The metrics are not renamed, since a writer of the new run may have them open.
+            if path.name == METRICS and path.stat().st_size:
+                shutil.copy2(path, target)
+                os.truncate(path, 0)
+            elif not os.path.lexists(target / path.name):
+                path.rename(target / path.name)
+        plan.unlink()
+        logger.warning(f"{self._path} held an earlier run, which is now in {target}.")
+        return target
+
+    def _files_of_earlier_run(self, also: Sequence[str], own: Sequence[str]) -> list[str]:
         files = [
             path
             for path in self._path.glob("*.pth")
@@ -162,21 +191,13 @@ class RunFolder:
         files += [path for path in others if path.is_file() and path.stat().st_size]
         earlier = [path for path in files if path.name not in own]
         if not earlier:
-            return None
+            return []
         patterns = {*_RESULTS, *also}
         if self._has_own_config():
             patterns.update(_CONFIGS)
-        target = new_subfolder(self._path, "earlier_run")
         for pattern in patterns:
             earlier += self._path.glob(pattern)
-        for path in earlier:
-            if path.name == METRICS:  # not renamed, since a writer of the new run may have it open
-                shutil.copy2(path, target)
-                os.truncate(path, 0)
-            else:
-                path.rename(target / path.name)
-        logger.warning(f"{self._path} held an earlier run, which is now in {target}.")
-        return target
+        return [path.name for path in earlier]
 
     def set_aside_later_files(self, iteration: int) -> None:
         """Move the checkpoints from after ``iteration`` into a subfolder, with their records.

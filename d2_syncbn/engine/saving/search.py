@@ -20,6 +20,7 @@ from .upgrade import upgrade
 logger = get_logger(__name__)
 
 POINTER = "last_checkpoint"
+MOVING = ".moving"  # it exists while an earlier run is being set aside
 _LEARNED = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -94,6 +95,8 @@ def newest_intact_checkpoint(
         to_resume: leave out the files whose iteration was never completed. Their weights are
             sound, but a run cannot go on from them exactly.
     """
+    if (folder / MOVING).exists():  # all checkpoints are that run's
+        return None
     name = last_checkpoint_in(folder)
     named = [folder / name] if name else []
     faults = {}

@@ -21,6 +21,7 @@ class Takeover:
         recipe: the config as the run uses it.
         run_files: patterns of more files that belong to a run. If there are any, config.yaml is
             the run's own too, whoever wrote it.
+        imports: the modules that --import has named.
     """
 
     def __init__(
@@ -31,12 +32,14 @@ class Takeover:
         given: Recipe,
         recipe: Recipe,
         run_files: Sequence[str],
+        imports: Sequence[str],
     ) -> None:
         self._folder = folder
         self._setup = setup
         self._given = given
         self._recipe = recipe
         self._run_files = run_files
+        self._imports = list(imports)
         self._is_of_folder = True  # False after a resume from another folder's checkpoint
 
     def note_resume(self, path: str, *, trust: bool) -> None:
@@ -66,14 +69,19 @@ class Takeover:
             if lines:
                 logger.warning("\n  ".join([f"The {part} differs from the saved run's:", *lines]))
         key = "DATASETS.VOC.CLASS_NAMES"
-        names = saved.get("config", {}).get(key)
-        if names not in (None, now["config"].get(key)):
-            self._setup.check_classes_of_config(names)
+        if any(line.startswith(f"{key}:") for line in differences(saved, now, "config")):
+            self._setup.check_classes_of_config(saved["config"][key])
 
     def _record(self) -> dict[str, Any]:
         with self._recipe.applied():
             used = software(self._recipe.settings.device)
-        return {"config": self._given.as_text(), "software": used, "data": self._setup.data}
+        config = self._given.as_text()
+        return {
+            "config": config,
+            "imports": self._imports,
+            "software": used,
+            "data": self._setup.data,
+        }
 
     def _set_aside_earlier_run(self, written: Iterable[str]) -> str:
         """Return where MODEL.WEIGHTS is afterwards, since it may have been that run's file."""

@@ -1,9 +1,9 @@
-import copy
 import json
 
 import numpy as np
 import pytest
 import torch
+from coco_sets import change, clean, write
 from detectors import FPN_OPTIONS, data_problems, tiny_config, train
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import load_coco_json, register_coco_instances
@@ -14,34 +14,6 @@ from pycocotools import mask as rle
 
 from d2_syncbn import build_evaluator
 from d2_syncbn.data.catalog import adopt
-
-POINTS = ["nose", "left_eye", "right_eye"]
-
-
-def clean(count=3):
-    """Images of 64x48, each with one box of each class, its mask and its keypoints."""
-    data = {"info": {}, "images": [], "annotations": []}
-    data["categories"] = [
-        {"id": n + 1, "name": name, "keypoints": POINTS} for n, name in enumerate(["café", "dog"])
-    ]
-    for n in range(1, count + 1):
-        data["images"].append({"id": n, "file_name": f"im {n}.jpg", "width": 64, "height": 48})
-        for label, x in ((1, 4 + n), (2, 34)):
-            entry = {"id": len(data["annotations"]) + 1, "image_id": n, "category_id": label}
-            entry |= {"bbox": [x, 5, 20, 30], "area": 600, "iscrowd": 0, "num_keypoints": 3}
-            entry["segmentation"] = [[x, 5, x + 20, 5, x + 20, 35, x, 35]]
-            entry["keypoints"] = [x + 9, 20, 2, x + 4, 10, 2, x + 14, 10, 2]
-            data["annotations"].append(entry)
-    return data
-
-
-def write(folder, data, name="set.json", images=".", encoding="utf-8"):
-    (folder / images).mkdir(parents=True, exist_ok=True)
-    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    for n in range(1, len(data["images"]) + 1):
-        Image.new("RGB", (64, 48), (n, 9 * n, 0)).save(folder / images / f"im {n}.jpg")
-    (folder / name).write_bytes(json.dumps(data, ensure_ascii=False).encode(encoding))
-    return str(folder / name)
 
 
 def contents(name):
@@ -64,15 +36,6 @@ def perfect_score(name, found_in=None):
         found.pred_classes = torch.tensor([obj["category_id"] for obj in record["annotations"]])
         evaluator.process([record], [{"instances": found}])
     return evaluator.evaluate()["bbox"]
-
-
-def change(data, part, **fields):
-    """Each field is set from a function of the entry, or removed if that is None."""
-    data = copy.deepcopy(data)
-    for entry in data[part]:
-        for key, value in fields.items():
-            entry.pop(key) if value is None else entry.update({key: value(entry)})
-    return data
 
 
 def from_zero(data):

@@ -4,9 +4,10 @@ import copy
 from pathlib import Path
 
 import pytest
+from coco_sets import change, clean, write
 from detectors import FPN_OPTIONS, data_problems, load_config, tiny_config
 from detectron2.config import instantiate
-from test_coco import change, clean, contents, write
+from test_coco import contents
 
 from d2_syncbn.core.errors import InputError
 from d2_syncbn.data.keypoints import flip_pairs

@@ -3,8 +3,8 @@
 import math
 
 import pytest
+from coco_sets import change, clean, write
 from detectron2.data import DatasetCatalog
-from test_coco import change, clean, write
 
 from d2_syncbn.core.errors import InputError
 from d2_syncbn.data.catalog import adopt

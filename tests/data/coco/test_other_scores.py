@@ -4,10 +4,11 @@ import uuid
 
 import pytest
 import torch
+from coco_sets import change, clean, write
 from detectron2.data import DatasetCatalog
 from detectron2.data.datasets import register_coco_instances
 from detectron2.structures import Instances
-from test_coco import change, clean, perfect_score, write
+from test_coco import perfect_score
 
 from d2_syncbn import build_evaluator
 

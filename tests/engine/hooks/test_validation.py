@@ -77,9 +77,9 @@ def test_it_is_the_mean_over_images_and_changes_nothing(shapes, tmp_path, world,
     assert logged == [[logged[0][0], pytest.approx(expected, rel=1e-5)]] * world
 
 
-def with_dropout(cfg):
+def with_dropout(cfg, share=0.9):
     model = QuietTrainer.build_model(cfg)
-    model.roi_heads.res5.add_module("drop", nn.Dropout(0.9))
+    model.roi_heads.res5.add_module("drop", nn.Dropout(share))
     return model
 
 
@@ -95,7 +95,7 @@ def _measured(rank, data, build):
 def test_the_bits_depend_on_the_weights_alone_also_with_more_ranks_than_images(shapes, tmp_path):
     data = shutil.copytree(shapes, tmp_path / "data")
     (data / "ImageSets/Main/test.txt").write_text("test_0000\ntest_0003\n")
-    [alone] = run_ranks(1, _measured, data, QuietTrainer.build_model)
+    [alone] = run_ranks(1, _measured, data, partial(with_dropout, share=0.0))
     assert alone["val"].keys() > {"loss_cls", "loss_rpn_cls", "total_loss"}
     for world in (2, 3):
         assert identical(run_ranks(world, _measured, data, with_dropout), [alone] * world)
