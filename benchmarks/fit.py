@@ -1,6 +1,6 @@
 """What fits one card: 8 ranks at full size, on a null GPU.
 
-The allocator, the turns and the parking are the real ones. No kernel runs, so the detectors'
+The allocator, the turns and the offloading are the real ones. No kernel runs, so the detectors'
 proposals and losses, which depend on values, are left out.
 """
 
@@ -25,8 +25,8 @@ from torch.utils._pytree import tree_leaves
 
 from d2_syncbn.core.batch_norm import paths
 from d2_syncbn.core.batch_norm.fused import Fused
-from d2_syncbn.core.memory.running_out import exit_when_out_of_memory
-from d2_syncbn.core.memory.sharing import current_card
+from d2_syncbn.core.memory.out_of_memory import exit_when_out_of_memory
+from d2_syncbn.core.memory.sharing import current_shared_gpu
 from d2_syncbn.core.precise_bn.recorder import Recorder
 from d2_syncbn.core.repeatable.table import deterministic_kernels
 from d2_syncbn.engine.parallel import parallelize
@@ -108,16 +108,16 @@ def _figures(name: str) -> list[float]:
     model = build().cuda()
     wrapped = parallelize(model, "DDP", virtual=True)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
-    card = current_card()
+    card = current_shared_gpu()
     for _ in range(STEPS):
-        copied = card.parking.copied
+        copied = card.offloader.copied
         emptied = card.caches_emptied
         with torch.autocast("cuda", enabled=amp, cache_enabled=False):
             loss = wrapped(torch.empty(shape, device="cuda")).float().sum()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-    last_step = card.parking.copied - copied, card.caches_emptied - emptied
+    last_step = card.offloader.copied - copied, card.caches_emptied - emptied
     if name.startswith("VOC"):
         recorder = Recorder(model, sync=True)
         with recorder.attached(), recorder:
@@ -126,7 +126,7 @@ def _figures(name: str) -> list[float]:
     with torch.no_grad():
         for _ in range(2):
             model.eval()(torch.empty(1, *shape[1:], device="cuda"))
-    own = nullgpu.counters()["card_peak"], card.parking.most_parked, *last_step
+    own = nullgpu.counters()["card_peak"], card.offloader.most_offloaded, *last_step
     used, on_host, copied, emptied = zip(*comm.all_gather(own))
     return [max(used) / GIB, sum(on_host) / GIB, sum(copied) / GIB, max(emptied)]
 
@@ -160,7 +160,7 @@ def run(args: argparse.Namespace) -> None:
         for card in cards:
             rows.append(measure(name, card, args.output_dir / "site"))
             print(*rows[-1], file=sys.stderr, flush=True)
-    headers = ["work", "card, GiB", "used", "parked on the host", "copied in a step"]
+    headers = ["work", "card, GiB", "used", "offloaded on the host", "copied in a step"]
     show(f"{RANKS} ranks on one card", [*headers, "caches that a rank empties in a step"], rows)
 
 

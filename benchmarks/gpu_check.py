@@ -1,4 +1,19 @@
-"""./run gpu-check: run all that needs a GPU, and write one Markdown report to send to us."""
+"""./run gpu-check: run all that needs a GPU, and write one Markdown report to send to us.
+
+core-tests, sharing-tests and trainer-tests run the GPU tests, over NCCL when each rank of a test
+has its own GPU, and otherwise gloo.
+
+layer times our layer beside nn.SyncBatchNorm, as one of two ranks in torch's fake process group, so
+without communication. head times the C4 head on detectron2's path and on that of the CPU.
+
+step-shared, step-parked, step-turns and step-accumulated give the time, memory and host syncs of
+the VOC recipe's step with AMP and RECOMPUTE: as 8 virtual ranks on the whole GPU, in 16 GiB of it,
+with local BN in 12 GiB, and as plain accumulation.
+
+repeat, repeat-crowded and repeat-capped take 200 steps of 2 virtual ranks with the multi-scale
+loader under DETERMINISTIC, the second in 6 GiB, and the third also with CUDNN_CONV_WSCAP_DBG.
+Their fingerprints should be equal.
+"""
 
 import argparse
 import os
@@ -22,7 +37,7 @@ PARTS = {
     "core-tests": [*_TEST, "tests/core", *_WITHOUT_SLOW],
     "repeat": ["-c", _RECIPE + "repeat('free', {tiny})"],
     "repeat-crowded": ["-c", _RECIPE + "repeat('crowded', {tiny})"],
-    "step-parked": ["-c", _RECIPE + "time_step('parked', {tiny})"],
+    "step-parked": ["-c", _RECIPE + "time_step('offloaded', {tiny})"],
     "sharing-tests": [*_TEST, *_SLOW_FOLDERS],
     "trainer-tests": [*_TEST, "--ignore", "tests/core"],
     "step-shared": ["-c", _RECIPE + "time_step('shared', {tiny})"],

@@ -122,7 +122,7 @@ def time_step(way: str, tiny: bool) -> None:
     local_bn = ("MODEL.RESNETS.NORM", "BN")
     title, ranks, gib, overrides = {
         "shared": ("virtual ranks on the whole GPU", count, math.inf, virtual),
-        "parked": ("virtual ranks in 16 GiB, which park", count, 16, virtual),
+        "offloaded": ("virtual ranks in 16 GiB, which offload", count, 16, virtual),
         "turns": ("virtual ranks with local BN in 12 GiB", count, 12, virtual + local_bn),
         "accumulated": ("accumulated batches", 1, math.inf, ("SOLVER.IMS_PER_BATCH", 2)),
     }[way]

@@ -1,4 +1,4 @@
-"""The time and peak memory of a PreciseBN pass, beside detectron2's hook on naiveSyncBN."""
+"""A PreciseBN pass of R50-FPN, beside detectron2's hook on naiveSyncBN. c4_head has R50-C4."""
 
 import argparse
 import ctypes
@@ -56,19 +56,16 @@ def _memory(cfg: CfgNode) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> None:
-    c4 = voc_recipe(args, (384,), rois=32)
-    fpn = c4.clone()
+    fpn = voc_recipe(args, (384,), rois=512)
     path = files("detectron2") / "model_zoo/configs/COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml"
     zoo = load_config(str(path), []).MODEL
     for node in ("ANCHOR_GENERATOR", "FPN", "RPN", "ROI_HEADS", "ROI_BOX_HEAD"):
         fpn.MODEL[node] = zoo[node]
     fpn.MODEL.BACKBONE.NAME = zoo.BACKBONE.NAME
     fpn.MODEL.RESNETS.OUT_FEATURES = zoo.RESNETS.OUT_FEATURES
-    rows = []
-    for name, cfg in (("R50-FPN", fpn), ("R50-C4", c4)):
-        times = on_ranks(args.ranks, args.device, _time, cfg)
-        peaks = on_ranks(args.ranks, args.device, _memory, cfg)
-        rows.append([name, *times, *peaks])
+    times = on_ranks(args.ranks, args.device, _time, fpn)
+    peaks = on_ranks(args.ranks, args.device, _memory, fpn)
+    rows = [["R50-FPN", *times, *peaks]]
     headers = ["model", "s a batch: ours / stock", "speed"]
     headers += ["peak MiB, 1 batch", "8 batches"]
     show(f"A PreciseBN pass on {args.ranks} ranks", headers, rows)

@@ -37,7 +37,7 @@ def _train(norm: str, steps: int, folder: str) -> None:
     import torch.distributed as dist
     from torchvision.models import resnet50
 
-    from d2_syncbn.core.memory.sharing import current_card
+    from d2_syncbn.core.memory.sharing import current_shared_gpu
 
     nullgpu.take_masks_as_true()
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -51,11 +51,11 @@ def _train(norm: str, steps: int, folder: str) -> None:
     wrapped = torch.nn.parallel.DistributedDataParallel(model, broadcast_buffers=not is_timed)
     wrapped.require_backward_grad_sync = not is_timed
     optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
-    card = current_card()
+    card = current_shared_gpu()
 
     def counts() -> list[int]:
         syncs = nullgpu.counters()["device_syncs"]
-        return [card.parking.copied, card.parking.batches, syncs] if card else [0, 0, syncs]
+        return [card.offloader.copied, card.offloader.batches, syncs] if card else [0, 0, syncs]
 
     seconds = []
     for _ in range(steps):

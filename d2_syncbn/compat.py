@@ -19,7 +19,7 @@ from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import g_pathmgr
 from torch.distributed import ProcessGroup
 
-from .core.comm.collectives import current_job, is_distributed
+from .core.comm.collectives import is_distributed, world_state
 from .core.comm.groups import ranks_by_machine
 from .core.errors import InputError
 
@@ -67,7 +67,7 @@ def machines() -> list[list[int]]:
 
     They are our launcher's, or else those of detectron2's local groups, or of the host names.
     """
-    known = current_job().machines if is_distributed() else None
+    known = world_state().machines if is_distributed() else None
     if known:
         return known
     local = comm._LOCAL_PROCESS_GROUP if is_distributed() else None

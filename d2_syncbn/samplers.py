@@ -164,7 +164,7 @@ class PaddedTrainingSampler(Sampler[int]):
         return batches[row]
 
     def _locate(self, number: int) -> tuple[int, int]:
-        """The epoch of a batch, and its place in that epoch."""
+        """The epoch of a batch, and its position in that epoch."""
 
         def batches(images: int) -> int:
             return math.ceil(images / self.total_batch_size)
@@ -211,14 +211,14 @@ class PaddedTrainingSampler(Sampler[int]):
         full = []
         leftovers = []
         for label in np.unique(labels):
-            places = np.flatnonzero(labels == label)
-            whole = len(places) - len(places) % size
-            full.append(places[:whole].reshape(-1, size))
-            leftovers.append(places[whole:])
+            positions = np.flatnonzero(labels == label)
+            whole = len(positions) - len(positions) % size
+            full.append(positions[:whole].reshape(-1, size))
+            leftovers.append(positions[whole:])
         rows = np.concatenate(full)
         rest = np.concatenate(leftovers)
         rows = rows[np.argsort(rows[:, -1])]  # a batch is due when its last image is drawn
-        places = np.concatenate([rows.ravel(), rest])
-        alike = np.flatnonzero(labels == labels[places[-1]])
-        padding = np.resize(alike, -len(places) % size)
-        return order[np.concatenate([places, padding])].reshape(-1, size)
+        positions = np.concatenate([rows.ravel(), rest])
+        alike = np.flatnonzero(labels == labels[positions[-1]])
+        padding = np.resize(alike, -len(positions) % size)
+        return order[np.concatenate([positions, padding])].reshape(-1, size)

@@ -10,7 +10,7 @@ from ranks import run_ranks
 from torch import nn
 
 from d2_syncbn.core.exact.install import use_exact_backend
-from d2_syncbn.core.memory.sharing import current_card
+from d2_syncbn.core.memory.sharing import current_shared_gpu
 
 RANKS = 4
 LARGE = 80 << 30
@@ -19,15 +19,17 @@ LARGE = 80 << 30
 class Counts(NamedTuple):
     turns: int
     emptied: int
-    parked: int  # bytes that the parking has copied to the host
+    offloaded: int  # bytes that the offloading has copied to the host
 
 
 def counts():
     from simulated_device import counters
 
-    card = current_card()
+    card = current_shared_gpu()
     return (
-        Counts(card.turns, counters()["emptied"], card.parking.copied) if card else Counts(0, 0, 0)
+        Counts(card.turns, counters()["emptied"], card.offloader.copied)
+        if card
+        else Counts(0, 0, 0)
     )
 
 

@@ -45,8 +45,9 @@ def _trainer_pages(rank, data, output):
     cfg = tiny_config(data, output, "DATALOADER.SAMPLER_TRAIN", "TrainingSampler")
     build_train_loader(cfg)  # a user's data sets and heads are registered already
     register_roi_heads()
-    hooks = run_page("README.md")["Trainer"](cfg)._hooks
-    batch = run_page("docs/your-trainer.md", cfg=cfg)["batch"]
+    readme = run_page("README.md")
+    hooks = readme["FullTrainer"](cfg)._hooks
+    batch = run_page("docs/your-trainer.md", cfg=cfg, **readme)["batch"]
     return sum(isinstance(hook, DistributedPreciseBN) for hook in hooks), len(batch)
 
 

@@ -8,9 +8,13 @@ from benchmarks.gpu_check import run_part
 
 def test_a_part_that_fails_or_hangs_is_reported_with_its_output():
     passed, text = run_part("a", ["-c", "print('so far'); 1 / 0"])
-    assert not passed and "failed with status 1" in text and "    ZeroDivisionError" in text
+    assert not passed
+    assert "failed with status 1" in text
+    assert "    ZeroDivisionError" in text
     passed, text = run_part("b", ["-uc", "print('so far'); import time; time.sleep(99)"], 1)
-    assert not passed and "time limit" in text and "    so far" in text
+    assert not passed
+    assert "time limit" in text
+    assert "    so far" in text
 
 
 def test_every_benchmark_can_be_imported():

@@ -10,7 +10,7 @@ from . import coco, sampling, startup, training
 
 
 def run(args: argparse.Namespace) -> None:
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)  # a run that is ended on purpose logs one
     rows = []
     for module in (coco, training, startup, sampling):
         with tempfile.TemporaryDirectory() as folder:

@@ -18,7 +18,7 @@ from detectron2.structures import Boxes, Instances
 from PIL import Image
 
 from d2_syncbn import build_evaluator
-from d2_syncbn.data.catalog import adopt
+from d2_syncbn.data.catalog import ensure_registered
 
 from .timing import compare
 
@@ -91,7 +91,7 @@ def _reading(folder: Path) -> list[str]:
     def ours() -> None:
         name = str(file.with_name(f"{next(numbers)}.json"))  # so that no round finds it registered
         os.link(file, name)
-        adopt(name)
+        ensure_registered(name)
         assert DatasetCatalog.get(name)
         DatasetCatalog.remove(name)
         MetadataCatalog.remove(name)

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,7 @@ def _pair(cfg: CfgNode, folder: Path) -> tuple[CfgNode, CfgNode]:
     name = f"stock {folder.name}"
     register_voc(name, cfg.DATASETS.VOC.ROOT, cfg.DATASETS.TRAIN[0])
     stock = changed(cfg, "DATASETS.TRAIN", (name,), "OUTPUT_DIR", str(folder / "stock"))
+    stock.DATALOADER.SAMPLER_TRAIN = "TrainingSampler"
     (folder / "stock").mkdir(parents=True)
     stock.MODEL.ROI_HEADS.NUM_CLASSES = len(MetadataCatalog.get(name).thing_classes)
     assert DatasetCatalog.get(name)
@@ -90,11 +92,20 @@ def _steps(work: str, cfg: CfgNode, folder: Path, steps: int) -> list[str]:
     ]
 
 
+def _resume(trainer: Any) -> None:
+    Path(trainer.cfg.OUTPUT_DIR, "model_final.pth").touch()  # so that each round checks it anew
+    trainer.resume_or_load(True)
+
+
 def _start_and_checkpoints(cfg: CfgNode, folder: Path) -> list[list[str]]:
     ours, stock = _pair(cfg, folder)
+    tested = changed(ours, "DATASETS.TEST", ("test",))  # on which ours tries the model first
     work = "from the config to the first step of R50-C4"
     start = compare(
-        work, "`DefaultTrainer`", lambda: _clocked(Ours, ours, 0), lambda: _clocked(Stock, stock, 0)
+        work,
+        "`DefaultTrainer`",
+        lambda: _clocked(Ours, tested, 0),
+        lambda: _clocked(Stock, stock, 0),
     )
     short = ("SOLVER.MAX_ITER", 1, "SOLVER.STEPS", (), "INPUT.MIN_SIZE_TRAIN", (64,))
     trainers = [Ours(changed(ours, *short)), Stock(changed(stock, *short))]
@@ -103,13 +114,10 @@ def _start_and_checkpoints(cfg: CfgNode, folder: Path) -> list[list[str]]:
         trainer.train()
     numbers = itertools.count()
     saves = [lambda t=t: t.checkpointer.save(f"copy{next(numbers)}", iteration=0) for t in trainers]
-    resumes = [lambda t=t: t.resume_or_load(True) for t in trainers]
+    resumes = [partial(_resume, t) for t in trainers]
     peer = "`DetectionCheckpointer`"
-    return [
-        start,
-        compare("saving R50-C4", peer, *saves, rounds=5),
-        compare("resuming R50-C4", peer, *resumes, rounds=5),
-    ]
+    resuming = compare("resuming R50-C4", peer, *resumes, rounds=5)  # while it has one checkpoint
+    return [start, compare("saving R50-C4", peer, *saves, rounds=5), resuming]
 
 
 def rows(args: argparse.Namespace, folder: Path) -> list[list[str]]:
@@ -120,5 +128,5 @@ def rows(args: argparse.Namespace, folder: Path) -> list[list[str]]:
     return [
         *_start_and_checkpoints(voc, folder / "full"),
         _steps("a step of a thin R50-C4", changed(voc, *_THIN), folder / "thin", 40),
-        _steps("a step of `bccd_R_18_FPN.yaml`", bccd, folder / "bccd", 3),
+        _steps("a step of `bccd_R_18_FPN.yaml`", bccd, folder / "bccd", 20),
     ]

@@ -16,7 +16,7 @@ from detectron2.data.detection_utils import check_image_size, read_image
 
 from ..compat import get_logger
 from ..config import editable_copy
-from ..core.errors import InputError, problems_of, some
+from ..core.errors import InputError, format_list, problems_of
 from ..data.catalog import Datasets
 from ..data.checks import DataCheck, check_boxes, load_records
 from ..data.findings import Findings
@@ -108,7 +108,7 @@ def _describe(records: list[dict[str, Any]], classes: list[str]) -> str:
         if count:
             parts.append(f"{count} {what}")
     by_class = [f"{brief(label)} {counts[number]}" for number, label in enumerate(classes)]
-    listed = some(by_class, _CLASSES_SHOWN)
+    listed = format_list(by_class, _CLASSES_SHOWN)
     return ", ".join([*parts, f"{len(classes)} classes ({listed})"])
 
 

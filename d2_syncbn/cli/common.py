@@ -14,12 +14,12 @@ from typing import Any
 from torch import nn
 
 from ..compat import silence_iopath
-from ..core.errors import InputError, some
+from ..core.errors import InputError, format_list
 from ..data.classes import check_class_order
-from ..engine.saving.upgrade import holds_out_by_name, our_entry
 from ..engine.saving.weights import load_weights
 from ..launcher.launch import DEFAULT_TIMEOUT, start
 from ..launcher.rank import Task
+from ..migration.checkpoints import holds_out_by_name, saved_setup
 from ..recipe import Recipe
 from ..recipe.files import load_recipe
 from ..recipe.settings import device_type
@@ -124,14 +124,14 @@ def load_trained(
         model, path, key, complete=True, needs_statistics=needs_statistics, trust=trust
     )
     if for_test_sets:
-        trained_with = our_entry(rest).get("class_names")
+        trained_with = saved_setup(rest).get("class_names")
         check_class_order(trained_with, recipe.class_names("test"), "Cannot evaluate")
     return model, rest
 
 
 def follow_division(recipe: Recipe, checkpoint: dict[str, Any]) -> None:
     """Hold out the images that the checkpoint's run has held out."""
-    if holds_out_by_name(our_entry(checkpoint)):
+    if holds_out_by_name(saved_setup(checkpoint)):
         recipe.datasets().divide_by_name()
 
 
@@ -152,8 +152,8 @@ def check_replaceable(folder: Path, names: Iterable[str]) -> None:
     foreign = [path.name for path in paths if not path.is_file() or _digest(path) not in known]
     if foreign:
         raise InputError(
-            f"{folder} has {some(foreign, 3)}, which this command did not write and would replace. "
-            "Move that away, or name another output."
+            f"{folder} has {format_list(foreign, 3)}, which this command did not write and would "
+            "replace. Move that away, or name another output."
         )
 
 

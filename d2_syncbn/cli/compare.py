@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import InputError, some
+from ..core.errors import InputError, format_list
 from ..engine.saving.folder import STEPS, differences, read_record, read_rows
 from ..engine.saving.rank_state import digest
-from ..engine.saving.saver import read_checkpoint
-from ..engine.saving.search import damage_of, last_checkpoint_in, progress_of
+from ..engine.saving.scheduler import read_checkpoint
+from ..engine.saving.search import archive_error, read_last_checkpoint_name, read_progress
 
 Finding = tuple[bool, str]  # whether the runs agree, and a sentence that says in what
 
@@ -54,22 +54,26 @@ def compare_runs(folders: Sequence[Path], *, trust: bool) -> tuple[list[str], li
 
 def _intact_checkpoints(folder: Path) -> dict[int, Path]:
     """By iteration. Of two files with one iteration, it is the one that last_checkpoint names."""
-    named = last_checkpoint_in(folder)
+    named = read_last_checkpoint_name(folder)
     found = {}
     for path in sorted(folder.glob("*.pth"), key=lambda path: (path.name == named, path.name)):
-        progress = progress_of(path)
+        progress = read_progress(path)
         if progress is None or path.name.startswith("model_best"):
             continue
-        if damage_of(path) is None:
+        if archive_error(path) is None:
             found[progress.iteration] = path
     return found
 
 
 def _check_ends(folders: Sequence[Path], saved: Sequence[Mapping[int, Path]]) -> None:
     for folder, own in zip(folders, saved):
-        named = last_checkpoint_in(folder)
+        named = read_last_checkpoint_name(folder)
         steps = [row["iteration"] for row in read_rows(folder / STEPS)]
-        if named and damage_of(folder / named) is None and progress_of(folder / named) is None:
+        if (
+            named
+            and archive_error(folder / named) is None
+            and read_progress(folder / named) is None
+        ):
             cause = (
                 f"{named} in {folder} is another trainer's, and lacks the state that is compared. "
                 "Give two runs of ours, or compare fingerprints under `d2-syncbn run`"
@@ -130,7 +134,7 @@ def _compare_checkpoints(paths: Sequence[Path], trust: bool) -> list[Finding]:
         keys = list(a | b)
         differing = [key for key in keys if digest(a.get(key)) != digest(b.get(key))]
         if differing:
-            text = f"{len(differing)} of {len(keys)} {what} differ: {some(differing)}"
+            text = f"{len(differing)} of {len(keys)} {what} differ: {format_list(differing)}"
         else:
             text = f"all {len(keys)} {what} are the same"
         found.append((not differing, f"In {paths[0].name}, {text}."))

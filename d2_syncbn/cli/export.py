@@ -15,7 +15,7 @@ from detectron2.checkpoint import DetectionCheckpointer
 from PIL import Image
 from torch import nn
 
-from ..core.errors import InputError, some
+from ..core.errors import InputError, format_list
 from ..core.origin import module_of
 from ..modeling.export import stock_weights
 from ..recipe.settings import check_writable
@@ -51,7 +51,8 @@ def run(args: argparse.Namespace) -> None:
     print(f"Wrote config.yaml, model.pth ({size:.1f} MiB) and classes.json to {output}. {report}")
     if args.imports:
         print(
-            f"If {some(args.imports)} adds parts or keys to the model, loading it needs them too."
+            f"If {format_list(args.imports)} adds parts or keys to the model, loading it needs "
+            "them too."
         )
 
 
@@ -63,10 +64,14 @@ def _write(finished: FinishedRun, folder: Path, weights: str) -> nn.Module:
     kinds = {type(module) for module in model.modules()}
     ours = sorted(kind.__name__ for kind in kinds if module_of(kind).startswith("d2_syncbn"))
     if ours:
-        raise InputError(f"The model uses {some(ours)}, which detectron2 lacks. Train without it.")
+        raise InputError(
+            f"The model uses {format_list(ours)}, which detectron2 lacks. Train without it."
+        )
     lacking = [k for k in model.state_dict() if k not in state and "num_batches" not in k]
     if lacking:
-        raise InputError(f"The export has no value for {some(lacking)}, so nothing was written.")
+        raise InputError(
+            f"The export has no value for {format_list(lacking)}, so nothing was written."
+        )
     stock = model.state_dict()  # with the keys and the layers' format versions that loading expects
     stock.update({key: state[key] for key in stock if key in state})
     torch.save({"model": stock}, folder / "model.pth")

@@ -15,7 +15,7 @@ from ..data.checks import load_records
 from ..data.spec import Records
 from ..engine.hooks.best import BEST, saved_best
 from ..engine.saving.search import newest_intact_checkpoint
-from ..engine.saving.upgrade import our_entry
+from ..migration.checkpoints import saved_setup
 from ..recipe import Recipe
 from ..recipe.files import config_of_run, load_recipe
 from ..recipe.settings import Settings, device_type
@@ -45,7 +45,7 @@ def open_run(args: argparse.Namespace, device: str | None) -> FinishedRun:
         raise InputError("No GPU is available. Use --device cpu.")
     recipe = recipe.changed(device=device).for_inference()
     model, rest = load_trained(recipe, str(checkpoint), "--checkpoint", trust=args.trust)
-    class_names, stuff_names = _names(recipe, model, our_entry(rest))
+    class_names, stuff_names = _names(recipe, model, saved_setup(rest))
     return FinishedRun(recipe, model.eval(), checkpoint, class_names, stuff_names)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..core.errors import InputError
 from ..engine.saving.folder import RECORD, read_record
-from ..engine.saving.search import POINTER
+from ..engine.saving.search import LAST_CHECKPOINT
 
 
 def folder_of_run(args: argparse.Namespace) -> Path | None:
@@ -14,7 +14,7 @@ def folder_of_run(args: argparse.Namespace) -> Path | None:
     if getattr(args, "run", None):
         return Path(args.run)
     config = Path(getattr(args, "config_file", ""))
-    has_run = any(config.parent.joinpath(name).exists() for name in (POINTER, RECORD))
+    has_run = any(config.parent.joinpath(name).exists() for name in (LAST_CHECKPOINT, RECORD))
     return config.parent if config.name == "config.yaml" and has_run else None
 
 

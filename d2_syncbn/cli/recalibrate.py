@@ -16,7 +16,7 @@ from ..core.batch_norm.moments import distance
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.errors import InputError
 from ..core.files import write_atomically
-from ..core.memory.running_out import check_swallowed
+from ..core.memory.out_of_memory import check_caught_out_of_memory
 from ..data.spec import without_part
 from ..data.train_loader import TrainLoader
 from ..engine.assembly import join_virtual_ranks, prepare_rank
@@ -89,8 +89,8 @@ def _data(recipe: Recipe, args: argparse.Namespace) -> tuple[Iterable[Any], int]
     dicts, mapper, grouped, batches = recipe.calibration_data()
     _, classes = recipe.needs().get("classes", ("", None))
     _drop_foreign_labels(dicts, classes, masks=getattr(mapper, "use_instance_mask", False))
-    size = recipe.get(recipe.key("batch_size")) or 0
-    workers = recipe.get(recipe.key("workers")) or 0
+    size = recipe.batch_size or 0
+    workers = recipe.num_workers or 0
     groups = aspect_ratio_groups(dicts) if grouped else None
     sampler = PaddedTrainingSampler(
         len(dicts), total_batch_size=size, seed=recipe.settings.seed, group_ids=groups
@@ -135,7 +135,7 @@ def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
         report = recalibrate(model, batches, None)
 
     with failing_together():
-        check_swallowed()
+        check_caught_out_of_memory()
     output = Path(args.output)
     new = running_stats(model)
     plot = output.with_suffix(".png")

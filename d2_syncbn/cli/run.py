@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 from ..core.errors import InputError
 from ..emulator.command import run_command
-from ..emulator.options import SITE, VARIABLE, VISIBLE, Options, all_gpus
+from ..emulator.options import SITE, VARIABLE, VISIBLE, Options, initial_visible_devices
 
 
 def _real_gpus(visible: str | None) -> list[str]:
@@ -26,7 +26,7 @@ def _real_gpus(visible: str | None) -> list[str]:
 
 
 def _environment(options: Options) -> dict[str, str]:
-    env = {**os.environ, VISIBLE: all_gpus(options.ranks)}
+    env = {**os.environ, VISIBLE: initial_visible_devices(options.ranks)}
     env[VARIABLE] = json.dumps(asdict(options))
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), env.get("PYTHONPATH")]))
     if options.seed is not None:
@@ -50,6 +50,6 @@ def run(args: argparse.Namespace) -> int:
     gpus = _real_gpus(os.environ.get(VISIBLE))[: args.num_ranks]
     flags = args.num_ranks, args.seed, args.deterministic, args.precise_bn, args.steps
     options = Options(*flags, gpus, tempfile.mkdtemp(prefix="d2_syncbn-"))
-    where = f"{len(gpus)} real one(s)" if gpus else "the CPU"
-    print(f"Running as if this machine had {args.num_ranks} GPUs, on {where}.", file=sys.stderr)
+    where = {0: "the CPU", 1: "1 GPU"}.get(len(gpus), f"{len(gpus)} GPUs")
+    print(f"Emulating {args.num_ranks} GPUs on {where}.", file=sys.stderr)
     return run_command(words, _environment(options), options)

@@ -31,12 +31,16 @@ _SAMPLED = _TILES  # the fewest others
 
 def _warned(name: str, records: Records) -> dict[int, str]:
     """The places of some files that got a warning, taken from each kind in turn, with its text."""
-    places = defaultdict(list)
-    for place, record in enumerate(records):
-        places[Path(record["file_name"]).stem].append(place)
+    positions = defaultdict(list)
+    for position, record in enumerate(records):
+        positions[Path(record["file_name"]).stem].append(position)
     spec = spec_of(name)
     kinds = [
-        [(place, what) for file in dict.fromkeys(files) for place in places[Path(file).stem]]
+        [
+            (position, what)
+            for file in dict.fromkeys(files)
+            for position in positions[Path(file).stem]
+        ]
         for what, files in (spec.notes() if spec else {}).items()
     ]
     in_turn = filter(None, itertools.chain(*itertools.zip_longest(*kinds)))
@@ -45,12 +49,12 @@ def _warned(name: str, records: Records) -> dict[int, str]:
 
 def _sample(records: Records, taken: list[int]) -> list[int]:
     """An image of each class, and then others, up to a full sheet."""
-    order = [place for place in range(len(records)) if place not in taken]
+    order = [position for position in range(len(records)) if position not in taken]
     random.Random(0).shuffle(order)
     of_class: dict[int, int] = {}
-    for place in order:
-        for obj in objects_of([records[place]]):
-            of_class.setdefault(obj["category_id"], place)
+    for position in order:
+        for obj in objects_of([records[position]]):
+            of_class.setdefault(obj["category_id"], position)
     chosen = dict.fromkeys(of_class.values())
     sheets = math.ceil((len(taken) + max(len(chosen), _SAMPLED)) / _TILES)
     return list(chosen | dict.fromkeys(order))[: sheets * _TILES - len(taken)]
@@ -60,8 +64,8 @@ def tiles_of(name: str) -> list[tuple[dict[str, Any], str]]:
     """The records to draw, each with its warning."""
     records = [record for record in load_records(name) or () if "file_name" in record]
     warned = _warned(name, records)
-    places = [*warned, *_sample(records, list(warned))]
-    return [(records[place], warned.get(place, "")) for place in places]
+    positions = [*warned, *_sample(records, list(warned))]
+    return [(records[position], warned.get(position, "")) for position in positions]
 
 
 def _sheet(painter: Painter, tiles: list[tuple[dict[str, Any], str]]) -> Figure:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from ..compat import get_logger
 from ..core.batch_norm.kinds import is_synced, live_bn_layers, unwrap
 from ..core.comm.collectives import get_world_size
-from ..core.errors import some
+from ..core.errors import format_list
 from ..core.origin import own_type
 from ..engine.hooks.best import BEST
 from ..engine.saving.folder import METRICS, read_rows
@@ -40,7 +40,7 @@ def log_overview(trainer: SyncBNTrainer) -> None:
     )
     classes = trainer.recipe.class_names("train")
     if classes:
-        logger.info(f"Classes: {some(classes, 8)}.")
+        logger.info(f"Classes: {format_list(classes, 8)}.")
     logger.info(
         f"Ranks: {get_world_size()} on {settings.device}. Seed: {trainer.seed}. "
         f"Iterations: {trainer.max_iter}. The full log is in {settings.output_dir}."

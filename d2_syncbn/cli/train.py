@@ -17,7 +17,7 @@ from ..data.checks import note_overlaps
 from ..engine.hooks.validation import ValidationLoss
 from ..engine.saving.checkpoint import SafeCheckpointer
 from ..engine.saving.folder import METRICS, new_subfolder
-from ..engine.saving.search import POINTER, checkpoints_in
+from ..engine.saving.search import LAST_CHECKPOINT, list_checkpoints
 from ..engine.saving.weights import check_weights
 from ..engine.trainer import SyncBNTrainer
 from ..recipe import Recipe
@@ -138,8 +138,8 @@ def _weights_checks(recipe: Recipe, args: argparse.Namespace) -> list[Check]:
         return [partial(_check_resume_file, args.resume_from)]
     if args.resume and (
         not is_local(settings.output_dir)
-        or os.path.exists(folder / POINTER)
-        or checkpoints_in(folder, settings.checkpoint_prefix)
+        or os.path.exists(folder / LAST_CHECKPOINT)
+        or list_checkpoints(folder, settings.checkpoint_prefix)
     ):
         return []
     return [
@@ -154,7 +154,7 @@ def _check_resume_file(path: str) -> None:
 
 def evaluation_folder(folder: str) -> str:
     """OUTPUT_DIR, or a new subfolder of it if an evaluation would replace anything there."""
-    used = (*_OWN_FILES, METRICS, "inference", POINTER, ".lock")
+    used = (*_OWN_FILES, METRICS, "inference", LAST_CHECKPOINT, ".lock")
 
     def choose() -> str:
         is_used = is_local(folder) and any(Path(folder, name).exists() for name in used)

@@ -136,7 +136,7 @@ def run(args: argparse.Namespace) -> int:
     found = []
     for rank, (ours, theirs) in enumerate(zip(first, second)):
         pairs = enumerate(zip(ours, theirs))
-        found += [(a.step, place, rank, a.name) for place, (a, b) in pairs if a != b]
+        found += [(a.step, position, rank, a.name) for position, (a, b) in pairs if a != b]
     if not found:
         print(f"The config repeats: all {first[0][-1].step + 1} steps have the same bits.")
         return 0

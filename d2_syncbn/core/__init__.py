@@ -3,7 +3,7 @@
 import os
 from importlib import import_module
 
-from ..aliases import add_moved_modules
+from ..migration.moved_names import add_moved_modules
 
 add_moved_modules(__name__)
 

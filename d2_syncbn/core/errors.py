@@ -14,7 +14,7 @@ class Diverged(InputError, FloatingPointError):
     """The loss or the weights are not finite. detectron2's trainers raise the second base."""
 
 
-class NeedsProcesses(InputError):
+class VirtualRanksRequested(InputError):
     """The job lacks a process for each virtual rank. Our launcher answers by starting them."""
 
     def __init__(self, count: int) -> None:
@@ -47,7 +47,7 @@ def problems_of(checks: Iterable[Check]) -> list[str]:
     return list(dict.fromkeys(problems))
 
 
-def some(items: Iterable[object], limit: int = 5) -> str:
+def format_list(items: Iterable[object], limit: int = 5) -> str:
     """List the first ``limit`` items and count the rest."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""

@@ -12,7 +12,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import pascal_voc
 
 from ..config import editable_copy
-from ..core.errors import InputError, some
+from ..core.errors import InputError, format_list
 from .keypoints import checked_pairs
 from .spec import PARTS, DatasetSpec, without_part
 from .voc.reader import AnnotationCache, find_class_names
@@ -95,7 +95,7 @@ def is_coco_path(name: str) -> bool:
     return name.lower().endswith(".json")
 
 
-def adopt(name: str) -> None:
+def ensure_registered(name: str) -> None:
     """Make a name load as it does in a config, without that config's settings.
 
     The path of a JSON file becomes a COCO set. A set that detectron2's VOC loader would read, such
@@ -204,13 +204,13 @@ class Datasets:
             install(replace(spec, from_config=True))
         elif whole not in DatasetCatalog:
             close = difflib.get_close_matches(whole, list(DatasetCatalog), n=3, cutoff=0.7)
-            hint = f" Similar names: {some(close)}." if close else ""
+            hint = f" Similar names: {format_list(close)}." if close else ""
             raise InputError(
                 f"The data set {whole!r} is not registered. Give the path of a COCO .json file, "
                 "set DATASETS.VOC.ROOT if it is a split of a VOC-format folder, or --import the "
                 f"module that registers it.{hint}"
             )
-        adopt(whole)
+        ensure_registered(whole)
         if name != whole and (self.holdout or name not in DatasetCatalog):
             spec = spec_of(whole) or DatasetSpec(whole, "function", DatasetCatalog.data[whole])
             part = "train" if name.endswith(PARTS["train"]) else "test"

@@ -18,7 +18,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from ..compat import get_logger
 from ..core.comm.collectives import broadcast_object, get_rank
 from ..core.comm.groups import own_group
-from ..core.errors import Check, InputError, problems_of, some
+from ..core.errors import Check, InputError, format_list, problems_of
 from .catalog import Datasets, format_of, install, spec_of
 from .classes import has_moved_class
 from .coco.run_lengths import check_run_lengths, written_size
@@ -150,8 +150,8 @@ class DataCheck:
                 other = [fold(str(n)) for n in other]
             has_file = "coco" in (format_of(named[0]), format_of(name))
             if first != other and (has_file or name in train or has_moved_class(first, other)):
-                of_first = some(map(brief, classes[named[0]]), 10)
-                of_other = some(map(brief, classes[name]), 10)
+                of_first = format_list(map(brief, classes[named[0]]), 10)
+                of_other = format_list(map(brief, classes[name]), 10)
                 raise InputError(
                     f"{named[0]!r} has the classes {of_first}, and {name!r} has {of_other}. The "
                     "first training set must list every class, in one spelling. A set that is "
@@ -183,7 +183,7 @@ def note_overlap(name: str, paths: list[str], trained_on: list[str]) -> list[str
     if shared:
         logger.warning(
             f"{len(shared)} of the {len(paths)} images of the test set {name!r} are also trained "
-            f"on, so its score is too high: {some(map(os.path.basename, shared), 3)}. "
+            f"on, so its score is too high: {format_list(map(os.path.basename, shared), 3)}. "
             "DATASETS.HOLDOUT divides a set that is named in both TRAIN and TEST."
         )
     return shared
@@ -236,7 +236,7 @@ def _check_images(name: str, paths: list[str]) -> None:
     if missing:
         raise InputError(
             f"The data set {name!r} lacks {len(missing)} of its images: "
-            f"{some(missing)}. Add them, or check the set's image folder."
+            f"{format_list(missing)}. Add them, or check the set's image folder."
         )
     stride = len(paths) // _SAMPLED_HEADERS + 1
     for path in paths[::stride]:

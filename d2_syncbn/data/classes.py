@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..compat import get_logger
-from ..core.errors import InputError, some
+from ..core.errors import InputError, format_list
 
 logger = get_logger(__name__)
 
@@ -25,8 +25,8 @@ def check_class_order(
     if not saved or not now or list(saved) == list(now):
         return
     change = (
-        f"the model was trained with the classes {some(saved, 10)}, and the data set has "
-        f"{some(now, 10)}"
+        f"the model was trained with the classes {format_list(saved, 10)}, and the data set has "
+        f"{format_list(now, 10)}"
     )
     if has_moved_class(saved, now):
         change += ", so its outputs would change their meaning. Restore their order"

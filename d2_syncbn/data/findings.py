@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..compat import get_logger
-from ..core.errors import InputError, some
+from ..core.errors import InputError, format_list
 from .text import brief
 
 logger = get_logger(__name__)
@@ -50,7 +50,7 @@ class Findings:
     def warn(self, name: str) -> None:
         """Log all the notes on the data set ``name`` in one warning."""
         lines = [
-            f"  {what} ({len(places)}): {some(dict.fromkeys(places))}"
+            f"  {what} ({len(places)}): {format_list(dict.fromkeys(places))}"
             for what, places in self.notes.items()
         ]
         if lines:

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 
-from ..core.errors import InputError, some
+from ..core.errors import InputError, format_list
 from .findings import Findings
 from .images import TRANSPOSED, ImageHeader
 
@@ -44,9 +44,9 @@ class Convention:
     def check(self, findings: Findings) -> None:
         if self._on_stored and self._on_shown:
             findings.error(
-                f"{some(self._on_stored)} were labelled before their EXIF rotation, and "
-                f"{some(self._on_shown)} after it. Save the images of one kind without that tag, "
-                "as they were labelled."
+                f"{format_list(self._on_stored)} were labelled before their EXIF rotation, and "
+                f"{format_list(self._on_shown)} after it. Save the images of one kind without that "
+                "tag, as they were labelled."
             )
 
     def pending_rotation(self, header: ImageHeader, note: Note) -> int | None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..core.errors import InputError, some
+from ..core.errors import InputError, format_list
 
 Pairs = list[tuple[str, str]]
 
@@ -24,8 +24,8 @@ def _mirror_images(name: str) -> list[str]:
     lower = name.lower()
     # A letter may also be joined to a word, as in lwrist.
     one_letter = [
-        lower[:place] + _OTHER_SIDE[letter] + lower[place + 1 :]
-        for place, letter in enumerate(lower)
+        lower[:position] + _OTHER_SIDE[letter] + lower[position + 1 :]
+        for position, letter in enumerate(lower)
         if letter in "lr"
     ]
     return [other for other in (every_side, *one_letter) if other != lower]
@@ -69,7 +69,7 @@ def checked_pairs(given: Any, names: Sequence[str]) -> Pairs:
     if wrong:
         raise InputError(
             f"{key} has {wrong[0]!r}, which must be the name of one keypoint and be in one pair. "
-            f"The keypoints are {some(names, 40)}."
+            f"The keypoints are {format_list(names, 40)}."
         )
     return pairs
 

@@ -9,7 +9,7 @@ from detectron2.data.detection_utils import read_image
 from detectron2.utils.file_io import PathManager
 from PIL import Image
 
-from ..core.errors import InputError, describe, some
+from ..core.errors import InputError, describe, format_list
 from .needs import Needs
 from .spec import Records
 
@@ -48,8 +48,8 @@ def check_label_images(needs: Needs, name: str, records: Records, training: bool
         found = set().union(*pool.map(partial(_ids_of, count, key, ignored), paths[::stride]))
     if ignored in found and len(found) <= 2:
         raise InputError(
-            f"The label images of {name!r} hold only {some(sorted(found))}, and {key} ignores "
-            f"{ignored}, so only one class is left. Save the masks with the ids 0 and 1."
+            f"The label images of {name!r} hold only {format_list(sorted(found))}, and {key} "
+            f"ignores {ignored}, so only one class is left. Save the masks with the ids 0 and 1."
         )
 
 
@@ -58,7 +58,7 @@ def _ids_of(count: int, key: str, ignored: int | None, path: str) -> set[int]:
     wrong = sorted(ids - {*range(count), ignored})
     if wrong:
         raise InputError(
-            f"{path} holds the values {some(wrong)}. The {count} classes have the ids 0 to "
+            f"{path} holds the values {format_list(wrong)}. The {count} classes have the ids 0 to "
             f"{count - 1}, and {key} is {ignored}. Mend the file, or one of those settings."
         )
     _check_palette(path, sorted(ids), count)
@@ -77,6 +77,6 @@ def _check_palette(path: str, indices: list[int], count: int) -> None:
     are_ids = bool(levels) and max(levels) < count and (colours == colours[:, :1]).all()
     if are_ids and greys != indices:
         raise InputError(
-            f"{path} has a palette whose indices, {some(indices)}, and grey levels, {some(greys)}, "
-            "could both be the class ids. Save it without a palette."
+            f"{path} has a palette whose indices, {format_list(indices)}, and grey levels, "
+            f"{format_list(greys)}, could both be the class ids. Save it without a palette."
         )

@@ -8,7 +8,7 @@ import numpy as np
 from detectron2.data import MetadataCatalog
 
 from ..compat import get_logger
-from ..core.errors import InputError, some
+from ..core.errors import InputError, format_list
 from .catalog import format_of
 from .keypoints import possible_sides
 from .spec import Records, objects_of, without_part
@@ -102,8 +102,8 @@ def _check_flip_pairs(name: str, key: str, given: Any) -> None:
     doubtful = possible_sides(names, pairs) if given is None and format_of(name) == "coco" else []
     if doubtful:
         raise InputError(
-            f"A flipped image of {name!r} swaps {listed}, and {some(doubtful, 8)} may be sides "
-            f"too. Set {key} to all the pairs of names, or to [] if there are none."
+            f"A flipped image of {name!r} swaps {listed}, and {format_list(doubtful, 8)} may be "
+            f"sides too. Set {key} to all the pairs of names, or to [] if there are none."
         )
     logger.info(f"A flipped image of {name!r} swaps {listed}.")
 

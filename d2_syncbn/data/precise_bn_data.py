@@ -1,4 +1,4 @@
-"""The batches of PreciseBN's passes, and its place in them."""
+"""The batches of PreciseBN's passes, and its position in them."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
@@ -81,7 +81,7 @@ class PassData:
         self._loader: Any = loader
         self._is_exact = num_iter is None
         self._running: Iterator[Any] | None = None
-        self._places: list[Any] = []  # each rank's, in loaders other than ours
+        self._places: list[Any] = []  # each rank's position; pickled hooks hold this name
         if not isinstance(loader, TrainersLoader):
             self.loader()
 
@@ -113,7 +113,7 @@ class PassData:
     def _continued(self, loader: Any) -> Iterable[Any]:
         if length_of(loader) is not None:
             if self._places and hasattr(loader, "load_state_dict"):  # as it is after a resume
-                loader.load_state_dict(copy.deepcopy(self._own_place()))
+                loader.load_state_dict(copy.deepcopy(self._own_position()))
             return loader
         if self._running is None:
             with preserved_rng():  # a DataLoader draws its workers' seed here
@@ -122,17 +122,17 @@ class PassData:
 
     @contextmanager
     def place_kept(self) -> Iterator[None]:
-        place = self.state_dict()
+        position = self.state_dict()
         yield
-        if place:
-            self.load_state_dict(place)
+        if position:
+            self.load_state_dict(position)
 
-    def _own_place(self) -> Any:
-        """A resumed run may have more ranks than places."""
+    def _own_position(self) -> Any:
+        """A resumed run may have more ranks than positions."""
         return self._places[get_rank() % len(self._places)]
 
     def note_places(self) -> None:
-        """Gather the places of users' loaders now, since one rank alone may call `state_dict`."""
+        """Gather the loaders' positions now, since one rank alone may call `state_dict`."""
         if hasattr(self._loader, "state_dict") and not _is_ours(self._loader):
             self._places = all_gather_objects(copy.deepcopy(self._loader.state_dict()))
 
@@ -149,4 +149,4 @@ class PassData:
         elif state.get("data_loaders") and hasattr(loader, "load_state_dict"):
             self._places = state["data_loaders"]
             self._running = None
-            loader.load_state_dict(self._own_place())
+            loader.load_state_dict(self._own_position())

@@ -1,4 +1,4 @@
-"""Going on from a place in a loader that keeps no state, as detectron2's own does not."""
+"""Going on from a position in a loader that keeps no state, as detectron2's own does not."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -87,7 +87,7 @@ def skip_in_sampler(loader: Any, batches: int) -> bool:
 
 
 def draw_and_drop(batches: Iterator[Any], count: int) -> None:
-    """Bring any other loader to its place in the only way that there is."""
+    """Bring any other loader to its position in the only way that there is."""
     for _ in Progress(range(count), "Skipping the batches that were trained on"):
         next(batches, None)
 
@@ -113,8 +113,8 @@ class StockLoader:
     def _start(self) -> Any:
         """The workers start at the first batch, since grouping by aspect ratio is lazy."""
         [inner] = [layer for layer in _layers(self._loader) if isinstance(layer, DataLoader)]
-        place = [self._batches] if self._batches else []
-        seed = derive_seed(self._seed, "workers", get_rank(), *place)
+        position = [self._batches] if self._batches else []
+        seed = derive_seed(self._seed, "workers", get_rank(), *position)
         with seeded_rng(seed), shielding(inner):
             self._running = iter(self._loader)
             return next(self._running)

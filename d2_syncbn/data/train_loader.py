@@ -23,6 +23,7 @@ from ..core.comm.groups import require_virtual_ranks
 from ..core.errors import InputError, check_version
 from ..core.sampling.held import held_generators, preserved, seed_held
 from ..core.sampling.seeds import derive_seed, preserved_rng, seed_rng, seeded_rng, shared_seed
+from ..migration.moved_names import moved_attribute
 from ..samplers import (
     SAMPLER_REGISTRY,
     PaddedTrainingSampler,
@@ -43,8 +44,7 @@ _STATE_VERSION = 1
 _MAX_REPLACEMENTS = 100
 
 
-class HostedBatch(list[Any]):
-    """The class of a batch that format versions 2 to 4 may have pickled, as in a hook's state."""
+__getattr__ = partial(moved_attribute, __name__)
 
 
 def _unchanged(batch: Any) -> Any:
@@ -81,8 +81,8 @@ def _keys_of(
 ) -> Keys:
     """A rank's share of global batch ``number``, or of its first ``limit`` images."""
     indices = sampler.global_batch(number)[:limit]
-    places = np.array_split(np.arange(len(indices)), ranks)[rank].tolist()
-    return [(int(indices[n]), derive_seed(sampler.seed, "sample", number, n)) for n in places]
+    positions = np.array_split(np.arange(len(indices)), ranks)[rank].tolist()
+    return [(int(indices[n]), derive_seed(sampler.seed, "sample", number, n)) for n in positions]
 
 
 class TrainLoader:
@@ -150,11 +150,11 @@ class TrainLoader:
         self._next_batch = batch
 
     def close(self) -> None:
-        """Stop the workers. The next `next` starts them again at the same place."""
+        """Stop the workers. The next `next` starts them again at the same position."""
         self._running = None
 
     def state_dict(self) -> dict[str, int]:
-        """The place after the last batch that was handed out. It is the same on all ranks."""
+        """The position after the last batch that was handed out. It is the same on all ranks."""
         return {
             "version": _STATE_VERSION,
             "seed": self.sampler.seed,
@@ -257,7 +257,7 @@ def build_train_loader(
             batches that were used.
         sampler: a sized sampler of indices, or a `PaddedTrainingSampler`; the default shuffles.
             An endless sampler such as detectron2's gets detectron2's loader. That resumes at
-            its place too, but with other augmentations.
+            its position too, but with other augmentations.
         num_workers: for each rank, real or virtual.
         seed: the same on all ranks. If None or negative, all ranks draw one together.
     """

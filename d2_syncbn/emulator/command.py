@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ..core.errors import InputError, some
+from ..core.errors import InputError, format_list
 from ..core.memory import host
 from . import processes
 from .options import Options
@@ -32,7 +32,7 @@ _START_SECONDS = 60.0  # a background job has imported torch by then
 _STRAGGLER_SECONDS = 60.0  # under --steps, for ranks that take fewer steps than the others
 
 
-class _Ended(Exception):
+class _CommandEnded(Exception):
     """The first process of `run` has been killed, or the command has taken its steps."""
 
 
@@ -42,7 +42,7 @@ def _next_signal() -> signal.struct_siginfo | None:
     return received if received and received.si_signo in _PASSED_ON else None
 
 
-class _Guard:
+class _CommandSupervisor:
     """A second process runs the command, so that even a SIGKILL of the first leaves nothing."""
 
     def __init__(self, options: Options, front: int) -> None:
@@ -52,12 +52,12 @@ class _Guard:
         self._first_report: float | None = None
 
     def _running(self) -> list[int]:
-        """The command's processes, after a check of all that would end it."""
+        """The command's live processes. It raises if the command must end now."""
         options = self._options
         if os.getppid() != self._front:
-            raise _Ended
+            raise _CommandEnded
         pids = processes.descendants(os.getpid())
-        if any(map(processes.has_escaped, pids)):
+        if any(map(processes.sees_real_gpus, pids)):
             raise InputError(
                 "A Python of the command has imported torch without `d2-syncbn run`, and would see "
                 "the real GPUs. Start it without -I, -E and -S, and let it keep the old "
@@ -66,13 +66,13 @@ class _Guard:
         if len(options.gpus) < options.ranks:
             host.check_not_exhausted(options.ranks)
         if options.steps:
-            self._host_bytes = max(self._host_bytes, processes.memory_of(pids))
+            self._host_bytes = max(self._host_bytes, processes.host_memory_bytes(pids))
             if self._has_taken_steps():
-                raise _Ended
+                raise _CommandEnded
         return pids
 
     def _stopped_reports(self) -> list[StepReport]:
-        """Those of the processes that have taken their --steps."""
+        """The reports of the processes that have taken their --steps."""
         reports = read_reports(self._options.reports)
         return [report for report in reports if report.steps == self._options.steps]
 
@@ -112,7 +112,10 @@ class _Guard:
                     used[pid] = seconds
                     busy_at = now
             if now > busy_at + _QUIET_SECONDS:
-                print(f"The command has left the processes {some(pids)} running.", file=sys.stderr)
+                print(
+                    f"The command has left the processes {format_list(pids)} running.",
+                    file=sys.stderr,
+                )
                 return 0
             received = _next_signal()
             if received is not None:
@@ -124,13 +127,13 @@ class _Guard:
         except InputError:
             processes.kill_all()
             raise
-        except _Ended:
+        except _CommandEnded:
             if os.getppid() == self._front:
                 processes.kill_all()
                 return 0
             status = 1
         if status:
-            processes.end_all()
+            processes.terminate_all()
         return status
 
     def _print_results(self) -> None:
@@ -198,7 +201,7 @@ def run_command(command: Sequence[str], env: dict[str, str], options: Options) -
     try:
         guard = os.fork()
         if guard == 0:
-            _Guard(options, front).run(command, env)
+            _CommandSupervisor(options, front).run(command, env)
         while True:
             received = _next_signal()
             status = processes.reap().get(guard)

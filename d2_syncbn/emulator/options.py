@@ -15,17 +15,17 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 TRANSLATED = "D2_SYNCBN_RUN_GPUS"
 
 
-def for_cuda(real: Iterable[str]) -> str:
-    """CUDA stops at the -1, which tells our value from one that the command sets later."""
+def real_visible_devices(real: Iterable[str]) -> str:
+    """CUDA_VISIBLE_DEVICES for the real GPUs. A last -1, which CUDA ignores, marks it as ours."""
     return ",".join([*real, "-1"])
 
 
-def all_gpus(count: int) -> str:
+def initial_visible_devices(count: int) -> str:
     """CUDA_VISIBLE_DEVICES as the command first sees it."""
     return ",".join(map(str, range(count)))
 
 
-def asked_gpus() -> str | None:
+def requested_visible_devices() -> str | None:
     """CUDA_VISIBLE_DEVICES as the command has set it."""
     ours, shown = json.loads(os.environ.get(TRANSLATED, "[null, null]"))
     value = os.environ.get(VISIBLE)
@@ -51,7 +51,7 @@ class Options:
 
 
 class Choice(NamedTuple):
-    shown: int  # how many GPUs the command sees
+    virtual_count: int  # how many GPUs the command sees
     real: list[str]  # those that stand for them
 
 
@@ -60,20 +60,20 @@ def choose_gpus(options: Options, asked: str | None) -> Choice:
 
     ``os.environ`` keeps the command's value, and the C library, which CUDA asks, gets ours.
     """
-    numbers = []
-    for word in (all_gpus(options.ranks) if asked is None else asked).split(","):
+    indices = []
+    for word in (initial_visible_devices(options.ranks) if asked is None else asked).split(","):
         if not word.strip().isdigit() or int(word) >= options.ranks:
             break  # as CUDA does
-        numbers.append(int(word))
+        indices.append(int(word))
     gpus = options.gpus
-    real = list(dict.fromkeys(gpus[number % len(gpus)] for number in numbers if gpus))
-    os.environ[TRANSLATED] = json.dumps([for_cuda(real), asked])
+    real = list(dict.fromkeys(gpus[number % len(gpus)] for number in indices if gpus))
+    os.environ[TRANSLATED] = json.dumps([real_visible_devices(real), asked])
     if asked is None:
         os.environ.pop(VISIBLE, None)
     else:
         os.environ[VISIBLE] = asked
-    os.putenv(VISIBLE, for_cuda(real))
-    return Choice(len(numbers), real)
+    os.putenv(VISIBLE, real_visible_devices(real))
+    return Choice(len(indices), real)
 
 
 @cache

@@ -14,7 +14,7 @@ _SECONDS_TO_SAVE = 30
 
 
 def _read(pid: int, name: str) -> str:
-    """Empty if the process has just ended."""
+    """A file of the process in /proc, which is empty if the process has just ended."""
     with suppress(OSError):
         return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes())
     return ""
@@ -32,7 +32,7 @@ def has_torch(pid: int) -> bool:
     return "libtorch_python" in _read(pid, "maps")
 
 
-def has_escaped(pid: int) -> bool:
+def sees_real_gpus(pid: int) -> bool:
     """Whether the process has imported torch without our sitecustomize, and sees the real GPUs."""
     maps = _read(pid, "maps")
     # The mark is looked for twice, since a map that changes while it is read may lack a line.
@@ -49,8 +49,8 @@ def cpu_seconds(pid: int) -> float:
     return sum(map(int, fields[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
-def memory_of(pids: Iterable[int]) -> int:
-    """Pages that several share count once."""
+def host_memory_bytes(pids: Iterable[int]) -> int:
+    """The processes' resident memory together. Pages that several share count once."""
     tables = "".join(_read(pid, "smaps_rollup") for pid in pids)
     return 1024 * sum(map(int, re.findall(r"^Pss:\s+(\d+)", tables, re.MULTILINE)))
 
@@ -80,11 +80,11 @@ def kill_all() -> None:
     doomed = [pid for pid in found if "resource_tracker" not in _read(pid, "cmdline")]
     signal_all(doomed, signal.SIGSTOP)
     signal_all(reversed(doomed), signal.SIGKILL)  # children first, or they would hear of it
-    end_all()
+    terminate_all()
 
 
-def end_all() -> None:
-    """Orphans are this process's children, so none is missed. They get some time to save."""
+def terminate_all() -> None:
+    """Ask all descendants to end, give them time to save, and then kill them."""
     deadline = time.monotonic() + _SECONDS_TO_SAVE
     asked: set[int] = set()
     while True:

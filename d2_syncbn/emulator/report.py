@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ..core.errors import InputError, some
+from ..core.errors import InputError, format_list
 from ..core.memory.host import gib
 
 _PRECISE_BN = "precise_bn"
@@ -16,7 +16,7 @@ _PRECISE_BN = "precise_bn"
 
 @dataclass
 class StepReport:
-    """A process writes it at its first optimizer step, and again when it ends or is stopped."""
+    """One process's steps and fingerprint, written at its first step and again at its end."""
 
     pid: int
     started: float
@@ -63,10 +63,12 @@ def has_run_precise_bn(folder: str) -> bool:
     return Path(folder, _PRECISE_BN).exists()
 
 
-def finished_reports(reports: Sequence[StepReport], running: Sequence[int]) -> list[StepReport]:
-    """Those of the processes that ended well, or none if one's end is unknown.
+def finished_reports(
+    reports: Sequence[StepReport], running_pids: Sequence[int]
+) -> list[StepReport]:
+    """The reports of the processes that ended well, or none if one's end is unknown.
 
-    It raises if a process has failed and was not started again, which a shell's ``wait`` hides.
+    It raises `InputError` if a process has failed without a restart, even if the command exits 0.
     """
     finished = [report for report in reports if report.status == 0]
 
@@ -75,12 +77,12 @@ def finished_reports(reports: Sequence[StepReport], running: Sequence[int]) -> l
         return any(later.rank == failed.rank and later.started > end for later in finished)
 
     lost = [report for report in reports if report.status != 0 and not was_restarted(report)]
-    failed = [r for r in lost if r.status or (r.rank is not None and r.pid not in running)]
+    failed = [r for r in lost if r.status or (r.rank is not None and r.pid not in running_pids)]
     if failed:
         names = [f"process {r.pid}" if r.rank is None else f"rank {r.rank}" for r in failed]
         raise InputError(
-            f"The command has exited with status 0, but {some(sorted(names))} failed in training, "
-            "so there is no fingerprint. Look for that error above."
+            f"The command has exited with status 0, but {format_list(sorted(names))} failed in "
+            "training, so there is no fingerprint. Look for that error above."
         )
     return [] if lost else finished
 
@@ -90,8 +92,9 @@ def fingerprint_lines(reports: Sequence[StepReport]) -> list[str]:
     idle = sorted({name for report in reports for name in report.idle_optimizers})
     if idle:
         lines.append(
-            f"An optimizer ({some(idle)}) has not applied a step, so the fingerprint says nothing "
-            "of its training. A gradient scaler skips its first steps, and --steps may be too low."
+            f"An optimizer ({format_list(idle)}) has not applied a step, so the fingerprint says "
+            "nothing of its training. A gradient scaler skips its first steps, and --steps may be "
+            "too low."
         )
     listed = sorted((report.rank or 0, report.digest) for report in reports if report.digest)
     if listed:

@@ -1,5 +1,5 @@
 """The trainer, its loop and its step."""
 
-from ..aliases import add_moved_modules
+from ..migration.moved_names import add_moved_modules
 
 add_moved_modules(__name__)

@@ -11,9 +11,9 @@ from detectron2.utils.events import EventStorage
 
 from ..compat import get_logger, period_of, registered_hooks, write_now
 from ..core.batch_norm.debug import HookCheck
-from ..core.comm.collectives import Running
+from ..core.comm.collectives import ActiveHook
 from ..core.errors import InputError
-from ..core.memory.running_out import check_swallowed
+from ..core.memory.out_of_memory import check_caught_out_of_memory
 from ..recipe import Recipe
 from ..recipe.settings import Settings
 from .hooks.average import AverageWeights
@@ -22,8 +22,8 @@ from .hooks.checkpoints import SaveCheckpoints
 from .hooks.schedule import checkpoint_is_due, hooks_of, is_due, long_pass_is_due, precise_bn_hooks
 from .saving.checkpoint import SafeCheckpointer
 from .saving.folder import METRICS, STEPS, RunFolder
-from .saving.plan import Goal, Plan, plan_resume
-from .saving.saver import Saver, Upcoming
+from .saving.plan import ResumePlan, Schedule, plan_resume
+from .saving.scheduler import CheckpointScheduler, NextIteration
 from .saving.state import RunState
 from .step import Step
 
@@ -44,10 +44,10 @@ class Loop(TrainerBase):
     settings: Settings
     checkpointer: SafeCheckpointer
     _step: Step
-    _state: RunState
-    _saver: Saver
+    run_state: RunState
+    checkpoint_scheduler: CheckpointScheduler
     _folder: RunFolder
-    _scores_at_end = True
+    evaluates_at_end = True
     _has_resumed = False
     _check: HookCheck | None = None  # None unless our own loop is running
 
@@ -58,7 +58,7 @@ class Loop(TrainerBase):
         """
         if self._check is None:
             raise InputError("request_stop works only while SyncBNTrainer's own train is running.")
-        self._saver.stop_early("request")
+        self.checkpoint_scheduler.stop_early("request")
 
     def as_own_rank(self) -> AbstractContextManager[object]:
         """The context of a hook's work on this rank's own data, such as a PreciseBN pass."""
@@ -67,19 +67,19 @@ class Loop(TrainerBase):
     def _iterate(self) -> None:
         """Train to the end. After an error, no hook but the writers gets ``after_train``."""
         logger.info(f"Starting training from iteration {self.start_iter}")
-        state = self._state
+        state = self.run_state
         self.iter = self.start_iter
         with (
             EventStorage(self.iter) as self.storage,
-            self._saver.signals.listening(),
+            self.checkpoint_scheduler.signals.listening(),
             closing(HookCheck(self.model)) as self._check,
         ):
             try:
                 plan = self._plan_start()
                 self.before_train()
-                self._carry_out(plan)
+                self._run_pending_work(plan)
                 if self._has_resumed and self.start_iter < self.max_iter:
-                    self._saver.anchor()
+                    self.checkpoint_scheduler.save_resume_point()
                 while state.progress.iteration + 1 < self.max_iter:
                     self._iteration(state.progress.iteration + 1)
             except BaseException as error:
@@ -92,77 +92,79 @@ class Loop(TrainerBase):
             self.iter = self.max_iter
             self._step.reseed(self.seed, "hooks", self.iter)
             state.gather()  # so that a hook can save on one rank alone
-            state.note(phase="ended")
-            self._saver.signals.set_all_saved(True)
+            state.update_progress(phase="ended")
+            self.checkpoint_scheduler.signals.set_all_saved(True)
             self.after_train()
 
     def _iteration(self, number: int) -> None:
-        state = self._state
-        saver = self._saver
+        state = self.run_state
+        checkpoints = self.checkpoint_scheduler
         self.iter = number
-        saver.before_iteration(is_last=number + 1 == self.max_iter)
+        checkpoints.before_iteration(is_last=number + 1 == self.max_iter)
         self._step.reseed(self.seed, "step", number)
         self.before_step()
         with self._step.stepping():
             self.run_step()
-        check_swallowed()
+        check_caught_out_of_memory()
         self._record_loss(number)
-        state.note(iteration=number, phase="hooks")
+        state.update_progress(iteration=number, phase="hooks")
         state.kernels.warn_of_change()
-        saver.signals.set_all_saved(long_pass_is_due(self))
+        checkpoints.signals.set_all_saved(long_pass_is_due(self))
         self._step.reseed(self.seed, "hooks", number)
         self.after_step()
         self._end_iteration()
 
     def _record_loss(self, number: int) -> None:
         """Add the step to steps.jsonl, with a hash that depends on every loss so far."""
-        state = self._state
+        state = self.run_state
         loss, _ = self.storage.latest().get("total_loss", (None, None))
         chained = f"{state.loss_hash} {loss!r}".encode()
         state.loss_hash = hashlib.blake2b(chained, digest_size=8).hexdigest()
         self._folder.add_step(iteration=number, total_loss=loss, hash=state.loss_hash)
 
     def _end_iteration(self) -> None:
-        state = self._state
+        state = self.run_state
         end = state.progress.max_iter or 0
         if long_pass_is_due(self):  # its scores must be on disk before its checkpoint counts
             self._write_metrics()
         if self.max_iter <= self.iter + 1 < end:  # a hook has lowered max_iter
             self.request_stop()
-        upcoming = Upcoming(long_pass_is_due(self, ahead=1), checkpoint_is_due(self, ahead=1))
-        self._saver.end_iteration(upcoming, self.max_iter)
+        upcoming = NextIteration(long_pass_is_due(self, ahead=1), checkpoint_is_due(self, ahead=1))
+        self.checkpoint_scheduler.end_iteration(upcoming, self.max_iter)
         if state.progress.stopped:
             logger.info(f"The run stops early, after {self.iter + 1} iterations.")
-            self._saver.save_unfinished()
-            self._carry_out(plan_resume(state.progress, self._goal(end)))
+            self.checkpoint_scheduler.save_unfinished()
+            self._run_pending_work(plan_resume(state.progress, self._schedule(end)))
         elif self.max_iter > end:  # a hook has raised max_iter
-            state.note(max_iter=self.max_iter)
+            state.update_progress(max_iter=self.max_iter)
 
     def _write_metrics(self) -> None:
         for hook in hooks_of(self, hooks.PeriodicWriter):
             if not is_due(self.iter, period_of(hook, 1), self.max_iter):
                 write_now(hook)
 
-    def _goal(self, max_iter: int) -> Goal:
+    def _schedule(self, max_iter: int) -> Schedule:
         period = self.settings.eval_period
         periods = [period_of(hook, period) for hook in precise_bn_hooks(self)]
-        return Goal(max_iter, period, periods[0] if periods else None, self.settings.patience)
+        return Schedule(max_iter, period, periods[0] if periods else None, self.settings.patience)
 
-    def _plan_start(self) -> Plan:
+    def _plan_start(self) -> ResumePlan:
         """Decide what is left of a resumed run, and drop the records of what it will repeat."""
-        state = self._state
+        state = self.run_state
         done = self.start_iter
         if state.progress.iteration + 1 != done:  # a script has set start_iter
             state.progress = replace(state.progress, iteration=done - 1)
-        state.hooks.hand_out()
-        plan = plan_resume(state.progress, self._goal(self.max_iter))
+        state.hooks.load_into_hooks()
+        plan = plan_resume(state.progress, self._schedule(self.max_iter))
         self._end_averaging(is_training=plan.end > done)
-        state.hooks.drop_unclaimed()
+        state.hooks.drop_unused_states()
         if plan.end < self.max_iter:
             more = "patience" if state.progress.stopped == "patience" else "number of iterations"
             logger.info(f"This run has stopped early, and goes on only if its {more} is raised.")
         else:
-            state.note(stopped="", max_iter=self.max_iter, patience=self.settings.patience)
+            state.update_progress(
+                stopped="", max_iter=self.max_iter, patience=self.settings.patience
+            )
 
         def is_repeated(row: dict[str, Any]) -> bool:
             is_final_evaluation = row["iteration"] == done and "total_loss" not in row
@@ -176,7 +178,7 @@ class Loop(TrainerBase):
 
     def _end_averaging(self, *, is_training: bool) -> None:
         """Deal with the average of a saved run, if this run keeps none."""
-        saved = self._state.hooks.unclaimed.pop(AverageWeights.__name__, None)
+        saved = self.run_state.hooks.unused_states.pop(AverageWeights.__name__, None)
         if not saved:
             return
         average = AverageWeights(0.0)
@@ -187,18 +189,18 @@ class Loop(TrainerBase):
         else:  # what is scored must be the model in the file
             self.register_hooks([average])
 
-    def _carry_out(self, plan: Plan) -> None:
-        state = self._state
-        saver = self._saver
+    def _run_pending_work(self, plan: ResumePlan) -> None:
+        state = self.run_state
+        checkpoints = self.checkpoint_scheduler
         self.max_iter = plan.end
-        self._scores_at_end = plan.scores_at_end
+        self.evaluates_at_end = plan.evaluates_at_end
         if not plan.work:
             return
         self.iter = state.progress.iteration
         self.storage.iter = self.iter
         self._step.reseed(self.seed, "hooks", self.iter)
-        saver.signals.set_all_saved(True)
-        state.note(phase="between", work_left=())
+        checkpoints.signals.set_all_saved(True)
+        state.update_progress(phase="between", work_left=())
         hooks_by_work = {
             "precise_bn": precise_bn_hooks(self),
             "checkpoint": hooks_of(self, SaveCheckpoints),
@@ -208,22 +210,22 @@ class Loop(TrainerBase):
         with self.checkpointer.while_writing():
             self._call(chosen, "after_step")
             if "final checkpoint" in plan.work:
-                saver.save(f"{self.settings.checkpoint_prefix}_final")
-        saver.signals.set_all_saved(False)
+                checkpoints.save(f"{self.settings.checkpoint_prefix}_final")
+        checkpoints.signals.set_all_saved(False)
 
     def _call(self, chosen: Iterable[HookBase], method: str) -> None:
         """Call a method of each hook. Writers go last, or they would miss what later hooks log."""
         with self._check.watching() if self._check else nullcontext():
             for hook in sorted(chosen, key=lambda hook: isinstance(hook, hooks.PeriodicWriter)):
-                Running.hook = type(hook).__name__
+                ActiveHook.name = type(hook).__name__
                 try:
                     getattr(hook, method)()
-                    check_swallowed()
+                    check_caught_out_of_memory()
                 except BaseException as error:
-                    vars(error).setdefault("d2_syncbn_hook", Running.hook)  # for the launcher
+                    vars(error).setdefault("d2_syncbn_hook", ActiveHook.name)  # for the launcher
                     raise
                 finally:
-                    Running.hook = ""
+                    ActiveHook.name = ""
 
     def before_train(self) -> None:
         if self._check is None:
@@ -251,6 +253,6 @@ class Loop(TrainerBase):
 
     def after_train(self) -> None:
         self.storage.iter = self.iter
-        scored = [] if self._scores_at_end else hooks_of(self, hooks.EvalHook)
+        scored = [] if self.evaluates_at_end else hooks_of(self, hooks.EvalHook)
         repeats = [hook for hook in scored if is_due(self.iter - 1, period_of(hook))]
         self._call([hook for hook in registered_hooks(self) if hook not in repeats], "after_train")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .. import compat
 from ..compat import machines
 from ..core.comm.collectives import all_gather_objects, get_rank, get_world_size, quiet_gloo
-from ..core.errors import InputError, some
+from ..core.errors import InputError, format_list
 from ..core.exact.tree import mean_of
 
 
@@ -38,8 +38,8 @@ def check_own_gpus(indices: list[tuple[int, int]], by_machine: list[list[int]]) 
         given = {of_launcher for _, of_launcher in pairs}
         if len(used) < len(given):
             raise InputError(
-                f"MODEL.DEVICE puts the ranks {some(ranks, 8)} on GPU {some(used)}. Set it to "
-                "'cuda', and choose the GPUs with CUDA_VISIBLE_DEVICES."
+                f"MODEL.DEVICE puts the ranks {format_list(ranks, 8)} on GPU {format_list(used)}. "
+                "Set it to 'cuda', and choose the GPUs with CUDA_VISIBLE_DEVICES."
             )
 
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from detectron2.config import CfgNode
 from detectron2.engine import HookBase
 from detectron2.utils.file_io import PathManager
 
@@ -12,13 +11,13 @@ from ..compat import get_logger, registered_hooks
 from ..core.comm.collectives import failing_together, on_rank_0
 from ..data.checks import DataCheck, note_overlaps
 from ..data.classes import check_class_order
+from ..migration.checkpoints import saved_setup, upgrade
 from ..recipe.pretraining import check_pretraining
 from .assembly import build_loader
 from .loop import Loop
+from .saving.output_dir_guard import OutputDirGuard
 from .saving.packing import unpack
-from .saving.saver import read_checkpoint
-from .saving.takeover import Takeover
-from .saving.upgrade import our_entry, upgrade
+from .saving.scheduler import read_checkpoint
 from .saving.weights import load_saved_model, load_weights
 from .virtual_step import VirtualStep
 
@@ -26,7 +25,7 @@ logger = get_logger(__name__)
 
 
 class ResumableLoop(Loop):
-    _takeover: Takeover
+    _output_dir_guard: OutputDirGuard
     _precise_bn: HookBase | None = None
 
     def _build_precise_bn_hook(self) -> HookBase | None:
@@ -52,35 +51,35 @@ class ResumableLoop(Loop):
         rest = load_weights(self.model, self.settings.weights, key, complete=False, trust=trust)
         check_pretraining(self.recipe, self.model, rest)
         classes = self.recipe.class_names("train")
-        check_class_order(our_entry(rest).get("class_names"), classes, None)
+        check_class_order(saved_setup(rest).get("class_names"), classes, None)
 
     def _resume(self, path: str, trust: bool) -> None:
         with failing_together():
             checkpoint = read_checkpoint(PathManager.get_local_path(path), trust=trust)
-        self._takeover.note_resume(path, trust=trust)
+        self._output_dir_guard.compare_with_saved_run(path, trust=trust)
         with failing_together():
             load_saved_model(self.checkpointer.model, checkpoint, path)
         for key, part in self.checkpointer.checkpointables.items():
             if key in checkpoint:
                 part.load_state_dict(checkpoint[key])
-        self._saver.note_resumed(path)
+        self.checkpoint_scheduler.set_resumed_checkpoint(path)
         self._has_resumed = True
         self.start_iter = self.iter + 1
         logger.info(f"Resuming from {path}.")
 
     def save_checkpoint(self, name: str) -> None:
         """Save the run now. Every rank must call this. It returns when the file is on disk."""
-        self._saver.save(name)
+        self.checkpoint_scheduler.save(name)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state.state_dict()
+        return self.run_state.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         state = upgrade(unpack(state_dict, "The state", trust=self.checkpointer.trust))
         is_redivided = state["d2_syncbn"]["holdout_by_name"] and self.recipe.datasets().holdout
         if is_redivided:
             self._divide_by_name()
-        self._state.check(state)
+        self.run_state.check(state)
         self.iter = state["iteration"]
         self._trainer.iter = self.iter
         seed = state["d2_syncbn"].get("seed", self.seed)
@@ -89,18 +88,18 @@ class ResumableLoop(Loop):
                 self._step.data_loader = build_loader(self, self.recipe.changed(seed=seed))
             if isinstance(self._step, VirtualStep):
                 self._step.loader_seed = seed
-        self._state.load_state_dict(state)
+        self.run_state.load_state_dict(state)
         self.seed = seed
 
     def _divide_by_name(self) -> None:
         datasets = self.recipe.datasets()
         datasets.divide_by_name()
-        self._state.setup.holdout_by_name = True
-        self._state.setup.data = on_rank_0(DataCheck(datasets, {}, ("train", "test")).only_hash)
+        self.run_state.setup.holdout_by_name = True
+        self.run_state.setup.data = on_rank_0(DataCheck(datasets, {}, ("train", "test")).only_hash)
         on_rank_0(partial(note_overlaps, datasets))
         listed = registered_hooks(self)
-        if self._precise_bn in listed and not isinstance(self.cfg, CfgNode):  # it has its loader
-            place = listed.index(self._precise_bn)
+        if self._precise_bn in listed and self.recipe.builds_precise_bn_loader:
+            index = listed.index(self._precise_bn)
             self._precise_bn = self._build_precise_bn_hook()
             self.register_hooks([self._precise_bn])
-            listed[place] = listed.pop()
+            listed[index] = listed.pop()

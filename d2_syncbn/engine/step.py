@@ -18,7 +18,7 @@ from ..compat import restart_loader
 from ..core.batch_norm.identity import check_meetings
 from ..core.comm import collectives as comm
 from ..core.errors import Diverged
-from ..core.memory.running_out import check_swallowed
+from ..core.memory.out_of_memory import check_caught_out_of_memory
 from ..core.sampling.seeds import derive_seed, seed_rng
 from .parallel import device_of
 
@@ -107,7 +107,7 @@ class Step(SimpleTrainer):
         return nullcontext()
 
     def restart_batches(self) -> Iterator[Any]:
-        """Give the step a new iterator over its loader, whose place has changed, and return it."""
+        """Start and return a new iterator over the loader, whose position has changed."""
         restart_loader(self)
         return self._data_loader_iter
 
@@ -123,7 +123,7 @@ class Step(SimpleTrainer):
         losses = self.forward(batch)
         self.optimizer.zero_grad()
         self.backward(losses)
-        check_swallowed()
+        check_caught_out_of_memory()
         # This raises on every rank if the step went wrong on one, before the weights change.
         get_event_storage().put_scalars(**mean_over_ranks(losses, data_time, self.iter))
         self.update_weights()

@@ -33,10 +33,10 @@ from .hooks.validation import ProgressPrinter, ValidationLoss
 from .resumable import ResumableLoop
 from .saving.checkpoint import SafeCheckpointer
 from .saving.folder import RunFolder
-from .saving.rank_state import as_on_rank_0
-from .saving.saver import Saver
+from .saving.output_dir_guard import OutputDirGuard
+from .saving.rank_state import with_rank_0_weights
+from .saving.scheduler import CheckpointScheduler
 from .saving.state import RunState
-from .saving.takeover import Takeover
 
 logger = get_logger(__name__)
 
@@ -79,11 +79,13 @@ class SyncBNTrainer(ResumableLoop, DefaultTrainer):
                 self.model, self.settings.output_dir, trainer=proxy
             )
             self.checkpointer.while_writing = partial(_with_scored_weights, proxy)
-            self._state = RunState(proxy, broadcast_object(data))
-            self._saver = Saver(self.checkpointer, self._state, self.settings)
-            self._takeover = Takeover(
+            self.run_state = RunState(proxy, broadcast_object(data))
+            self.checkpoint_scheduler = CheckpointScheduler(
+                self.checkpointer, self.run_state, self.settings
+            )
+            self._output_dir_guard = OutputDirGuard(
                 self._folder,
-                self._state.setup,
+                self.run_state.setup,
                 given=given,
                 recipe=recipe,
                 run_files=self.run_files,
@@ -125,7 +127,7 @@ class SyncBNTrainer(ResumableLoop, DefaultTrainer):
             listed.append(ValidationLoss(self.cfg))
         if self.settings.best_metric:
             listed.append(KeepBest(self.recipe))
-        augments = self.recipe.get(self.recipe.key("test_augmentation"))
+        augments = self.recipe.test_augmentation
         if augments and not hasattr(self, "test_with_TTA"):  # a script with that method calls it
             check_test_augmentation(self.cfg)
             listed.append(hooks.EvalHook(0, self._evaluate_with_augmentation))
@@ -138,7 +140,7 @@ class SyncBNTrainer(ResumableLoop, DefaultTrainer):
     def _scored(self, test: Callable[[], Any]) -> Any:
         """Run ``test`` on the model that is saved, apart from what PreciseBN leaves in it."""
         buffers = self._precise_bn is None or bool(self.settings.virtual_ranks)
-        with keeping_modes(self.model), as_on_rank_0(unwrap(self.model), buffers=buffers):
+        with keeping_modes(self.model), with_rank_0_weights(unwrap(self.model), buffers=buffers):
             return test()
 
     def _evaluate(self) -> Any:
@@ -165,7 +167,7 @@ class SyncBNTrainer(ResumableLoop, DefaultTrainer):
                 check_scoring(self.recipe, self.model, type(self))
         for hook in hooks_of(self, DistributedPreciseBN):
             hook.check_setup()
-        self._takeover.carry_out(self.start_iter, self.checkpointer.written)
+        self._output_dir_guard.prepare_output_dir(self.start_iter, self.checkpointer.written)
 
     def train(self) -> Any:
         """Train, and return the last evaluation's results, which only rank 0 has."""

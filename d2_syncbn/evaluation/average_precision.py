@@ -40,12 +40,12 @@ def average_precisions(
     for label in np.flatnonzero(positives):
         ranked = by_class[bounds[label] : bounds[label + 1]]
         ranked = ranked[np.argsort(-scores[ranked], kind="stable")]
-        places = np.argsort(match[ranked], kind="stable")  # by box, and best first within a box
-        overlaps = overlap[ranked[places]]
-        matches = match[ranked[places]]
+        positions = np.argsort(match[ranked], kind="stable")  # by box, and best first within a box
+        overlaps = overlap[ranked[positions]]
+        matches = match[ranked[positions]]
         for column, threshold in enumerate(thresholds):
             above = overlaps > threshold
-            hits = places[above]
+            hits = positions[above]
             boxes = matches[above]
             is_ignored = difficult[boxes]
             is_first = np.diff(boxes, prepend=-1) != 0

@@ -9,7 +9,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.evaluation import DatasetEvaluator, DatasetEvaluators
 
 from ..core.errors import InputError
-from ..data.catalog import Datasets, adopt
+from ..data.catalog import Datasets, ensure_registered
 from ..data.coco.reader import LVIS_KEYS
 from ..data.spec import without_part
 from ..data.text import file_names
@@ -51,7 +51,7 @@ def build_evaluator(
     Args:
         max_dets_per_image: how many of an image's detections COCO's AP counts. -1 is all.
     """
-    adopt(dataset_name)
+    ensure_registered(dataset_name)
     kind = evaluator_type(dataset_name)
     if kind == "pascal_voc":
         return VOCEvaluator(dataset_name, output_dir=output_dir)
@@ -78,7 +78,7 @@ def build_evaluator(
 def evaluator_type(dataset_name: str) -> str:
     """The set's ``evaluator_type``, or an `InputError` if we cannot evaluate the set."""
     if dataset_name in DatasetCatalog:  # else loading the set says what is wrong with its name
-        adopt(dataset_name)
+        ensure_registered(dataset_name)
     metadata = MetadataCatalog.get(dataset_name)
     kind = metadata.get("evaluator_type", "coco")
     if kind == "coco" and _has_lvis_file(without_part(dataset_name)):

@@ -21,7 +21,7 @@ from torch import nn
 from ..compat import get_logger
 from ..core.batch_norm.kinds import is_sharded, unwrap
 from ..core.comm.collectives import get_rank
-from ..core.errors import InputError, some
+from ..core.errors import InputError, format_list
 from ..core.state.snapshot import Snapshot
 from ..data.eval_loader import PADDING_KEY, pad_evenly
 from ..data.spec import without_part
@@ -85,9 +85,10 @@ def check_output(evaluator: Any, output: Any) -> None:
         takes = getattr(member, "takes", None)
         if takes and isinstance(output, Mapping) and not takes & output_kinds(output):
             raise InputError(
-                f"The model gives {some(sorted(output_kinds(output)))}, and the test set's "
-                f"{type(member).__name__} scores only {some(sorted(takes))}. Name a test set of "
-                "that kind or none, or --import a module with a build_evaluator(cfg, dataset_name)."
+                f"The model gives {format_list(sorted(output_kinds(output)))}, and the test set's "
+                f"{type(member).__name__} scores only {format_list(sorted(takes))}. Name a test "
+                "set of that kind or none, or --import a module with a build_evaluator(cfg, "
+                "dataset_name)."
             )
 
 

@@ -13,7 +13,7 @@ from ..compat import get_logger
 from ..core.comm.collectives import failing_together, get_rank
 from ..core.comm.gather import gather_on_main
 from ..core.errors import InputError
-from ..data.catalog import adopt, voc_spec_of
+from ..data.catalog import ensure_registered, voc_spec_of
 from ..data.spec import without_part
 from ..data.text import file_names
 from .average_precision import Boxes, average_precisions, correct_detections
@@ -50,7 +50,7 @@ class VOCEvaluator(DatasetEvaluator):
         self._thresholds = [round(float(threshold), 10) for threshold in iou_thresholds]
         if not self._thresholds or not all(0 <= t < 1 for t in self._thresholds):
             raise InputError(f"iou_thresholds is {self._thresholds}. Pass values such as [0.5].")
-        adopt(dataset_name)
+        ensure_registered(dataset_name)
         truth = voc_spec_of(dataset_name).ground_truth()
         self._name = dataset_name
         self.output_dir = output_dir

@@ -1,4 +1,4 @@
-"""Finding this process's place in a job that torchrun or SLURM started."""
+"""Finding this process's rank in a job that torchrun or SLURM started."""
 
 import math
 import os
@@ -11,7 +11,9 @@ from ..core.errors import InputError
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
+    """A process's rank and machine, and the address at which its job's ranks connect."""
+
     rank: int
     world_size: int
     local_rank: int
@@ -21,90 +23,92 @@ class Place:
     is_served: bool = False  # whether a process that is no rank already serves the job's store
 
 
-def external_place(dist_url: str | None) -> Place | None:
-    """This process's place, or None if no other launcher started it as a rank."""
+def external_rank_info(dist_url: str | None) -> RankInfo | None:
+    """This process's rank from torchrun's or SLURM's variables, or None without them."""
     env = os.environ
-    if _has_rank_variables():
+    if _has_torchrun_variables():
         rank = int(env["RANK"])
         local_rank = int(env["LOCAL_RANK"])
         machine = env.get("GROUP_RANK", str(rank - local_rank))
-        return Place(rank, int(env["WORLD_SIZE"]), local_rank, machine, "env://")
+        return RankInfo(rank, int(env["WORLD_SIZE"]), local_rank, machine, "env://")
     # Only srun sets this. A batch script is not a task, and an interactive shell has no peers.
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
     if tasks > 1 and "SLURM_PTY_PORT" not in env:
         rank = int(env["SLURM_PROCID"])
         local_rank = int(env["SLURM_LOCALID"])
-        return Place(rank, tasks, local_rank, env["SLURM_NODEID"], _slurm_url(dist_url))
+        return RankInfo(rank, tasks, local_rank, env["SLURM_NODEID"], _slurm_url(dist_url))
     return None
 
 
-def share_of(count: int, number: int, sharers: int) -> range:
+def local_rank_range(count: int, number: int, sharers: int) -> range:
     """The consecutive ranks, of ``count``, that one of several machines or tasks starts."""
     each, extra = divmod(count, sharers)
     start = number * each + min(number, extra)
     return range(start, start + each + (number < extra))
 
 
-def places_in_task(task: Place, count: int, *, is_served: bool) -> list[Place]:
+def ranks_of_task(task: RankInfo, count: int, *, is_served: bool) -> list[RankInfo]:
     """The ranks, of ``count``, that a task of torchrun or srun starts. All get the task's GPU."""
     master = urlparse(task.url).netloc
     if task.url == "env://":
         master = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
     common = replace(task, world_size=count, master=master, is_served=is_served)
-    return [replace(common, rank=rank) for rank in share_of(count, task.rank, task.world_size)]
+    return [
+        replace(common, rank=rank) for rank in local_rank_range(count, task.rank, task.world_size)
+    ]
 
 
-def rank_variables(place: Place, gpu: int) -> dict[str, str]:
+def rank_variables(rank_info: RankInfo, gpu: int) -> dict[str, str]:
     """What torchrun would set. Scripts take the local rank for the number of their GPU."""
-    host, _, port = place.master.rpartition(":")
+    host, _, port = rank_info.master.rpartition(":")
     variables = {
-        "RANK": place.rank,
-        "WORLD_SIZE": place.world_size,
+        "RANK": rank_info.rank,
+        "WORLD_SIZE": rank_info.world_size,
         "LOCAL_RANK": gpu,
-        "GROUP_RANK": place.machine,
-        "ROLE_RANK": place.rank,
-        "ROLE_WORLD_SIZE": place.world_size,
+        "GROUP_RANK": rank_info.machine,
+        "ROLE_RANK": rank_info.rank,
+        "ROLE_WORLD_SIZE": rank_info.world_size,
         "MASTER_ADDR": host,
         "MASTER_PORT": port,
     }
-    if place.is_served:  # torch then makes rank 0 a client too, as it does under torchrun
+    if rank_info.is_served:  # torch then makes rank 0 a client too, as it does under torchrun
         variables["TORCHELASTIC_USE_AGENT_STORE"] = True
         variables["TORCHELASTIC_RESTART_COUNT"] = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
     return {name: str(value) for name, value in variables.items()}
 
 
-def _has_rank_variables() -> bool:
+def _has_torchrun_variables() -> bool:
     return {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys()
 
 
-def is_one_slurm_task_per_machine(place: Place) -> bool:
+def is_one_slurm_task_per_machine(rank_info: RankInfo) -> bool:
     nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", 0))
-    return not _has_rank_variables() and place.world_size == nodes
+    return not _has_torchrun_variables() and rank_info.world_size == nodes
 
 
-def check_joining(place: Place, ranks: int, machines: int) -> None:
+def check_flags_match_external_job(rank_info: RankInfo, ranks: int, machines: int) -> None:
     """Refuse flags that ask for more ranks than the other launcher has started."""
     env = os.environ
-    if _has_rank_variables():
+    if _has_torchrun_variables():
         source = "RANK and LOCAL_RANK"
-        here = int(env.get("LOCAL_WORLD_SIZE", place.world_size))
+        here = int(env.get("LOCAL_WORLD_SIZE", rank_info.world_size))
         way_out = "start that many with torchrun, or unset RANK, LOCAL_RANK and WORLD_SIZE"
     else:
         source = "srun's variables"
-        here = math.ceil(place.world_size / int(env.get("SLURM_STEP_NUM_NODES", 1)))
+        here = math.ceil(rank_info.world_size / int(env.get("SLURM_STEP_NUM_NODES", 1)))
         way_out = "give srun one task for each GPU or one for each machine"
     flags = f"The flags ask for {ranks} rank(s) on each of {machines} machine(s)"
-    if ranks > here or ranks * machines > place.world_size:
+    if ranks > here or ranks * machines > rank_info.world_size:
         raise InputError(
-            f"{flags}, more than the job has: {source} make this process rank {place.rank} of "
-            f"{place.world_size}, with at most {here} on a machine. Leave out the flags, or "
+            f"{flags}, more than the job has: {source} make this process rank {rank_info.rank} of "
+            f"{rank_info.world_size}, with at most {here} on a machine. Leave out the flags, or "
             f"{way_out}."
         )
-    if ranks not in (1, here) and place.local_rank == 0:
+    if ranks not in (1, here) and rank_info.local_rank == 0:
         print(f"Warning: {flags}, which is ignored since {source} are set.", file=sys.stderr)
 
 
-def check_starting(ranks: int, machines: int) -> None:
+def check_no_external_job(ranks: int, machines: int) -> None:
     """Refuse to start a job of our own where the environment describes a larger one."""
     env = os.environ
     world = int(env.get("WORLD_SIZE", 1)) if "RANK" in env else 1

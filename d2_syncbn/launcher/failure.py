@@ -14,8 +14,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import InputError, NeedsProcesses, PeerError
-from ..core.memory.running_out import add_advice
+from ..core.errors import InputError, PeerError, VirtualRanksRequested
+from ..core.memory.out_of_memory import add_out_of_memory_advice
 
 REQUEUE_STATUS = 75  # EX_TEMPFAIL of sysexits.h
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -33,7 +33,7 @@ class RankError(RuntimeError):
     """A rank of a launched job failed. The message ends with the first cause and its rank."""
 
 
-class Evidence(IntEnum):
+class FailureSource(IntEnum):
     """How a failure is known. The lowest is taken as the first cause, and time breaks ties."""
 
     SILENT_DEATH = 0  # the launcher saw the rank's process end
@@ -45,12 +45,14 @@ class Evidence(IntEnum):
 
 @dataclass(frozen=True)
 class Failure:
+    """Why one rank ended, in a form that can be sent to the launcher and to other machines."""
+
     rank: int
     summary: str  # the line that the job's output ends with
     trace: str = ""
     cause: str = ""  # the rank's own error, if it raised one
     status: int = 1
-    evidence: int = Evidence.ERROR
+    source: int = FailureSource.ERROR
     when: float = field(default_factory=time.time)
     processes: int = 0  # how many ranks the job asks to be started again with
 
@@ -62,13 +64,13 @@ class Failure:
     def of(cls, error: BaseException, rank: int) -> "Failure":
         if isinstance(error, Preempted):
             return cls(rank, error.message, status=REQUEUE_STATUS)
-        if isinstance(error, NeedsProcesses):
+        if isinstance(error, VirtualRanksRequested):
             return cls(rank, f"Error: {error}", processes=error.count)
-        evidence = Evidence.ECHO if isinstance(error, PeerError) else Evidence.ERROR
+        source = FailureSource.ECHO if isinstance(error, PeerError) else FailureSource.ERROR
         if isinstance(error, InputError):
             cause = message_of(error)
-            return cls(rank, f"Error on rank {rank}: {cause}", cause=cause, evidence=evidence)
-        add_advice(error)
+            return cls(rank, f"Error on rank {rank}: {cause}", cause=cause, source=source)
+        add_out_of_memory_advice(error)
         status = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
         cause = f"{type(error).__name__}: {' '.join(message_of(error).split())}"
         if isinstance(error, MemoryError) or "DefaultCPUAllocator" in cause:
@@ -80,14 +82,14 @@ class Failure:
         if hook:
             cause += f" (in the hook {hook})"
         trace = "".join(traceback.format_exception(error))
-        return cls(rank, f"Rank {rank} failed first, with {cause}", trace, cause, status, evidence)
+        return cls(rank, f"Rank {rank} failed first, with {cause}", trace, cause, status, source)
 
     @classmethod
     def of_exit(cls, status: int, rank: int) -> "Failure":
         """The end of a process that reported nothing. A negative status is a signal's number."""
         if -status in STOP_SIGNALS:
             text = "Stopped by a signal outside training. Checkpoints on disk are unchanged."
-            return cls(rank, text, status=REQUEUE_STATUS, evidence=Evidence.SILENT_DEATH)
+            return cls(rank, text, status=REQUEUE_STATUS, source=FailureSource.SILENT_DEATH)
         if status > 0:
             text = f"it exited with status {status}."
         else:
@@ -97,7 +99,7 @@ class Failure:
             text += " If nobody sent that, the machine ran out of memory."
         if status == -signal.SIGABRT:
             text += " The library that aborted it, such as NCCL, printed its reason above."
-        return cls(rank, f"Rank {rank} failed first: {text}", evidence=Evidence.SILENT_DEATH)
+        return cls(rank, f"Rank {rank} failed first: {text}", source=FailureSource.SILENT_DEATH)
 
 
 def message_of(error: BaseException) -> str:
@@ -110,7 +112,7 @@ def message_of(error: BaseException) -> str:
     return message
 
 
-def tell_torchrun(summary: str) -> None:
+def write_torchrun_error_file(summary: str) -> None:
     """Give torchrun, if it started this process, the cause for its closing summary."""
     path = os.environ.get("TORCHELASTIC_ERROR_FILE")
     if path:
@@ -122,13 +124,13 @@ def other_errors(first: Failure, failures: Iterable[Failure]) -> str:
     """A line for each error that differs from the first cause, so that none is dropped."""
     lines = {}
     for failure in failures:
-        if failure.evidence != Evidence.ECHO and failure.cause not in ("", first.cause):
+        if failure.source != FailureSource.ECHO and failure.cause not in ("", first.cause):
             lines[failure.cause] = f"Rank {failure.rank} also failed, with {failure.cause}\n"
     return "".join(lines.values())
 
 
 @contextmanager
-def handling(signals: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+def signal_handler(signals: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
     """Install a signal handler for a while. Python allows that only in the main thread."""
     is_main = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, handler) for number in signals if is_main}
@@ -147,10 +149,11 @@ class StopRequest:
         self._all_saved = False
 
     def listening(self) -> AbstractContextManager[None]:
+        """Catch the stop signals inside this block."""
         signals = list(STOP_SIGNALS)
         if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # else our launcher has it
             signals.append(signal.SIGINT)
-        return handling(signals, self._on_signal)
+        return signal_handler(signals, self._on_signal)
 
     def _on_signal(self, number: int, frame: object) -> None:
         if self.requested and number == signal.SIGINT:

@@ -13,15 +13,15 @@ from urllib.parse import urlparse
 
 import torch
 
-from ..core.errors import InputError, NeedsProcesses, describe
+from ..core.errors import InputError, VirtualRanksRequested, describe
 from .cluster import (
-    Place,
-    check_joining,
-    check_starting,
-    external_place,
+    RankInfo,
+    check_flags_match_external_job,
+    check_no_external_job,
+    external_rank_info,
     is_one_slurm_task_per_machine,
-    places_in_task,
-    share_of,
+    local_rank_range,
+    ranks_of_task,
 )
 from .parent import bind_forks_to_parent
 from .rank import Task, run_external
@@ -91,58 +91,63 @@ def start(
     device = torch.device(task.device)
     task = replace(task, device=device.type, gpus=0 if ranks is None else gpus)
     ranks = gpus if ranks is None else ranks
-    place = None if alone else external_place(url)
-    if place is None:
+    rank_info = None if alone else external_rank_info(url)
+    if rank_info is None:
         if not alone:
-            check_starting(ranks, machines)
-    elif ranks > 1 and machines <= place.world_size and is_one_slurm_task_per_machine(place):
+            check_no_external_job(ranks, machines)
+    elif (
+        ranks > 1 and machines <= rank_info.world_size and is_one_slurm_task_per_machine(rank_info)
+    ):
         # srun has started one launcher on each machine, which starts that machine's ranks.
-        machines = place.world_size
-        machine = place.rank
-        url = place.url
-        place = None
+        machines = rank_info.world_size
+        machine = rank_info.rank
+        url = rank_info.url
+        rank_info = None
     else:
-        check_joining(place, ranks, machines)
-    needed = 1 if place and not task.gpus else gpus
-    problems = launch_problems(device, needed, ranks, machines, machine)
+        check_flags_match_external_job(rank_info, ranks, machines)
+    needed = 1 if rank_info and not task.gpus else gpus
+    problems = launch_flag_errors(device, needed, ranks, machines, machine)
     if problems:
         raise InputError("\n".join(problems))
-    if place is None and machines > 1 and url in (None, "auto"):
+    if rank_info is None and machines > 1 and url in (None, "auto"):
         raise InputError("Several machines need --dist-url tcp://HOST:PORT, with machine 0's HOST.")
-    processes = place.world_size if place else ranks * machines
+    processes = rank_info.world_size if rank_info else ranks * machines
     supervise = partial(_supervise, machines=machines, machine=machine, url=url)
     starts_again = virtual_ranks <= processes
     if starts_again:
-        if place is not None:
-            virtual_ranks = run_external(task, place)
+        if rank_info is not None:
+            virtual_ranks = run_external(task, rank_info)
         elif processes == 1 and not alone:
             bind_forks_to_parent()
-            virtual_ranks = _asked_for(partial(task.main_func, *task.args))
+            virtual_ranks = _requested_virtual_ranks(partial(task.main_func, *task.args))
         else:
-            virtual_ranks = _asked_for(partial(supervise, task, processes, start_method))
+            virtual_ranks = _requested_virtual_ranks(
+                partial(supervise, task, processes, start_method)
+            )
         if not virtual_ranks:
             return
         _prepare_restart(task, virtual_ranks)
         # A process that has run torch's operators cannot fork. On several machines, the time that
         # new interpreters take to start also lets the first job's store close.
         start_method = "spawn"
-    if place is None:
+    if rank_info is None:
         supervise(replace(task, gpus=gpus, is_exact=True), virtual_ranks, start_method)
     else:
-        places = places_in_task(place, virtual_ranks, is_served=starts_again)
-        Supervisor(replace(task, is_exact=True), places, start_method).run()
+        rank_infos = ranks_of_task(rank_info, virtual_ranks, is_served=starts_again)
+        Supervisor(replace(task, is_exact=True), rank_infos, start_method).run()
 
 
-def _asked_for(job: Callable[[], object]) -> int:
+def _requested_virtual_ranks(job: Callable[[], object]) -> int:
     """Run ``job``. If it ends by asking for virtual ranks, return their number, and otherwise 0."""
     try:
         job()
-    except NeedsProcesses as request:
+    except VirtualRanksRequested as request:
         return request.count
     return 0
 
 
 def _prepare_restart(task: Task, count: int) -> None:
+    """Check that the task can be sent to new processes, and free this one's memory."""
     try:
         pickle.dumps(task)
     except Exception as error:
@@ -159,12 +164,12 @@ def _supervise(
     task: Task, count: int, start_method: str, *, machines: int, machine: int, url: str | None
 ) -> None:
     """Run this machine's share of ``count`` ranks."""
-    own = share_of(count, machine, machines)
+    own = local_rank_range(count, machine, machines)
     with tempfile.TemporaryDirectory(prefix="d2_syncbn-") as folder:
         url = f"file://{folder}/store" if url in (None, "auto") else str(url)
         master = urlparse(url).netloc or _free_address()
-        places = [Place(n, count, n - own.start, str(machine), url, master) for n in own]
-        Supervisor(task, places, start_method).run()
+        rank_infos = [RankInfo(n, count, n - own.start, str(machine), url, master) for n in own]
+        Supervisor(task, rank_infos, start_method).run()
 
 
 def _free_address() -> str:
@@ -173,9 +178,10 @@ def _free_address() -> str:
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def launch_problems(
+def launch_flag_errors(
     device: torch.device, gpus: int, ranks: int, machines: int, machine: int
 ) -> list[str]:
+    """A message for each launch flag that cannot work on this machine."""
     problems = []
     if gpus < 1 or machines < 1:
         problems.append(f"--num-gpus is {gpus} and --num-machines {machines}. Use 1 or more.")

@@ -11,7 +11,8 @@ from functools import cache
 _PR_SET_PDEATHSIG = 1
 
 
-def die_with(parent: int) -> None:
+def exit_with_parent(parent: int) -> None:
+    """Have Linux kill this process when its parent dies."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # the parent has died already
         os._exit(1)
@@ -29,7 +30,7 @@ def bind_forks_to_parent() -> None:
 
     def in_child() -> None:
         if parent is not None:
-            die_with(parent)
+            exit_with_parent(parent)
 
     if sys.platform == "linux":
         os.register_at_fork(before=before, after_in_child=in_child)
@@ -40,7 +41,7 @@ def bind_to_launcher() -> None:
     launcher = multiprocessing.parent_process()
     assert launcher is not None
     if sys.platform == "linux":
-        die_with(os.getppid())  # which is the launcher, or a fork server that dies with it
+        exit_with_parent(os.getppid())  # which is the launcher, or a fork server that dies with it
         if not launcher.is_alive():
             os._exit(1)
         return

@@ -11,7 +11,7 @@ import torch
 
 from .failure import STOP_SIGNALS
 from .fork_server import RESTORED, set_variables
-from .parent import die_with
+from .parent import exit_with_parent
 
 _SERVER = os.getpid()
 
@@ -24,7 +24,7 @@ def _become_like_a_new_interpreter() -> None:
             signal.signal(number, signal.SIG_DFL)
 
 
-die_with(os.getppid())
+exit_with_parent(os.getppid())
 for _number in STOP_SIGNALS:  # SLURM signals every process, and the ranks need time to save
     signal.signal(_number, signal.SIG_IGN)
 # Without an answer from NVML, these imports would start CUDA, which a fork could then not use.

@@ -19,14 +19,21 @@ import torch
 import torch.distributed as dist
 
 from ..compat import forget_groups, set_local_group
-from ..core.comm.collectives import current_job, quiet_gloo
+from ..core.comm.collectives import quiet_gloo, world_state
 from ..core.comm.groups import new_sync_group, ranks_by_machine
 from ..core.devices import gpu_uuid
-from ..core.errors import NeedsProcesses
+from ..core.errors import VirtualRanksRequested
 from ..core.exact.install import use_exact_backend
-from .board import POLL_SECONDS, FailureBoard
-from .cluster import Place, rank_variables
-from .failure import STOP_SIGNALS, Evidence, Failure, handling, other_errors, tell_torchrun
+from .cluster import RankInfo, rank_variables
+from .failure import (
+    STOP_SIGNALS,
+    Failure,
+    FailureSource,
+    other_errors,
+    signal_handler,
+    write_torchrun_error_file,
+)
+from .failure_broadcast import POLL_SECONDS, FailureBroadcast
 from .parent import bind_forks_to_parent, bind_to_launcher
 from .store import agree_on_prefix, connect, exchange
 
@@ -36,6 +43,8 @@ _kept_stores: list[dist.Store] = []
 
 @dataclass(frozen=True)
 class Task:
+    """The main function that each rank runs, and how the ranks are set up."""
+
     main_func: Callable[..., object]
     args: tuple[Any, ...]
     device: str
@@ -44,7 +53,7 @@ class Task:
     is_exact: bool = False  # whether the exact backend also serves where NCCL could
 
 
-def run_supervised(task: Task, place: Place, local_size: int, pipe: Connection) -> None:
+def run_supervised(task: Task, rank_info: RankInfo, local_size: int, pipe: Connection) -> None:
     """The body of a process that our own launcher started."""
     bind_to_launcher()
     if sys.platform == "linux":
@@ -55,17 +64,17 @@ def run_supervised(task: Task, place: Place, local_size: int, pipe: Connection) 
     if task.device == "cpu" and "OMP_NUM_THREADS" not in os.environ:
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         torch.set_num_threads(max(1, cores // local_size))
-    one_machine = local_size == place.world_size
+    one_machine = local_size == rank_info.world_size
     if one_machine and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.update(rank_variables(place, _gpu_number(task, place)))
+    os.environ.update(rank_variables(rank_info, _gpu_number(task, rank_info)))
     sending = threading.Lock()
 
     def send(failure: Failure) -> None:
         with sending:
             pipe.send(failure)
 
-    def report(own: Failure, board: FailureBoard | None) -> None:
+    def report(own: Failure, board: FailureBroadcast | None) -> None:
         send(own)
         if board is not None:
             send(board.post(own))
@@ -73,10 +82,10 @@ def run_supervised(task: Task, place: Place, local_size: int, pipe: Connection) 
         # and their errors would bury this one.
         threading.Event().wait()
 
-    _run(task, place, report, None if one_machine else send)
+    _run(task, rank_info, report, None if one_machine else send)
 
 
-def run_external(task: Task, place: Place) -> int:
+def run_external(task: Task, rank_info: RankInfo) -> int:
     """Run as one rank of a job that torchrun or SLURM started.
 
     Returns:
@@ -88,13 +97,13 @@ def run_external(task: Task, place: Place) -> int:
         nonlocal asked
         try:
             task.main_func(*task.args)
-        except NeedsProcesses as request:
+        except VirtualRanksRequested as request:
             asked = request.count
-            _kept_stores.append(connect(place, task.timeout))
+            _kept_stores.append(connect(rank_info, task.timeout))
 
     def leave(first: Failure, text: str | None = None) -> NoReturn:
         print(text or first.text, file=sys.stderr, flush=True)
-        tell_torchrun(first.summary)
+        write_torchrun_error_file(first.summary)
         time.sleep(3 * POLL_SECONDS)  # this rank may hold the store, which the others must read
         os._exit(first.status)  # an orderly exit could wait for ever on the other ranks
 
@@ -102,8 +111,10 @@ def run_external(task: Task, place: Place) -> int:
         sys.stdout.flush()
         leave(first)
 
-    def report(own: Failure, board: FailureBoard | None) -> None:
-        if own.evidence != Evidence.ECHO:  # at once, since NCCL may be about to abort the process
+    def report(own: Failure, board: FailureBroadcast | None) -> None:
+        if (
+            own.source != FailureSource.ECHO
+        ):  # at once, since NCCL may be about to abort the process
             print(own.trace, end="", file=sys.stderr, flush=True)
         first = own
         if board is not None:
@@ -114,28 +125,31 @@ def run_external(task: Task, place: Place) -> int:
         is_own = first.rank == own.rank
         leave(first, other_errors(first, [own]) + (first.summary if is_own else first.text))
 
-    print(f"Joining as rank {place.rank} of {place.world_size} at {place.url}.", file=sys.stderr)
-    watched = leave_for_peer if place.world_size > 1 else None
-    _run(replace(task, main_func=main, args=()), place, report, watched)
+    print(
+        f"Joining as rank {rank_info.rank} of {rank_info.world_size} at {rank_info.url}.",
+        file=sys.stderr,
+    )
+    watched = leave_for_peer if rank_info.world_size > 1 else None
+    _run(replace(task, main_func=main, args=()), rank_info, report, watched)
     return asked
 
 
 def _run(
     task: Task,
-    place: Place,
-    report: Callable[[Failure, FailureBoard | None], None],
+    rank_info: RankInfo,
+    report: Callable[[Failure, FailureBroadcast | None], None],
     on_peer_failure: Callable[[Failure], None] | None,
 ) -> None:
-    """``report`` never returns. Without ``on_peer_failure``, the other ranks are not watched."""
+    """Join the job and run the task. A failure goes to ``report``, which never returns."""
     bind_forks_to_parent()
     board = None
     try:
-        store = connect(place, task.timeout)
-        prefix = agree_on_prefix(store, place, task.timeout)
+        store = connect(rank_info, task.timeout)
+        prefix = agree_on_prefix(store, rank_info, task.timeout)
         if on_peer_failure is not None:
-            own_connection = dist.PrefixStore(prefix, connect(place, task.timeout))
-            board = FailureBoard(own_connection, place, task.timeout, on_peer_failure)
-        _join(task, place, dist.PrefixStore(prefix, store))
+            own_connection = dist.PrefixStore(prefix, connect(rank_info, task.timeout))
+            board = FailureBroadcast(own_connection, rank_info, task.timeout, on_peer_failure)
+        _join(task, rank_info, dist.PrefixStore(prefix, store))
         try:
             task.main_func(*task.args)
         except SystemExit as request:
@@ -145,47 +159,50 @@ def _run(
         if board is not None:
             board.wait_for_all()
     except BaseException as error:
-        with handling(STOP_SIGNALS, lambda number, frame: None):
+        with signal_handler(STOP_SIGNALS, lambda number, frame: None):
             sys.stdout.flush()
-            report(Failure.of(error, place.rank), board)
+            report(Failure.of(error, rank_info.rank), board)
     if board is not None:
         board.close()
 
 
-def _gpu_number(task: Task, place: Place) -> int:
-    gpus = task.gpus or (torch.cuda.device_count() if task.device == "cuda" else place.world_size)
-    return place.local_rank % gpus
+def _gpu_number(task: Task, rank_info: RankInfo) -> int:
+    gpus = task.gpus or (
+        torch.cuda.device_count() if task.device == "cuda" else rank_info.world_size
+    )
+    return rank_info.local_rank % gpus
 
 
-def _take_device(task: Task, place: Place) -> str:
+def _set_device(task: Task, rank_info: RankInfo) -> str:
     """Make this rank's GPU the current one, and return a name that only that device has."""
-    index = _gpu_number(task, place)
+    index = _gpu_number(task, rank_info)
     if task.device != "cuda":
-        return f"{place.machine}/{index}"
+        return f"{rank_info.machine}/{index}"
     torch.cuda.set_device(index)
     return gpu_uuid(index)
 
 
-def _join(task: Task, place: Place, store: dist.Store) -> None:
-    own = [place.machine, _take_device(task, place)]
-    claims = exchange(store, place, own)
-    os.environ["LOCAL_WORLD_SIZE"] = str(sum(machine == place.machine for machine, _ in claims))
+def _join(task: Task, rank_info: RankInfo, store: dist.Store) -> None:
+    """Connect to the other ranks, and make the process groups."""
+    own = [rank_info.machine, _set_device(task, rank_info)]
+    claims = exchange(store, rank_info, own)
+    os.environ["LOCAL_WORLD_SIZE"] = str(sum(machine == rank_info.machine for machine, _ in claims))
     devices = len({device for _, device in claims})
-    is_nccl = task.device == "cuda" and devices == place.world_size  # NCCL cannot share a GPU
-    if task.device == "cuda" and not is_nccl and place.rank == 0:
-        print(f"{place.world_size} ranks share {devices} GPU(s), over gloo.", file=sys.stderr)
+    is_nccl = task.device == "cuda" and devices == rank_info.world_size  # NCCL cannot share a GPU
+    if task.device == "cuda" and not is_nccl and rank_info.rank == 0:
+        print(f"{rank_info.world_size} ranks share {devices} GPU(s), over gloo.", file=sys.stderr)
     with nullcontext() if is_nccl else quiet_gloo():
         dist.init_process_group(
             "nccl" if is_nccl else "gloo",
             store=dist.PrefixStore("world", store),
-            rank=place.rank,
-            world_size=place.world_size,
+            rank=rank_info.rank,
+            world_size=rank_info.world_size,
             timeout=task.timeout,
         )
     if task.is_exact or not is_nccl:
         use_exact_backend()
-    current_job().timeout = task.timeout
-    current_job().machines = ranks_by_machine(place.machine)
+    world_state().timeout = task.timeout
+    world_state().machines = ranks_by_machine(rank_info.machine)
     set_local_group(new_sync_group(ranks=local_groups(claims)))
 
 

@@ -8,12 +8,14 @@ from typing import Any
 import torch.distributed as dist
 
 from ..core.errors import InputError
-from .cluster import Place
+from .cluster import RankInfo
 
 
-def connect(place: Place, timeout: timedelta) -> dist.Store:
+def connect(rank_info: RankInfo, timeout: timedelta) -> dist.Store:
     """A new connection to the job's store. Every rank must call this."""
-    store, _, _ = next(dist.rendezvous(place.url, place.rank, place.world_size, timeout=timeout))
+    store, _, _ = next(
+        dist.rendezvous(rank_info.url, rank_info.rank, rank_info.world_size, timeout=timeout)
+    )
     # Older versions of torch prefix the keys with torchrun's restart count; see `agree_on_prefix`.
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
@@ -21,7 +23,7 @@ def connect(place: Place, timeout: timedelta) -> dist.Store:
     return store
 
 
-def agree_on_prefix(store: dist.Store, place: Place, timeout: timedelta) -> str:
+def agree_on_prefix(store: dist.Store, rank_info: RankInfo, timeout: timedelta) -> str:
     """A key prefix that no earlier start of this job has used. Every rank must call this.
 
     torchrun keeps its store when it restarts the ranks, and its restart count differs between
@@ -29,7 +31,7 @@ def agree_on_prefix(store: dist.Store, place: Place, timeout: timedelta) -> str:
     """
     tickets = dist.PrefixStore("d2_syncbn/tickets", store)
     ticket = tickets.add("drawn", 1)
-    if place.rank != 0:
+    if rank_info.rank != 0:
         prefix = tickets.get(str(ticket)).decode()
         store.add(f"{prefix}/arrived", 1)
         return prefix
@@ -38,12 +40,12 @@ def agree_on_prefix(store: dist.Store, place: Place, timeout: timedelta) -> str:
     deadline = time.monotonic() + timeout.total_seconds()
     while True:
         arrived = 1 + store.add(f"{prefix}/arrived", 0)
-        if arrived >= place.world_size:
+        if arrived >= rank_info.world_size:
             return prefix
         if time.monotonic() > deadline:
             raise InputError(
-                f"Only {arrived} of {place.world_size} ranks joined the job at {place.url} in "
-                f"{timeout.total_seconds():g} s. See the logs of the other machines."
+                f"Only {arrived} of {rank_info.world_size} ranks joined the job at {rank_info.url} "
+                f"in {timeout.total_seconds():g} s. See the logs of the other machines."
             )
         drawn = tickets.add("drawn", 0)
         for number in range(answered + 1, drawn + 1):
@@ -52,7 +54,7 @@ def agree_on_prefix(store: dist.Store, place: Place, timeout: timedelta) -> str:
         time.sleep(0.02)
 
 
-def exchange(store: dist.Store, place: Place, value: Any) -> list[Any]:
+def exchange(store: dist.Store, rank_info: RankInfo, value: Any) -> list[Any]:
     """Every rank's JSON ``value``. Every rank must call this, once."""
-    store.set(f"device/{place.rank}", json.dumps(value))
-    return [json.loads(store.get(f"device/{rank}")) for rank in range(place.world_size)]
+    store.set(f"device/{rank_info.rank}", json.dumps(value))
+    return [json.loads(store.get(f"device/{rank}")) for rank in range(rank_info.world_size)]

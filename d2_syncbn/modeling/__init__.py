@@ -1,5 +1,5 @@
 """Model building, the heads that we register, and pretrained weights."""
 
-from ..aliases import add_moved_modules
+from ..migration.moved_names import add_moved_modules
 
 add_moved_modules(__name__)

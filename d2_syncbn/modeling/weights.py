@@ -15,7 +15,7 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import build_resnet_backbone
 from torch import Tensor
 
-from ..core.errors import InputError, some
+from ..core.errors import InputError, format_list
 from ..trust.pickles import load_torch
 
 _ANCHOR = "layer1.0.conv1.weight"
@@ -193,10 +193,10 @@ def _find_prefix(state: Mapping[str, Tensor]) -> str:
     if not chosen:
         raise InputError(
             f"No key ends in {_ANCHOR}, so this is not a torchvision-style ResNet. Its keys are "
-            f"{some(state) or 'none'}."
+            f"{format_list(state) or 'none'}."
         )
     if len(chosen) > 1:
-        raise InputError(f"There are several ResNets. Choose with --prefix: {some(chosen)}")
+        raise InputError(f"There are several ResNets. Choose with --prefix: {format_list(chosen)}")
     return chosen[0]
 
 
@@ -240,7 +240,7 @@ def _check_filled(tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) ->
         "not in it": [key for key in tensors if key not in wanted],
         "of another shape": [k for k, v in tensors.items() if wanted.get(k, v).shape != v.shape],
     }
-    found = "; ".join(f"{name}: {some(keys)}" for name, keys in faults.items() if keys)
+    found = "; ".join(f"{name}: {format_list(keys)}" for name, keys in faults.items() if keys)
     if found:
         raise InputError(
             f"The weights do not fill detectron2's ResNet-{settings['MODEL.RESNETS.DEPTH']} "

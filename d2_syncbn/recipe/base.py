@@ -20,7 +20,7 @@ from ..core.batch_norm.convert import name_layers
 from ..core.batch_norm.paths import pinned
 from ..core.errors import Check, InputError
 from ..core.files import write_atomically
-from ..core.memory.running_out import refusing_swallowed_errors
+from ..core.memory.out_of_memory import detect_caught_out_of_memory
 from ..core.repeatable.table import deterministic_kernels
 from ..data.catalog import Datasets
 from ..data.needs import Needs
@@ -45,11 +45,33 @@ _NEEDS = (
 )
 
 
+class _ConfigValue:
+    """An attribute of `Recipe` that reads the config key of its name. It is None without one."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, recipe: "Recipe | None", owner: type) -> Any:
+        return self if recipe is None else recipe.get(recipe.key(self._name))
+
+
 class Recipe(ABC):
     """A config of either kind. Its methods never change the config, and return new recipes."""
 
     _kind: ClassVar[str]
     _keys: ClassVar[dict[str, str]]  # the config keys of the names that are not in `Settings`
+
+    builds_precise_bn_loader: ClassVar[bool] = False  # with the hook, which else does so later
+
+    batch_size = _ConfigValue()
+    num_workers = _ConfigValue()
+    reference_world_size = _ConfigValue()
+    filter_empty = _ConfigValue()
+    flip_pairs = _ConfigValue()
+    image_format = _ConfigValue()
+    pixel_mean = _ConfigValue()
+    pixel_std = _ConfigValue()
+    test_augmentation = _ConfigValue()
 
     def __init__(self, cfg: Any) -> None:
         self.cfg = cfg
@@ -115,8 +137,8 @@ class Recipe(ABC):
         """Their number, or 0. A wrong one is refused here, before that many processes start."""
         count = self.settings.virtual_ranks
         check_minimum(count, 0, self.key("virtual_ranks"))
-        size = self.get(self.key("batch_size"))
-        if count and size is not None and not self.get(self.key("scaling")):
+        size = self.batch_size
+        if count and size is not None and not self.reference_world_size:
             check_batch_size(size, count, self.key("batch_size"))
         return count
 
@@ -155,7 +177,7 @@ class Recipe(ABC):
                 cudnn.allow_tf32 = settings.float32_precision != "highest"
             if settings.deterministic:
                 stack.enter_context(deterministic_kernels())
-                stack.enter_context(refusing_swallowed_errors())
+                stack.enter_context(detect_caught_out_of_memory())
             if settings.virtual_ranks:
                 stack.enter_context(self.repeatable_threads())
             yield

@@ -26,12 +26,13 @@ from ..config import check_norm
 from ..core.comm.collectives import get_world_size
 from ..core.errors import Check, InputError
 from ..core.sampling.seeds import build_seeded, precise_bn_seed
-from ..data.catalog import Datasets, adopt, is_coco_path
+from ..data.catalog import Datasets, ensure_registered, is_coco_path
 from ..data.mappers import TrainMapper
 from ..data.needs import Needs
 from ..data.spec import without_part
 from ..data.train_loader import build_train_loader
 from ..evaluation.build import build_evaluator
+from ..migration.records import upgrade_loader_config
 from ..modeling.build import use_our_sync_bn
 from ..modeling.export import stock_lazy_model
 from ..precise_bn_hook import has_layers_to_update
@@ -54,12 +55,13 @@ def _target(node: Any) -> Any:
 
 class LazyRecipe(Recipe):
     _kind = "lazy"
+    builds_precise_bn_loader = True
     _keys = {  # noqa: RUF012
         "train_sets": "dataloader.train.dataset.names",
         "test_sets": "dataloader.test.dataset.names",
         "evaluation": "dataloader.evaluator",
         "batch_size": "dataloader.train.total_batch_size",
-        "workers": "dataloader.train.num_workers",
+        "num_workers": "dataloader.train.num_workers",
         "masks": "model.roi_heads.mask_head",
         "mask_format": "dataloader.train.mapper.instance_mask_format",
         "keypoints": "model.roi_heads.keypoint_head",
@@ -113,7 +115,7 @@ class LazyRecipe(Recipe):
             test=self._names(self.key("test_sets")),
             holdout=self.get("train.holdout") or 0,
             image_root=self.get("train.coco_image_root") or "",
-            flip_pairs=self.get(self.key("flip_pairs")),
+            flip_pairs=self.flip_pairs,
         )
         if self.get("dataloader.evaluator") is None and not self.settings.val_loss:
             return replace(datasets, train=datasets.names("train"), test=())
@@ -135,11 +137,11 @@ class LazyRecipe(Recipe):
         if self.get("dataloader.train.mapper.use_instance_mask"):
             needs.setdefault("mask_format", (self.key("mask_format"), "polygon"))
         loads_dicts = _target(self.get("dataloader.train.dataset")) is get_detection_dataset_dicts
-        if loads_dicts and self.get(self.key("filter_empty")) is None:  # which is on by default
+        if loads_dicts and self.filter_empty is None:  # which is on by default
             needs["filter_empty"] = self.key("filter_empty"), True
         steps = self.get("dataloader.train.mapper.augmentations") or ()
         if self._chooses_flip_pairs() and any(_target(step) is RandomFlip for step in steps):
-            needs["flip"] = self.key("flip_pairs"), self.get(self.key("flip_pairs"))
+            needs["flip"] = self.key("flip_pairs"), self.flip_pairs
         return needs
 
     def _chooses_flip_pairs(self) -> bool:
@@ -149,12 +151,12 @@ class LazyRecipe(Recipe):
         # detectron2's keypoint configs come with the indices of COCO's people.
         is_file = any(is_coco_path(without_part(n)) for n in self._names(self.key("train_sets")))
         has_own = self.get(_FLIP_INDICES) not in (None, _COCO_FLIP_INDICES)
-        return self.get(self.key("flip_pairs")) is not None or (is_file and not has_own)
+        return self.flip_pairs is not None or (is_file and not has_own)
 
     def _complete(self) -> Recipe:
         """Fill in the names of held-out parts, the loaders' seed and the evaluator's values."""
         for name in list(DatasetCatalog):  # any field may load a VOC set, so all get our reader
-            adopt(name)
+            ensure_registered(name)
         datasets = self.datasets()
         values: dict[str, Any] = {"train.seed": self.settings.seed}
         values |= self._names_of_parts(datasets)
@@ -168,7 +170,7 @@ class LazyRecipe(Recipe):
         complete = self.with_values(values)
         for node in map(complete.get, _LOADERS):
             if _target(node) is build_train_loader:
-                node.pop("virtual_ranks", None)  # the dumps of format version 2 have it
+                upgrade_loader_config(node)
         return complete
 
     def _names_of_parts(self, datasets: Datasets) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def check_pretraining(recipe: Recipe, model: nn.Module, entries: Mapping[str, An
     if _strides_in_1x1(model) - {needed[STRIDE_KEY]}:
         keys = [key for key in recipe.as_text() if key.lower().endswith(".stride_in_1x1")]
         changes |= dict.fromkeys(keys, needed[STRIDE_KEY])
-    if recipe.get(recipe.key("image_format")) == "BGR":
+    if recipe.image_format == "BGR":
         changes[recipe.key("image_format")] = "RGB"
     if changes or _has_other_scale(recipe, needed["MODEL.PIXEL_STD"]):
         for name in ("pixel_mean", "pixel_std"):
@@ -42,8 +42,8 @@ def _strides_in_1x1(model: nn.Module) -> set[bool]:
 
 
 def _has_other_scale(recipe: Recipe, needed: list[float]) -> bool:
-    deviations = recipe.get(recipe.key("pixel_std"))
-    means = recipe.get(recipe.key("pixel_mean"))
+    deviations = recipe.pixel_std
+    means = recipe.pixel_mean
     if deviations is None or means is None or list(deviations) == list(needed):
         return False
     low, high = _DEVIATIONS

@@ -49,7 +49,8 @@ def _trial_evaluator(recipe: Recipe, name: str, builders: Any) -> Any:
     """It may rely on its test loader, which is built only if it fails without that."""
     with suppress(Exception):
         return builders.build_evaluator(recipe.cfg, name)
-    builders.build_test_loader(recipe.cfg, name)
+    with suppress(Exception):  # the evaluator's own error is the one to show
+        builders.build_test_loader(recipe.cfg, name)
     try:
         return builders.build_evaluator(recipe.cfg, name)
     except NotImplementedError:

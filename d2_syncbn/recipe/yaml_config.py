@@ -47,7 +47,7 @@ class YAMLRecipe(Recipe):
         "test_sets": "DATASETS.TEST",
         "evaluation": "DATASETS.TEST",
         "batch_size": "SOLVER.IMS_PER_BATCH",
-        "workers": "DATALOADER.NUM_WORKERS",
+        "num_workers": "DATALOADER.NUM_WORKERS",
         "masks": "MODEL.MASK_ON",
         "mask_format": "INPUT.MASK_FORMAT",
         "crop": "INPUT.CROP.ENABLED",
@@ -60,7 +60,7 @@ class YAMLRecipe(Recipe):
         "image_format": "INPUT.FORMAT",
         "pixel_mean": "MODEL.PIXEL_MEAN",
         "pixel_std": "MODEL.PIXEL_STD",
-        "scaling": "SOLVER.REFERENCE_WORLD_SIZE",
+        "reference_world_size": "SOLVER.REFERENCE_WORLD_SIZE",
         "test_augmentation": "TEST.AUG.ENABLED",
     }
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ..compat import names_torch_allows
-from ..core.errors import InputError, some
+from ..core.errors import InputError, format_list
 
 _GENERATORS = "MT19937 PCG64 PCG64DXSM Philox SFC64"
 _DATA = {
@@ -62,8 +62,8 @@ class Untrusted(InputError):
     @classmethod
     def of(cls, source: object, names: Iterable[str]) -> "Untrusted":
         return cls(
-            f"{source} wants to call {some(dict.fromkeys(names))}, so it was refused and nothing "
-            "was run. If you trust the file, pass --trust, or trust=True in a script."
+            f"{source} wants to call {format_list(dict.fromkeys(names))}, so it was refused and "
+            "nothing was run. If you trust the file, pass --trust, or trust=True in a script."
         )
 
 

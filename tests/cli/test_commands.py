@@ -47,7 +47,8 @@ def test_recalibrate_on_any_rank_count(shapes, checkpoint, tmp_path):
         )
         output = command.finish().output
     assert all(text in output for text in ("moved most", "bbox/AP50", "from 10 images"))
-    assert checkpoint.read_bytes() == original and (tmp_path / "3.png").stat().st_size
+    assert checkpoint.read_bytes() == original
+    assert (tmp_path / "3.png").stat().st_size
     one, three = (bn_statistics(tmp_path / f"{ranks}.pth") for ranks in (1, 3))
     assert worst_error(three, one) < 1e-4 < 0.1 < worst_error(bn_statistics(checkpoint), one)
     old, new = saved(checkpoint.parent), saved(tmp_path, "3.pth")
@@ -71,7 +72,8 @@ def test_recalibrate_leaves_out_the_held_out_images(shapes, checkpoint, tmp_path
     options = ("DATASETS.TEST", ("trainval",), "DATASETS.HOLDOUT", 0.4)
     count = build_train_loader(tiny_config(shapes, "", *options)).num_images
     command = recalibrate(shapes, checkpoint, tmp_path / "new.pth", *flags, overrides=options)
-    assert count < 10 and f"from {count} images" in command.finish().output
+    assert count < 10
+    assert f"from {count} images" in command.finish().output
 
 
 def test_recalibrate_refuses_its_own_input_and_a_wrong_config(shapes, checkpoint, tmp_path):
@@ -79,7 +81,8 @@ def test_recalibrate_refuses_its_own_input_and_a_wrong_config(shapes, checkpoint
     assert "overwrite" in recalibrate(shapes, checkpoint, tmp_path / "link.pth").finish(1).last_line
     wider = ("MODEL.RESNETS.WIDTH_PER_GROUP", 4)
     command = recalibrate(shapes, checkpoint, tmp_path / "new.pth", overrides=wider).finish(1)
-    assert "no usable value" in command.last_line and not (tmp_path / "new.pth").exists()
+    assert "no usable value" in command.last_line
+    assert not (tmp_path / "new.pth").exists()
 
 
 def test_recalibrate_replaces_only_its_own_output(shapes, checkpoint, tmp_path):
@@ -108,10 +111,17 @@ def test_demo_on_a_given_folder(shapes, tmp_path):
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in output.split("\n")]
     rows = {row[0]: row[1:] for row in rows if row}
     stock, ours = rows["detectron2's"], rows["ours"]
-    assert int(stock[0].split()[0]) > 40 and float(stock[1]) > 1e-3 and stock[2] != "0 of 5"
-    assert ours[0] == "0 of 54" and float(ours[1]) < 1e-5 and ours[2] == "0 of 5"
-    assert len(set(rows["0 (off)"][:2])) == 2 and len(set(rows["2"][:2])) == 1
-    assert len(output.splitlines()) < 22 and "\r" not in output and "Gloo" not in output
+    assert int(stock[0].split()[0]) > 40
+    assert float(stock[1]) > 1e-3
+    assert stock[2] != "0 of 5"
+    assert ours[0] == "0 of 54"
+    assert float(ours[1]) < 1e-5
+    assert ours[2] == "0 of 5"
+    assert len(set(rows["0 (off)"][:2])) == 2
+    assert len(set(rows["2"][:2])) == 1
+    assert len(output.splitlines()) < 22
+    assert "\r" not in output
+    assert "Gloo" not in output
     assert (tmp_path / "layers.png").stat().st_size
 
 
@@ -123,7 +133,8 @@ def python(code):
 def test_help_imports_no_torch():
     code = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules))\n"
     output = python(code + "from d2_syncbn.cli import main; main(['train', '--help'])")
-    assert "--num-gpus" in output and output.endswith("False\n")
+    assert "--num-gpus" in output
+    assert output.endswith("False\n")
 
 
 def test_torch_only_names_need_no_detectron2():
@@ -134,7 +145,8 @@ def test_torch_only_names_need_no_detectron2():
         "print(d.update_bn_stats(d.SyncBatchNorm(2), [torch.ones(3, 2)], 1))\n"
         "d.SyncBNTrainer"
     )
-    assert "updated 1 layers" in output and "SyncBNTrainer needs detectron2" in output
+    assert "updated 1 layers" in output
+    assert "SyncBNTrainer needs detectron2" in output
 
 
 def test_prepare_voc_lays_out_tar_files(tmp_path):

@@ -34,7 +34,8 @@ def test_a_run_resumes_on_another_number_of_gpus_and_on_the_cpu(shapes, run, tmp
         train_command(shapes, tmp_path / name, *EXACT, *more, flags=["--resume"], ranks=1).finish()
     assert identical(saved(tmp_path / "gpu")["model"], saved(run)["model"])
     [step] = rows(tmp_path / "cpu", "steps.jsonl")
-    assert step["iteration"] == 1 and metrics(tmp_path / "cpu")["bbox/AP"] >= 0
+    assert step["iteration"] == 1
+    assert metrics(tmp_path / "cpu")["bbox/AP"] >= 0
 
 
 def test_recalibrate_predict_and_export(shapes, run, tmp_path):

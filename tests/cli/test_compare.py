@@ -39,10 +39,12 @@ def test_compare_names_the_first_step_the_tensors_and_the_keys(shapes, tmp_path)
         options = ("SOLVER.MAX_ITER", 4, "SOLVER.STEPS", steps)
         train(tiny_config(shapes, tmp_path / name, *SHORT, *options))
     same = Command("compare", tmp_path / "a", tmp_path / "b").finish(0)
-    assert "all 4 steps" in same.output and "differs" not in same.output
+    assert "all 4 steps" in same.output
+    assert "differs" not in same.output
     # The rate drops in step 2, and the loss of step 3 is the first to show it.
     other = Command("compare", tmp_path / "a", tmp_path / "c").finish(1).output
-    assert "They first differ at iteration 3" in other and "SOLVER.STEPS: [] -> [2]" in other
+    assert "They first differ at iteration 3" in other
+    assert "SOLVER.STEPS: [] -> [2]" in other
     assert "tensors differ: backbone.stem.conv1.weight" in other
     (tmp_path / "b/model_final.pth").write_bytes(b"cut")
     refusal = Command("compare", tmp_path / "a", tmp_path / "b").finish(1).last_line
@@ -95,7 +97,8 @@ def verify(shapes, folder, disturbance, *overrides):
 )
 def test_verify_names_the_first_tensor_that_does_not_repeat(shapes, tmp_path, disturbance, first):
     command = verify(shapes, tmp_path, disturbance).finish(1)
-    assert first in command.output and "does not repeat" in command.last_line
+    assert first in command.output
+    assert "does not repeat" in command.last_line
 
 
 @pytest.mark.slow
@@ -104,4 +107,5 @@ def test_verify_passes_a_config_that_repeats_on_other_numbers_of_gpus(shapes, tm
     command = verify(shapes, tmp_path, "return args[0] * torch.rand(())", *options).finish(0, 300)
     most = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
     assert re.findall(r"--num-gpus (\d)", command.output) == [str(most), "1"]
-    assert "all 2 steps" in command.last_line and not (tmp_path / "run").exists()
+    assert "all 2 steps" in command.last_line
+    assert not (tmp_path / "run").exists()

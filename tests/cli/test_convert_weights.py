@@ -86,16 +86,20 @@ def test_an_antialiased_resnet_is_refused_although_its_names_fit(tmp_path, capsy
 def test_a_files_architecture_is_looked_up_or_said_to_be_assumed(resnet50, tmp_path, capsys):
     command = ["convert-weights", str(tmp_path / "in.pth"), str(tmp_path / "out.pth")]
     torch.save({"arch": "resnetblur50", "state_dict": resnet50.state_dict()}, tmp_path / "in.pth")
-    assert main(command) == 1 and "resnetblur50" in capsys.readouterr().err
+    assert main(command) == 1
+    assert "resnetblur50" in capsys.readouterr().err
     torch.save(resnet50.state_dict(), tmp_path / "in.pth")
-    assert main(command) == 0 and "plain ResNet-50 was assumed" in capsys.readouterr().out
+    assert main(command) == 0
+    assert "plain ResNet-50 was assumed" in capsys.readouterr().out
     (tmp_path / "config.json").write_text('{"architecture": "resnetaa50"}')
-    assert main(command) == 1 and "resnetaa50" in capsys.readouterr().err
+    assert main(command) == 1
+    assert "resnetaa50" in capsys.readouterr().err
     card = '{"architecture": "resnet50", "pretrained_cfg": {"mean": [0.5, 0.5, 0.5]}}'
     (tmp_path / "config.json").write_text(card)
     assert main(command) == 0
     printed = capsys.readouterr().out
-    assert "assumed" not in printed and "PIXEL_MEAN [127.5," in printed
+    assert "assumed" not in printed
+    assert "PIXEL_MEAN [127.5," in printed
 
 
 @pytest.mark.parametrize("name", ["model_final.pth", "model_final.pkl"])
@@ -125,7 +129,8 @@ def test_what_cannot_fill_the_backbone_is_refused(resnet50, tmp_path, capsys):
     for cause, content in cases.items():
         torch.save(content, tmp_path / "in.pth")
         assert main(["convert-weights", str(tmp_path / "in.pth"), str(tmp_path / "out.pth")]) == 1
-        assert cause in capsys.readouterr().err and not (tmp_path / "out.pth").exists()
+        assert cause in capsys.readouterr().err
+        assert not (tmp_path / "out.pth").exists()
 
 
 def test_hugging_faces_own_layout_gives_the_tensors_of_its_source(tmp_path, capsys):

@@ -67,12 +67,14 @@ def test_deeplab_trains_with_its_schedule_and_predicts(folder):
     assert "has 2 classes" in too_many.finish(1).last_line
     Command("train", *imports, "--num-gpus", 2, *config).finish()
     results = metrics(folder / "run")
-    assert results["lr"] == pytest.approx(0.01 * (1 / 3) ** 0.9) and results["sem_seg/pACC"] > 0
+    assert results["lr"] == pytest.approx(0.01 * (1 / 3) ** 0.9)
+    assert results["sem_seg/pACC"] > 0
     predict = ("predict", folder / "run", folder / "val/images", "--output", folder / "out")
     assert "--import the module" in Command(*predict).finish(1).last_line
     Command(*predict, *imports).finish()
     entries = json.loads((folder / "out/predictions.json").read_text())
-    assert len(entries) == 3 and entries[0]["regions"][0]["class"] in ("sky", "road")
+    assert len(entries) == 3
+    assert entries[0]["regions"][0]["class"] in ("sky", "road")
 
 
 def test_the_projects_augmentations_follow_their_keys():
@@ -85,7 +87,8 @@ def test_the_projects_augmentations_follow_their_keys():
     cfg.MODEL.META_ARCHITECTURE = "SemanticSegmentor"
     cfg.INPUT.CROP.ENABLED = cfg.INPUT.COLOR_AUG_SSD = True
     steps = repr(build_train_mapper(cfg).augmentations.augs)
-    assert "CategoryAreaConstraint" in steps and "ColorAugSSD" in steps
+    assert "CategoryAreaConstraint" in steps
+    assert "ColorAugSSD" in steps
 
 
 def _write_whether_registered(job, path):
@@ -123,7 +126,8 @@ def test_a_module_that_cannot_be_imported_gets_one_line(tmp_path, name, text, ca
         (tmp_path / name).write_text(text)
     flags = ("--import", tmp_path / name, "--config-file", "demo_R_50_C4_narrow.yaml")
     command = Command("check-data", *flags).finish(1)
-    assert cause in command.last_line and "Traceback" not in command.output
+    assert cause in command.last_line
+    assert "Traceback" not in command.output
 
 
 KEYS = """
@@ -151,7 +155,8 @@ def test_a_projects_optimizer_is_used_or_its_key_refused(shapes, tmp_path):
     (tmp_path / "project.py").write_text(KEYS)
     options = {"flags": ("--import", tmp_path / "project.py"), "ranks": 1}
     refused = train_command(shapes, tmp_path / "run", **options).finish(1).output
-    assert "reads SOLVER.OPTIMIZER ADAMW, so" in refused and "d2-syncbn run" in refused
+    assert "reads SOLVER.OPTIMIZER ADAMW, so" in refused
+    assert "d2-syncbn run" in refused
     (tmp_path / "project.py").write_text(KEYS + BUILDERS)
     train_command(shapes, tmp_path / "run", **options).finish()
     assert metrics(tmp_path / "run")["own/score"] == 7
@@ -165,7 +170,8 @@ def test_a_backbone_gets_a_quiet_console_and_statistics_are_not_needed(shapes, t
     torch.save({"model": trunk, "matching_heuristics": True}, tmp_path / "trunk.pth")
     weights = ("MODEL.WEIGHTS", tmp_path / "trunk.pth")
     console = train_command(shapes, tmp_path / "b", *weights, ranks=1).finish().output
-    assert "Loaded the backbone" in console and "bbox: AP " in console
+    assert "Loaded the backbone" in console
+    assert "bbox: AP " in console
     for noise in ("not in the file", "copypaste", "s / iter", "Streaming", "BN audit"):
         assert noise not in console
     assert "copypaste" in (tmp_path / "b/log.txt").read_text()

@@ -51,6 +51,8 @@ def folder(shapes, tmp_path):
     for target in ("photo.jpg", "new_images/a.jpg", "more_photos/b.jpg"):
         shutil.copy(min(shapes.glob("JPEGImages/*")), tmp_path / target)
     links = {"configs": ROOT / "configs", "images": shapes / "JPEGImages", "voc": shapes}
+    links["datasets/bccd"] = shapes
+    (tmp_path / "datasets").mkdir()
     for name, source in links.items():
         (tmp_path / name).symlink_to(source)
     (tmp_path / "my_project.py").write_text("def add_my_config(cfg):\n    cfg.MY_KEY = 1\n")
@@ -99,8 +101,12 @@ def follow(lines, folder, device="cpu"):
             words[1] = "timm.pth"
         if "pascal_voc_R_50" in line:
             words += [*tiny_options(folder / "voc", "")[2:], *SMALL]
+            if program == "python":  # the bug needs batches of different sizes
+                words += ["TEST.PRECISE_BN.NUM_ITER", 4, "INPUT.MIN_SIZE_TRAIN", (48, 64, 80, 96)]
         elif "bccd" in line:
             words += SHORT
+        if words[0] == "report":  # as the shell would
+            words[1:2] = sorted(folder.glob(words[1]))
         if words[0] == "verify":  # its ranks are new interpreters
             words[1:1] = ["--import", ROOT / "tests/detectors.py"]
         if words[0] == "run":
@@ -129,10 +135,10 @@ def on_two_gpus(words):
 
 # What a page's commands must print and write, beyond ending well. Any other page is followed too.
 EXPECTED = {
-    "README": (["ranks: 2"], ["drawn/a.jpg", "model/model.pth"]),
+    "README": (["ranks: 2"], ["drawn/a.jpg", "model/model.pth", "table/curves.png"]),
     "run": (["ranks: 2"], []),
     "training": (["val/total_loss"], ["output/all/model_best.pth"]),
-    "commands": ([], ["precise.pth", "moco.pth", "drawn/b.jpg"]),
+    "commands": ([], ["precise.pth", "moco.pth", "drawn/b.jpg", "table/scores.csv"]),
     "fewer-gpus": (["The runs computed the same bits", "The config repeats"], []),
     "data": (["all: 15 images", "6 images, 1 boxes, 1 masks"], []),
 }
@@ -158,7 +164,8 @@ def test_a_pages_commands(folder, page):
 def test_the_readme_on_gpus(folder):
     assert "ranks: 2" in follow(own_commands(ROOT / "README.md"), folder, "cuda")
     assert metrics(folder / "output")["bn_audit/differing_layers"] == 0
-    assert (folder / "drawn/a.jpg").exists() and (folder / "model/model.pth").exists()
+    assert (folder / "drawn/a.jpg").exists()
+    assert (folder / "model/model.pth").exists()
 
 
 def test_every_other_block_is_run_too(folder, monkeypatch):

@@ -129,7 +129,8 @@ def runs(shapes, coco, tmp_path_factory):
 
 def test_check_data_on_a_coco_file(shapes, coco):
     command = Command("check-data", "--coco-json", coco, "--image-root", shapes / "JPEGImages")
-    assert "10 images" in command.finish().output and "masks, 3 classes" in command.output
+    assert "10 images" in command.finish().output
+    assert "masks, 3 classes" in command.output
     assert "image is missing" in Command("check-data", "--coco-json", coco).finish(1).last_line
 
 
@@ -143,7 +144,8 @@ def test_both_kinds_of_config_hold_out_the_same_images(runs):
     assert yaml == lazy == {n for n, digest in names.items() if digest[0] < 0.3 * 256} != set()
     for kind in ("yaml", "lazy"):
         assert f"Streaming {10 - len(yaml)} images" in (runs / kind / "log.txt").read_text()
-    assert "bbox/AP" in metrics(runs / "lazy") and "segm/AP" in metrics(runs / "yaml")
+    assert "bbox/AP" in metrics(runs / "lazy")
+    assert "segm/AP" in metrics(runs / "yaml")
 
 
 def test_the_export_gives_the_predictions_without_our_package(runs, shapes, tmp_path):
@@ -151,7 +153,8 @@ def test_the_export_gives_the_predictions_without_our_package(runs, shapes, tmp_
     for kind, checkpoint in (("yaml", "model_best.pth"), ("lazy", "model_final.pth")):
         export = Command("export", runs / kind, "--output", tmp_path / kind)
         predict = Command("predict", runs / kind, image, "--output", tmp_path / f"{kind} drawn")
-        assert checkpoint in predict.finish().last_line and "test images" in export.finish().output
+        assert checkpoint in predict.finish().last_line
+        assert "test images" in export.finish().output
         assert json.loads((tmp_path / kind / "classes.json").read_text()) == NAMES
         assert list(saved(tmp_path / kind, "model.pth")) == ["model"]
         [entry] = json.loads((tmp_path / f"{kind} drawn/predictions.json").read_text())
@@ -161,7 +164,8 @@ def test_the_export_gives_the_predictions_without_our_package(runs, shapes, tmp_
     assert stock.returncode == 0, stock.stderr
     for ours, line in zip(predictions, stock.stdout.splitlines(), strict=True):
         scores, boxes, masks = json.loads(line)
-        assert len(ours) > 3 and all(found["class"] == NAMES[found["class_id"]] for found in ours)
+        assert len(ours) > 3
+        assert all(found["class"] == NAMES[found["class_id"]] for found in ours)
         assert [found["score"] for found in ours] == pytest.approx(scores, abs=1e-4)
         assert np.allclose([found["box"] for found in ours], boxes, atol=0.05)
         areas = [rle.area(found["mask"]) for found in ours if "mask" in found]
@@ -186,7 +190,8 @@ def test_predict_on_folders_and_its_refusals(runs, shapes, tmp_path):
         paths = (entry["file_name"], tmp_path / "out" / entry["drawing"])
         plain, drawn = (np.asarray(Image.open(path), float) for path in paths)
         assert abs(plain - drawn).mean() > 5
-    assert "overwrite" in predict(runs / "yaml", "in") and "overwrite" in predict(runs, "in/a")
+    assert "overwrite" in predict(runs / "yaml", "in")
+    assert "overwrite" in predict(runs, "in/a")
     assert "no config.yaml" in predict(tmp_path, "out")
     assert (
         "did not write"

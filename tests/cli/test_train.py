@@ -35,9 +35,8 @@ def test_eval_only_gives_the_runs_own_detections(shapes, tmp_path, overrides):
     train_command(shapes, tmp_path / "run", *overrides).finish()
     weights = ("MODEL.WEIGHTS", tmp_path / "run/model_final.pth")
     train_command(shapes, tmp_path, *overrides, *weights, flags=["--eval-only"]).finish()
-    assert detections(tmp_path) == detections(tmp_path / "run") and any(
-        detections(tmp_path).values()
-    )
+    assert detections(tmp_path) == detections(tmp_path / "run")
+    assert any(detections(tmp_path).values())
 
 
 @pytest.mark.parametrize("suffix, differs", [("_stock", True), ("", False)])
@@ -53,7 +52,8 @@ def test_the_reports_command_on_the_built_in_names(shapes, tmp_path, suffix, dif
     env = {**os.environ, "DETECTRON2_DATASETS": str(tmp_path)}
     subprocess.run(command, cwd=ROOT, env=env, check=True, timeout=240)
     logged = metrics(tmp_path)
-    assert (logged["bn_audit/differing_layers"] > 0) == differs and "bbox/AP50" in logged
+    assert (logged["bn_audit/differing_layers"] > 0) == differs
+    assert "bbox/AP50" in logged
     assert "bn_audit/var_spread" in EventAccumulator(str(tmp_path)).Reload().Tags()["scalars"]
     assert differs != load_config(str(tmp_path / "config.yaml"), []).MODEL.SYNC_BN.ENABLED
 
@@ -83,7 +83,9 @@ def test_every_problem_of_a_config_gets_its_line(shapes, tmp_path):
     }
     output = train_command(shapes, tmp_path, *itertools.chain(*problems)).finish(1).output
     lines = output.partition("The run cannot start:\n")[2].splitlines()
-    assert len(lines) == len(problems) and "Model:" not in output and "Traceback" not in output
+    assert len(lines) == len(problems)
+    assert "Model:" not in output
+    assert "Traceback" not in output
     assert all(any(way_out in line for line in lines) for way_out in problems.values())
 
 
@@ -199,7 +201,8 @@ def test_a_lazy_config_trains_resumes_and_evaluates(lazy, tmp_path, mode):
     assert not (tmp_path / "model_0000000.pth").exists()
     for name in ("model_final.pth", "model_0000002.pth"):
         (tmp_path / name).unlink()
-    assert "from iteration 2" in run("--resume") and identical(saved(tmp_path), expected)
+    assert "from iteration 2" in run("--resume")
+    assert identical(saved(tmp_path), expected)
     run("--resume", "--eval-only")
     assert detections(tmp_path / "eval_1") == detections(tmp_path)
     assert any(detections(tmp_path).values())
@@ -246,7 +249,8 @@ def _subclass(rank, path):
 
 def test_a_subclasss_model_loader_and_evaluator_serve_a_lazy_config(lazy):
     [(norm, seeds, error)] = run_ranks(1, _subclass, str(lazy))
-    assert norm is SyncBatchNorm and len(set(seeds)) == 2  # the second loader is PreciseBN's
+    assert norm is SyncBatchNorm
+    assert len(set(seeds)) == 2
     assert "against the entire split" in error
 
 
@@ -274,7 +278,8 @@ def test_a_lazy_config_on_virtual_ranks_and_its_recalibration(lazy, tmp_path):
         files = ("--checkpoint", folder / "model_final.pth", "--output", folder / "new.pth")
         Command("recalibrate", *config, *files, "--exact", *options).finish()
     one, three = ([saved(tmp_path / n, f) for f in ("model_final.pth", "new.pth")] for n in "13")
-    assert identical(one, three) and not identical(one[0]["model"], one[1]["model"])
+    assert identical(one, three)
+    assert not identical(one[0]["model"], one[1]["model"])
 
 
 @pytest.mark.parametrize(
@@ -289,4 +294,5 @@ def test_a_lazy_config_on_virtual_ranks_and_its_recalibration(lazy, tmp_path):
 def test_a_lazy_config_gets_the_same_checks(lazy, tmp_path, word, cause):
     config = ("--config-file", lazy, "--num-gpus", 2)
     command = Command("train", *config, f"train.output_dir={tmp_path}", word).finish(1)
-    assert cause in command.last_line and "Traceback" not in command.output
+    assert cause in command.last_line
+    assert "Traceback" not in command.output

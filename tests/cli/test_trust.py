@@ -97,7 +97,9 @@ def test_a_payload_is_named_and_not_run(shapes, run, tmp_path, plant, commands):
     plant(run, marker := tmp_path / "marker")
     for command in commands.split():
         line = Command(*words_of(command, run, shapes)).finish(1).last_line
-        assert "wants to call posix.mkdir" in line and "--trust" in line and not marker.exists()
+        assert "wants to call posix.mkdir" in line
+        assert "--trust" in line
+        assert not marker.exists()
 
 
 def test_trust_runs_it(shapes, run, tmp_path):
@@ -121,7 +123,8 @@ def test_pickles_that_a_config_names(shapes, tmp_path, key):
     cfg = load_config("demo_R_50_C4_narrow.yaml", [*tiny_options(shapes, tmp_path), key, value])
     (tmp_path / "a.yaml").write_text(cfg.dump())
     line = Command("train", "--config-file", tmp_path / "a.yaml").finish(1).last_line
-    assert "wants to call posix.mkdir" in line and not (tmp_path / "marker").exists()
+    assert "wants to call posix.mkdir" in line
+    assert not (tmp_path / "marker").exists()
 
 
 @pytest.mark.parametrize(
@@ -165,7 +168,8 @@ def test_plain_data_arrays_and_generators_need_no_flag(tmp_path):
         "counts": collections.defaultdict(int, a=1),
     }
     loaded = unpack(pack([state, generators, torch.Generator().manual_seed(5)]), "", trust=False)
-    assert repr(loaded[0]) == repr(state) and loaded[2].initial_seed() == 5
+    assert repr(loaded[0]) == repr(state)
+    assert loaded[2].initial_seed() == 5
     assert [g.random() for g in loaded[1]] == [g.random() for g in generators]
     for protocol in (2, 5):
         zoo = {"blobs": {"w": np.ones(2), "t": torch.ones(1)}}

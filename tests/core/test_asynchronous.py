@@ -142,7 +142,8 @@ def _large_sum(rank, is_shared):
 @pytest.mark.parametrize("is_shared, mib", [(True, 128), (False, 0)])
 def test_a_large_sum_needs_a_bounded_table_and_no_dev_shm(is_shared, mib):
     for is_exact, shared, files in run_ranks(RANKS, _large_sum, is_shared):
-        assert is_exact and shared == mib
+        assert is_exact
+        assert shared == mib
         assert not [name for name in files if not name.startswith(("sem.", "torch_", "__KMP"))]
 
 

@@ -34,11 +34,10 @@ def _beside_torch(rank):
             ours, theirs = (_step(k(96).cuda(), *batch) for k in (SyncBatchNorm, nn.SyncBatchNorm))
             assert_close(ours, theirs, atol=10 * tolerance, rtol=tolerance)
             assert identical(ours, _step(SyncBatchNorm(96).cuda(), *batch))
-    return True
 
 
 def test_equals_torchs_sync_batch_norm_and_repeats_its_bits():
-    assert run_ranks(2, _beside_torch, device="cuda") == [True, True]
+    run_ranks(2, _beside_torch, device="cuda")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -86,7 +85,8 @@ def test_a_tensor_of_more_than_2_to_the_31_values(layout):
     small = _batch((2, 64, 128, 128), torch.float16, layout)
     small[0][1] += 3
     large = [torch.cat([t[:1]] * 1030 + [t[1:]] * 1030) for t in small]
-    assert large[0].numel() > 2**31 and large[0].is_contiguous(memory_format=layout)
+    assert large[0].numel() > 2**31
+    assert large[0].is_contiguous(memory_format=layout)
     y, grad_x = _step(SyncBatchNorm(64).cuda(), *large)[:2]
     expected = _step(nn.BatchNorm2d(64).cuda().double(), *(t.double() for t in small))
     assert_close([y[[0, -1]], grad_x[[0, -1]]], expected[:2], atol=5e-3, rtol=0, check_dtype=False)

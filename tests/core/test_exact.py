@@ -91,7 +91,8 @@ def check(case, rank, actual):
 def _on_processes(rank, cases, device):
     use_exact_backend()
     groups = {members: dist.new_group(members) for members in sorted({c[5] for c in cases})}
-    assert is_exact(dist.group.WORLD) and all(is_exact(g) for m, g in groups.items() if rank in m)
+    assert is_exact(dist.group.WORLD)
+    assert all(is_exact(g) for m, g in groups.items() if rank in m)
     return [perform(case, device, groups[case[5]]) if rank in case[5] else None for case in cases]
 
 
@@ -122,7 +123,8 @@ def _the_rest(rank, device):
 
 def test_send_recv_ragged_gathers_and_objects(device):
     first, second = run_ranks(2, _the_rest, device, device=device)
-    assert first == ([0, 0], [0, 1, 1], ["", "x"]) and second == ([7, 7], *first[1:])
+    assert first == ([0, 0], [0, 1, 1], ["", "x"])
+    assert second == ([7, 7], *first[1:])
 
 
 def network(device):

@@ -47,8 +47,11 @@ def parts(root, share):
 def test_the_parts_are_disjoint_and_adding_images_moves_none(tmp_path, log):
     train, test = parts(flat_folder(tmp_path / "few", range(0, 200, 2)), 0.25)
     more_train, more_test = parts(flat_folder(tmp_path / "more", range(200)), 0.25)
-    assert not more_train & more_test and len(more_train | more_test) == 200
-    assert train < more_train and test < more_test and 35 < len(more_test) < 65
+    assert not more_train & more_test
+    assert len(more_train | more_test) == 200
+    assert train < more_train
+    assert test < more_test
+    assert 35 < len(more_test) < 65
     assert more_test < parts(tmp_path / "more", 0.5)[1]
     assert "also trained on" not in log.text
 
@@ -61,7 +64,8 @@ def test_a_useless_share_is_refused(tmp_path, share, cause):
 
 def test_two_names_for_the_same_images_are_refused(tmp_path):
     text = problems(config(flat_folder(tmp_path, range(4)), "trainval", "test"))
-    assert "the same 4 images" in text and "DATASETS.HOLDOUT" in text
+    assert "the same 4 images" in text
+    assert "DATASETS.HOLDOUT" in text
 
 
 def test_shared_images_are_counted(tmp_path, log):
@@ -69,7 +73,8 @@ def test_shared_images_are_counted(tmp_path, log):
     flat_folder(tmp_path / "test", range(3, 7))  # two are copies
     shutil.copy(tmp_path / "test/6.png", tmp_path / "test/3.png")  # and then one only a namesake
     assert problems(config(tmp_path, "train", "test", 0.2)) == ""
-    assert "1 of the 4 images of the test set 'test'" in log.text and "is ignored" in log.text
+    assert "1 of the 4 images of the test set 'test'" in log.text
+    assert "is ignored" in log.text
     assert problems(config(tmp_path, "train", "train")) == ""
     assert "5 of the 5 images" in log.text
 

@@ -129,7 +129,8 @@ def test_a_set_with_both_conventions_is_refused(tmp_path):
     save(tmp_path / "stored.jpg", orientation=6)
     save(tmp_path / "shown.jpg", orientation=8, size=(48, 64))
     error = error_of(DatasetCatalog.get, register(tmp_path, "all"))
-    assert "stored.jpg were labelled before" in error and "shown.jpg after" in error
+    assert "stored.jpg were labelled before" in error
+    assert "shown.jpg after" in error
 
 
 @pytest.mark.parametrize("tool", ["labelme", "YOLO", "roLabelImg"])
@@ -140,7 +141,8 @@ def test_another_tools_format_is_named(tmp_path, tool):
         (tmp_path / "a.xml").unlink()
         (tmp_path / files[tool][0]).write_text(files[tool][1])
     output = Command("check-data", "--voc-root", tmp_path).finish(1).output
-    assert tool in output and "Export" in output
+    assert tool in output
+    assert "Export" in output
 
 
 def test_sheets_begin_with_the_warned_files_and_have_every_class(tmp_path):
@@ -153,7 +155,8 @@ def test_sheets_begin_with_the_warned_files_and_have_every_class(tmp_path):
     assert np.asarray(Image.open(tmp_path / "sheets/all_2.jpg")).std() > 20
     name = register(data, "all")
     shown = [record["image_id"] for record, _ in tiles_of(name)]
-    assert shown[0] == "z" and "17" in shown[:3]
+    assert shown[0] == "z"
+    assert "17" in shown[:3]
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])

@@ -105,13 +105,15 @@ def test_resuming_decodes_no_earlier_image_and_leaves_the_generators_alone(shape
         return None if random.random() < 0.2 else DatasetMapper(cfg, True)(record)
 
     first, second = (build_train_loader(cfg, mapper=mapper) for _ in range(2))
-    assert not calls and first.state_dict()["seed"] != second.state_dict()["seed"]
+    assert not calls
+    assert first.state_dict()["seed"] != second.state_dict()["seed"]
     before = random.getstate(), torch.get_rng_state()
     take(first, 20)
     state, calls[:] = first.state_dict(), []
     expected, cost = pixels(take(first, 2)), len(calls)
     second.load_state_dict(state)
-    assert identical(pixels(take(second, 2)), expected) and len(calls) == 2 * cost
+    assert identical(pixels(take(second, 2)), expected)
+    assert len(calls) == 2 * cost
     assert identical((random.getstate(), torch.get_rng_state()), before)
 
 
@@ -121,7 +123,8 @@ def _shared_seed(rank, data):
 
 def test_seed_minus_one_is_shared(shapes):
     first, second = run_ranks(2, _shared_seed, shapes)
-    assert first == second and first["seed"] >= 0
+    assert first == second
+    assert first["seed"] >= 0
 
 
 @SAMPLER_REGISTRY.register()

@@ -49,7 +49,8 @@ def test_fsdp_equals_ddp_and_each_resumes_the_other(shapes, ddp, tmp_path):
         (tmp_path / mode).mkdir()
         shutil.copy(source / "model_0000002.pth", tmp_path / mode)
         curve, checkpoint, _ = run(2, shapes, tmp_path / mode, *FIVE_STEPS, "SOLVER.PARALLEL", mode)
-        assert curve == expected[0][3:] and identical(checkpoint, expected[1])
+        assert curve == expected[0][3:]
+        assert identical(checkpoint, expected[1])
 
 
 class SummingTrainer(QuietTrainer):
@@ -71,7 +72,8 @@ def _summing(rank, data, output):
 @pytest.mark.slow
 def test_control_fsdp_with_wrong_gradients_fails_the_comparison(shapes, ddp, tmp_path):
     curve, (expected, checkpoint, _) = run_ranks(2, _summing, shapes, tmp_path)[0], ddp[1]
-    assert curve[0] == expected[0] and curve != pytest.approx(expected, rel=1e-4)
+    assert curve[0] == expected[0]
+    assert curve != pytest.approx(expected, rel=1e-4)
     with pytest.raises(AssertionError):
         assert_close(saved(tmp_path)["model"], checkpoint["model"], atol=1e-4, rtol=1e-4)
 

@@ -72,9 +72,11 @@ def test_each_ranks_own_state_survives_a_resume(shapes, tmp_path, count):
     shutil.copy(tmp_path / "a/model_0000000.pth", tmp_path / "b")
     resumed = run_ranks(2, _remembered, shapes, tmp_path / "b", count)
     for rank, (start, steps, states) in enumerate(resumed):
-        assert (start, steps) == (1, 3 + 3 * rank) and identical(states, whole[rank][2])
+        assert (start, steps) == (1, 3 + 3 * rank)
+        assert identical(states, whole[rank][2])
     first, second = (states for _, _, states in resumed)
-    assert first[0] is True and len(first[1]) == 3
+    assert first[0] is True
+    assert len(first[1]) == 3
     assert not any(map(identical, first[1:], second[1:]))
 
 
@@ -150,7 +152,8 @@ def _files_opened(rank, data, output):
 
 def test_one_rank_of_a_machine_reads_the_data_for_all(shapes, tmp_path):
     first, *others = run_ranks(3, _files_opened, shapes, tmp_path)
-    assert first[0] >= 2 * 15 and others == [(0, 10)] * 2
+    assert first[0] >= 2 * 15
+    assert others == [(0, 10)] * 2
 
 
 def test_a_scripts_run_works_with_predict_and_export(shapes, tmp_path):
@@ -167,4 +170,5 @@ def test_a_hook_that_sets_max_iter_gets_a_final_model(shapes, tmp_path):
 
     hook = hooks.CallbackHook(after_step=end_now)
     cfg = tiny_config(shapes, tmp_path, *NO_PASSES, "SOLVER.MAX_ITER", 5)
-    assert error_of(train_with, [hook], cfg) == "no error" and saved(tmp_path)["iteration"] == 1
+    assert error_of(train_with, [hook], cfg) == "no error"
+    assert saved(tmp_path)["iteration"] == 1

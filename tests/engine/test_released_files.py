@@ -56,8 +56,10 @@ def test_a_checkpoint_with_pending_work_finishes_it_and_loses_nothing(shapes, tm
     old = torch.load(RELEASED / "model_unfinished.pth", weights_only=False)
     assert old["trainer"]["d2_syncbn"]["pending"] == "long_pass"
     trainer = resumed(shapes, tmp_path)
-    assert "bbox" in trainer.train() and trainer._hooks[-1].steps == 2
-    assert "not exact" not in log.text and not (tmp_path / "model_unfinished.pth").exists()
+    assert "bbox" in trainer.train()
+    assert trainer._hooks[-1].steps == 2
+    assert "not exact" not in log.text
+    assert not (tmp_path / "model_unfinished.pth").exists()
 
     new, precise = saved(tmp_path), saved(RELEASED, "precise_statistics.pth")
     assert_close({key: new["model"][key] for key in precise}, precise, atol=1e-3, rtol=1e-2)
@@ -77,7 +79,8 @@ def test_a_checkpoint_with_pending_work_finishes_it_and_loses_nothing(shapes, tm
 
 def test_a_released_run_takes_a_new_rate_and_refuses_reordered_classes(shapes, tmp_path, log):
     trainer = resumed(shapes, tmp_path, "SOLVER.BASE_LR", 0.5)
-    assert trainer.scheduler.base_lrs == [0.5, 0.5] and "SOLVER.BASE_LR: 0.02 -> 0.5" in log.text
+    assert trainer.scheduler.base_lrs == [0.5, 0.5]
+    assert "SOLVER.BASE_LR: 0.02 -> 0.5" in log.text
     classes = ("DATASETS.VOC.CLASS_NAMES", ("square", "disc", "triangle"))
     assert "Restore their order" in error_of(resumed, shapes, tmp_path, *classes)
 
@@ -94,7 +97,8 @@ def test_a_released_checkpoint_with_a_numpy_number_loads_as_weights(shapes, tmp_
 def test_a_dumped_yaml_config_keeps_every_value():
     dumped = recipe_of(LazyConfig.load(str(RELEASED / "config.yaml"))).as_text()
     loaded = recipe_of(load_config(str(RELEASED / "config.yaml"))).as_text()
-    assert len(dumped) > 150 and {key: loaded[key] for key in dumped} == dumped
+    assert len(dumped) > 150
+    assert {key: loaded[key] for key in dumped} == dumped
 
 
 def test_a_dumped_lazy_config_builds():
@@ -157,7 +161,9 @@ def test_pickles_and_a_lazy_dump_of_version_2_open():
     kept = torch.load(RELEASED / "version_2_pickled.pth", None, module, weights_only=False)
     del kept["names"]["VirtualRanks"]
     assert all(value is getattr(d2_syncbn, name) for name, value in kept["names"].items())
-    assert kept["audit"].identical and "differ" in str(kept["audit"]) and kept["batch"].sizes
+    assert kept["audit"].identical
+    assert "differ" in str(kept["audit"])
+    assert kept["batch"].sizes
     assert any("Recomputed" in type(module).__name__ for module in kept["model"].modules())
     twin = pickle.loads(b"cd2_syncbn.modeling.invariant.parts\nRankInvariantRCNN\n.")
     assert twin.__name__ == "GeneralizedRCNN"
@@ -185,7 +191,8 @@ def test_a_users_script_reads_a_dump_with_the_removed_key():
     cfg = get_cfg()
     d2_syncbn.add_syncbn_config(cfg)
     cfg.merge_from_file(RELEASED / "version_4_threads/config.yaml")
-    assert cfg.SOLVER.VIRTUAL_RANKS == 4 and "VIRTUAL_RANKS_AS" not in cfg.SOLVER
+    assert cfg.SOLVER.VIRTUAL_RANKS == 4
+    assert "VIRTUAL_RANKS_AS" not in cfg.SOLVER
 
 
 def test_a_lazy_dump_with_the_removed_fields_builds_its_loader():
@@ -206,7 +213,8 @@ def test_a_released_checkpoint_from_among_the_hooks_resumes(shapes, tmp_path):
     folder = shutil.copytree(RELEASED / "version_3_among_hooks", tmp_path / "run")
     expected = json.loads((folder / "losses.json").read_text())[2:]
     start, _, found = run_ranks(4, _resumed_release, "version_3_among_hooks", shapes, folder)[0]
-    assert start == 2 and found == pytest.approx(expected, rel=1e-4)
+    assert start == 2
+    assert found == pytest.approx(expected, rel=1e-4)
 
 
 class Keeper(HookBase):

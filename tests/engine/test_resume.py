@@ -88,9 +88,11 @@ def test_a_damaged_file_is_skipped_for_the_newest_intact_one(shapes, finished, f
     data[len(data) // 2 : len(data) // 2 + 400] = bytes(400)
     (folder / "model_final.pth").write_bytes(data)
     assert newest_intact_checkpoint(folder).name == "model_0000001.pth"
-    assert "Skipping the damaged checkpoint" in log.text and "model_final.pth" in log.text
+    assert "Skipping the damaged checkpoint" in log.text
+    assert "model_final.pth" in log.text
     trainer = train(tiny_config(shapes, folder, *NO_TEST), resume=True)
-    assert trainer.start_iter == 2 and identical(saved(folder), saved(finished))
+    assert trainer.start_iter == 2
+    assert identical(saved(folder), saved(finished))
 
 
 def test_with_no_intact_file_it_does_not_start_over(shapes, folder):
@@ -112,7 +114,8 @@ def test_a_failed_write_leaves_the_old_file_intact_and_says_so_on_all_ranks(
     shapes, finished, folder
 ):
     for error in run_ranks(2, _full_disk, shapes, folder):
-        assert "Could not write" in error and "File too large" in error
+        assert "Could not write" in error
+        assert "File too large" in error
     assert identical(saved(folder), saved(finished))
     assert sorted(p.name for p in folder.iterdir()) == sorted(p.name for p in finished.iterdir())
 
@@ -138,7 +141,7 @@ def test_a_checkpoint_of_the_installed_detectron2_resumes_with_a_warning(shapes,
     trainer.resume_or_load()
     assert trainer.start_iter == trainer.data_loader.state_dict()["next_batch"] == 2
     assert trainer.optimizer.param_groups[0]["lr"] == pytest.approx(0.02 * (0.001 * 0.9 + 0.1))
-    assert "place in the data stream" in log.text
+    assert "position in the data stream" in log.text
     assert ("the optimizer state" in log.text) != has_optimizer == bool(trainer.optimizer.state)
 
 
@@ -151,7 +154,8 @@ def test_detectron2_resumes_our_checkpoint_and_we_resume_mains_layout(shapes, fo
     del checkpoint["trainer"]["d2_syncbn"], checkpoint["trainer"]["hooks"]["DistributedPreciseBN"]
     torch.save(checkpoint, folder / "model_final.pth")
     trainer = train(tiny_config(shapes, folder, *NO_TEST), resume=True)
-    assert trainer.optimizer.state and "lacks the random state" in log.text
+    assert trainer.optimizer.state
+    assert "lacks the random state" in log.text
 
 
 def test_state_from_a_newer_release_is_refused(shapes, folder):

@@ -45,7 +45,8 @@ def test_a_new_run_sets_the_earlier_one_aside_and_can_start_from_it(shapes, fold
     output = train_command(shapes, folder, *options, folder / "model_final.pth").finish().output
     assert f"now in {folder / 'earlier_run_1'}" in output
     del before[Path("notes.txt")], before[Path(".lock")]
-    assert contents(folder / "earlier_run_1") == before and (folder / "notes.txt").exists()
+    assert contents(folder / "earlier_run_1") == before
+    assert (folder / "notes.txt").exists()
     assert [path.name for path in folder.glob("*.pth")] == ["model_final.pth"]
     rows = map(json.loads, (folder / "metrics.json").read_text().splitlines())
     assert [row["iteration"] for row in rows if "total_loss" in row] == [0]
@@ -62,7 +63,8 @@ def test_a_script_sets_an_earlier_run_aside_only_when_it_trains(shapes, folder):
     trainer.checkpointer.save("model_initial")
     trainer.train()
     assert sorted(p.name for p in folder.glob("*.pth")) == ["model_final.pth", "model_initial.pth"]
-    assert saved(folder / "earlier_run_1")["iteration"] == 2 and saved(folder)["iteration"] == 1
+    assert saved(folder / "earlier_run_1")["iteration"] == 2
+    assert saved(folder)["iteration"] == 1
 
 
 def test_an_evaluation_and_a_refused_run_replace_nothing(shapes, folder):
@@ -113,7 +115,8 @@ def test_changed_solver_options_are_listed_and_take_effect(shapes, folder, log, 
     old = momenta(resumed(shapes, folder))
     changes = ("SOLVER.BASE_LR", 0.5, "SOLVER.MOMENTUM", 0.25, "SOLVER.WEIGHT_DECAY", 0.125)
     trainer = resumed(shapes, folder, *changes, "SOLVER.BIAS_LR_FACTOR", bias_factor)
-    assert "SOLVER.BASE_LR: 0.02 -> 0.5" in log.text and "SOLVER.MAX_ITER: 3 -> 30" in log.text
+    assert "SOLVER.BASE_LR: 0.02 -> 0.5" in log.text
+    assert "SOLVER.MAX_ITER: 3 -> 30" in log.text
     assert "SOLVER.NESTEROV" not in log.text.partition("config differs")[2]
     assert identical(momenta(trainer), old)
 
@@ -142,7 +145,8 @@ def test_a_resume_that_cannot_be_right_is_refused(shapes, folder, change, cause)
     (folder / "run.json").unlink()  # the checkpoint alone must tell
     (folder / "config.yaml").unlink()
     error = error_of(resumed, shapes, folder, *change)
-    assert error.startswith("InputError: Cannot resume") and cause in error
+    assert error.startswith("InputError: Cannot resume")
+    assert cause in error
 
 
 def test_a_schedule_that_saves_its_options_takes_the_new_ones(shapes, tmp_path):
@@ -183,5 +187,7 @@ def test_the_console_is_short_and_plain_and_the_log_has_the_rest(finished):
     assert not any(noise in output + log for noise in ("\x1b", "\r", "meshgrid"))
     assert all(text in log and text not in output for text in ("BottleneckBlock(", "PIXEL_MEAN"))
     summary = output.partition("Finished 3 iterations.")[2]
-    assert "bbox/AP50: last" in summary and "differ between ranks: 0" in summary
-    assert str(folder / "model_final.pth") in summary and (folder / "training.png").stat().st_size
+    assert "bbox/AP50: last" in summary
+    assert "differ between ranks: 0" in summary
+    assert str(folder / "model_final.pth") in summary
+    assert (folder / "training.png").stat().st_size

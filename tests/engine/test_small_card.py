@@ -44,7 +44,8 @@ def test_half_of_the_memory_gives_the_same_weights_statistics_and_scores(shapes,
 
     expected, peak, _ = run("large", LARGE)
     result, _, emptied = run("small", 0.5 * peak)
-    assert identical(result, expected) and expected[1]
+    assert identical(result, expected)
+    assert expected[1]
     # One recomputed block is larger than a rank's share here, so the card changes hands in it.
     assert emptied <= 4 or RECOMPUTE[0] in options
 
@@ -65,7 +66,8 @@ def _swallowing(rank, data, output, is_deterministic):
 def test_a_swallowed_out_of_memory_error_ends_a_deterministic_run_unsaved(shapes, tmp_path):
     with pytest.raises(AssertionError, match="changes the bits"):
         run_ranks(2, _swallowing, shapes, tmp_path, True, device="cuda")
-    assert len(rows(tmp_path, "steps.jsonl")) == 1 and not (tmp_path / "model_0000001.pth").exists()
+    assert len(rows(tmp_path, "steps.jsonl")) == 1
+    assert not (tmp_path / "model_0000001.pth").exists()
     run_ranks(2, _swallowing, shapes, tmp_path / "loose", False, device="cuda")
     assert saved(tmp_path / "loose")["iteration"] == 1
 

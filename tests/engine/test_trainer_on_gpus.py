@@ -53,7 +53,8 @@ def test_a_resume_leaves_each_tensor_on_its_kind_of_device(shapes, tmp_path):
     shutil.copy(tmp_path / "a/model_0000000.pth", tmp_path / "b")
     trainer = run("b")
     kinds = [tensor.device.type for tensor in trainer.model.on_host + trainer.model.mixed]
-    assert trainer.start_iter == 1 and kinds == ["cpu", "cpu", "cpu", "cuda", "cpu", "cuda"]
+    assert trainer.start_iter == 1
+    assert kinds == ["cpu", "cpu", "cpu", "cuda", "cpu", "cuda"]
 
 
 class Parting(HookBase):

@@ -64,7 +64,8 @@ def test_a_resume_from_a_periodic_checkpoint(shapes, tmp_path, late):
     (tmp_path / "b").mkdir()
     shutil.copy(tmp_path / "a/model_0000001.pth", tmp_path / "b")
     states = run(shapes, tmp_path / "b", *options, late=late, starts_at=2)
-    assert states == expected and [state["count"] for state in states] == [4, 40]
+    assert states == expected
+    assert [state["count"] for state in states] == [4, 40]
     assert type(states[0]["count"]) is np.float64
     assert identical(saved(tmp_path / "a")["model"], saved(tmp_path / "b")["model"])
 
@@ -100,7 +101,9 @@ def test_a_checkpoint_that_one_rank_saves_directly_resumes_exactly(shapes, tmp_p
     (tmp_path / "b").mkdir()
     shutil.copy(tmp_path / "a/model_best.pth", tmp_path / "b")
     second = run_ranks(2, _saving_directly, shapes, tmp_path / "b")
-    assert first[0][2] != first[1][2] and second == [(2, 4, value) for _, _, value in first]
+    normalizers = [normalizer for _, _, normalizer in first]
+    assert normalizers[0] != normalizers[1]
+    assert second == [(2, 4, normalizer) for normalizer in normalizers]
     assert identical(saved(tmp_path / "a")["model"], saved(tmp_path / "b")["model"])
     assert saved(tmp_path / "a", "model_best.pth")["note"] == "mine"
 
@@ -129,9 +132,8 @@ def test_other_weights_that_a_hook_saved_are_kept_and_a_resume_has_the_runs_own(
     trainer.register_hooks([SaveOtherWeights(), Stop()])
     assert "AssertionError" in error_of(trainer.train)
     bias = saved(tmp_path, "model_average.pth")["model"]["roi_heads.box_predictor.cls_score.bias"]
-    assert (
-        torch.all(bias == 7) and (tmp_path / "last_checkpoint").read_text() == "model_average.pth"
-    )
+    assert torch.all(bias == 7)
+    assert (tmp_path / "last_checkpoint").read_text() == "model_average.pth"
     trainer = QuietTrainer(tiny_config(shapes, tmp_path, *options))
     trainer.resume_or_load()
     assert trainer.start_iter == 3
@@ -168,7 +170,8 @@ def test_an_extended_run_goes_on_from_its_own_weights_and_state(shapes, tmp_path
         trainer.register_hooks([AverageAtTheEnd()])
         trainer.resume_or_load()
         trainer.train()
-    assert trainer.model.steps == 3 and trainer.model.history.tolist() == [3, 3]
+    assert trainer.model.steps == 3
+    assert trainer.model.history.tolist() == [3, 3]
     assert saved(tmp_path)["model"]["roi_heads.box_predictor.cls_score.bias"].max() < 1
 
 

@@ -52,7 +52,8 @@ def test_a_projects_habits_give_the_bits_of_plain_ddp(shapes, tmp_path):
     options = (*STEPS, *HABITS, "TEST.PRECISE_BN.ENABLED", False)
     plain = run(2, shapes, tmp_path / "plain", *options)
     assert identical(run(1, shapes, tmp_path / "1", *options, "SOLVER.VIRTUAL_RANKS", 2), plain)
-    assert any(plain[1].values()) and run(1, shapes, tmp_path / "alone", *options)[0] != plain[0]
+    assert any(plain[1].values())
+    assert run(1, shapes, tmp_path / "alone", *options)[0] != plain[0]
 
 
 def test_weights_that_differ_between_ranks_are_resumed_and_rank_0s_are_scored(shapes, tmp_path):
@@ -179,8 +180,10 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(shapes, tmp_path, device,
     options = ("SOLVER.VIRTUAL_RANKS", count, "MODEL.DEVICE", device)
     first, second = run_ranks(2, _overflowing, shapes, tmp_path, *options, device=device)
     weights, scales = first
-    assert identical(first, second) and scales == [4.0, 2.0, 2.0]
-    assert identical(weights[0], weights[1]) and not identical(weights[1], weights[2])
+    assert identical(first, second)
+    assert scales == [4.0, 2.0, 2.0]
+    assert identical(weights[0], weights[1])
+    assert not identical(weights[1], weights[2])
 
 
 def _thawing(rank, data, output):
@@ -203,7 +206,8 @@ def _thawing(rank, data, output):
 
 def test_a_layer_that_starts_to_train_later_is_averaged(shapes, tmp_path):
     first, second = run_ranks(2, _thawing, shapes, tmp_path)
-    assert identical(first, second) and first.any()
+    assert identical(first, second)
+    assert first.any()
 
 
 @needs_fsdp

@@ -76,7 +76,8 @@ def test_the_limit_of_detections_is_the_configs(shapes, tmp_path, log):
         assert ("1 images of" in log.text and "more than 100 objects" in log.text) == (limit == 100)
         results[limit] = score(build_evaluator(cfg, path), objects)
     assert results[100]["AP"] == pytest.approx(66.34, abs=0.01)
-    assert results[300]["AP"] == pytest.approx(100) and results[300]["max_detections"] == 300
+    assert results[300]["AP"] == pytest.approx(100)
+    assert results[300]["max_detections"] == 300
     assert "max_detections" not in results[100]
 
 
@@ -99,4 +100,5 @@ def test_test_time_augmentation_is_reported(shapes, tmp_path):
         [path.read_text() for path in sorted(tmp_path.glob(f"{folder}/**/*.txt"))]
         for folder in ("inference", "inference_TTA")
     )
-    assert any(augmented) and plain != augmented
+    assert any(augmented)
+    assert plain != augmented

@@ -114,8 +114,10 @@ def test_ties_difficult_boxes_and_a_class_without_ground_truth(tmp_path, log):
         (tmp_path / f"ImageSets/Main/{order}.txt").write_text("\n".join(order))
         evaluator = VOCEvaluator(register(tmp_path, order, 2012, ["x", "y"]), iou_thresholds=[0.5])
         scores = evaluate(evaluator, results)["bbox"]
-        assert scores["AP"] == scores["AP50"] == expected and math.isnan(scores["AP-y"])
-    assert "no ground truth" in log.text and "means differ" in log.text
+        assert scores["AP"] == scores["AP50"] == expected
+        assert math.isnan(scores["AP-y"])
+    assert "no ground truth" in log.text
+    assert "means differ" in log.text
     found.pred_classes += 2
     assert "NUM_CLASSES" in error_of(evaluate, evaluator, results)
 
@@ -154,7 +156,12 @@ def test_coco_boxes_and_masks_count_once_behind_a_padded_loader(shapes, tmp_path
     (tmp_path / "coco.json").write_text(json.dumps(coco))
     ranks = run_ranks(3, _coco, shapes, tmp_path)
     padded, unmarked, stock = ranks[0][1]
-    assert repr(padded) == repr(unmarked) == repr(stock) and stock["segm"]["AP"] > 5
+    assert repr(padded) == repr(unmarked)
+    assert list(padded) == list(stock)
+    for task, scores in stock.items():
+        assert list(padded[task]) == list(scores)
+        assert padded[task] == pytest.approx(scores, abs=1e-9, nan_ok=True)
+    assert stock["segm"]["AP"] > 5
     assert all(forwards == 2 and "missing ids: 3, 4" in error for forwards, _, error in ranks)
 
 

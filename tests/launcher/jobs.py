@@ -93,8 +93,14 @@ def tell_place():
 
     meet()
     gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else comm.get_local_rank()
-    place = dist.get_rank(), dist.get_world_size(), comm.get_local_rank(), gpu, dist.get_backend()
-    print("rank {} of {} has the local rank {} and GPU {}, over {}\n".format(*place), end="")
+    rank_info = (
+        dist.get_rank(),
+        dist.get_world_size(),
+        comm.get_local_rank(),
+        gpu,
+        dist.get_backend(),
+    )
+    print("rank {} of {} has the local rank {} and GPU {}, over {}\n".format(*rank_info), end="")
 
 
 def wait_for_a_stop():

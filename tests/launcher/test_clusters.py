@@ -16,7 +16,7 @@ from ranks import error_of
 
 from d2_syncbn.core.devices import gpu_uuid
 from d2_syncbn.engine.parallel import check_own_gpus
-from d2_syncbn.launcher.launch import launch_problems
+from d2_syncbn.launcher.launch import launch_flag_errors
 from d2_syncbn.launcher.rank import local_groups
 
 ALONE = (1, 1, 0, "auto")
@@ -115,7 +115,8 @@ def test_ranks_meet_in_a_used_store_whatever_their_restart_counts():
 )
 def test_the_last_line_is_the_ranks_own_error(how, ending):
     command = Command(2, 1, 0, "auto", "fail", 1, how, entry=jobs.main).finish(1)
-    assert command.last_line == f"Rank 1 failed first, {ending}" and "Traceback" in command.output
+    assert command.last_line == f"Rank 1 failed first, {ending}"
+    assert "Traceback" in command.output
 
 
 def test_an_input_error_of_a_worker_is_one_line_on_every_task():
@@ -132,7 +133,7 @@ def test_sigusr1_to_one_launcher_stops_both_machines():
     assert all(command.finish(75, timeout=30) for command in commands)
 
 
-def places(*commands):
+def rank_infos(*commands):
     output = "".join(command.finish().output for command in commands)
     found = re.findall(r"rank (\d) of \d has the local rank (\d) and GPU (\d), over (\w+)", output)
     return [(int(local), int(gpu), backend) for _, local, gpu, backend in sorted(found)]
@@ -140,7 +141,7 @@ def places(*commands):
 
 def test_ranks_are_dealt_to_their_machines_gpus_evenly_or_not():
     commands = under_our_launcher("tell_place", ranks=3, env={"JOB_GPUS": "2"})
-    assert places(*commands) == [(gpu, gpu, "gloo") for gpu in (0, 1, 0)] * 2
+    assert rank_infos(*commands) == [(gpu, gpu, "gloo") for gpu in (0, 1, 0)] * 2
 
 
 def test_each_local_group_has_one_rank_for_each_gpu():
@@ -149,7 +150,7 @@ def test_each_local_group_has_one_rank_for_each_gpu():
 
 
 def test_a_device_number_that_would_put_all_ranks_on_one_gpu_is_refused():
-    assert "where all 2 ranks would go" in launch_problems(torch.device("cuda:1"), 2, 2, 1, 0)[0]
+    assert "where all 2 ranks would go" in launch_flag_errors(torch.device("cuda:1"), 2, 2, 1, 0)[0]
     check_own_gpus([(0, 0), (1, 1), (0, 0)], [[0, 1, 2]])
     assert "ranks 0, 1 on GPU 1" in error_of(check_own_gpus, [(1, 0), (1, 1)], [[0, 1]])
 
@@ -159,8 +160,8 @@ def test_ranks_share_one_gpu_under_our_launcher_and_under_srun():
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     env = {"JOB_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": first}
     ours = under_our_launcher("tell_place", ranks=2, env=env | {"JOB_GPUS": "1"})
-    assert places(*ours) == [(0, 0, "gloo")] * 4
-    assert places(*under_srun("tell_place", env=env)) == [(0, 0, "gloo")] * 2
+    assert rank_infos(*ours) == [(0, 0, "gloo")] * 4
+    assert rank_infos(*under_srun("tell_place", env=env)) == [(0, 0, "gloo")] * 2
 
 
 def _print_uuid(argv):
@@ -204,7 +205,8 @@ def test_a_launch_that_would_shrink_or_split_is_refused(variables, ranks, machin
 @pytest.mark.parametrize("tasks, warns", [(2, False), (16, True)])
 def test_a_batch_script_may_start_the_ranks_of_its_one_machine(tasks, warns):
     command = launch_with(f"SLURM_NTASKS={tasks}", 2).finish()
-    assert "the ranks sum to 3" in command.output and ("without srun" in command.output) == warns
+    assert "the ranks sum to 3" in command.output
+    assert ("without srun" in command.output) == warns
 
 
 def test_rank_and_world_size_may_count_machines():
@@ -223,5 +225,6 @@ def test_the_sbatch_script_requeues_only_after_a_stop(tmp_path, status, requeues
     env = {"PATH": path, "SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "6"}
     script = ["bash", ROOT / "tools/train.sbatch", "--config-file", "a.yaml"]
     done = subprocess.run(script, env=env, capture_output=True, text=True)
-    assert done.returncode == status and ("requeue 7" in done.stdout) == requeues
+    assert done.returncode == status
+    assert ("requeue 7" in done.stdout) == requeues
     assert "d2-syncbn train --resume --config-file a.yaml" in done.stdout

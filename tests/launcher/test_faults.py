@@ -59,7 +59,8 @@ def undisturbed(shapes, tmp_path_factory):
 
 def check_resume(data, output, undisturbed):
     resumed = start(data, output).finish()
-    assert identical(saved(output), undisturbed) and "bbox: AP" in resumed.output
+    assert identical(saved(output), undisturbed)
+    assert "bbox: AP" in resumed.output
     assert not (output / "model_unfinished.pth").exists()
     return resumed.output
 
@@ -141,7 +142,9 @@ def test_a_truncated_image_is_named(shapes, tmp_path, image, workers):
         .finish(1)
         .last_line
     )
-    assert f"{image}.jpg" in last and "truncated" in last and last.startswith("Rank ")
+    assert f"{image}.jpg" in last
+    assert "truncated" in last
+    assert last.startswith("Rank ")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from multiprocessing import get_context
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -14,7 +15,12 @@ from d2_syncbn.launcher.fork_server import process_context
 
 def _report(queue):
     draws = np.random.rand(), torch.rand(()).item()
-    queue.put((draws, dict(os.environ), signal.getsignal(signal.SIGTERM), os.getppid()))
+    handler = signal.getsignal(signal.SIGTERM)
+    queue.put(
+        SimpleNamespace(
+            draws=draws, variables=dict(os.environ), handler=handler, parent=os.getppid()
+        )
+    )
     sys.exit(3)
 
 
@@ -28,10 +34,10 @@ def _start_two(argv):
         for rank in ranks:
             rank.join()
     assert [rank.exitcode for rank in ranks] == [3, 3]
-    assert not set(first[0]) & set(second[0])
-    assert "PYTORCH_NVML_BASED_CUDA_CHECK" not in first[1]
-    assert first[2] == signal.SIG_DFL
-    assert first[3] != os.getpid()
+    assert not set(first.draws) & set(second.draws)
+    assert first.variables["PYTORCH_NVML_BASED_CUDA_CHECK"] == "0"
+    assert first.handler == signal.SIG_DFL
+    assert first.parent != os.getpid()
 
 
 def _in_new_interpreter(argv):
@@ -40,4 +46,5 @@ def _in_new_interpreter(argv):
 
 
 def test_ranks_have_their_own_seeds_and_the_launchers_variables_and_no_server_is_left():
-    Command(entry=_in_new_interpreter, env={"PYTHONPATH": os.pathsep.join(sys.path)}).finish()
+    env = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NVML_BASED_CUDA_CHECK": "0"}
+    Command(entry=_in_new_interpreter, env=env).finish()

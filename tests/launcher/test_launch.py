@@ -19,10 +19,14 @@ from d2_syncbn.launcher.failure import Failure
 
 
 def _report(folder):
-    place = comm.get_local_rank(), comm.get_local_size(), comm.all_gather(comm.get_rank())
-    place += tuple(os.environ[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
+    rank_info = comm.get_local_rank(), comm.get_local_size(), comm.all_gather(comm.get_rank())
+    rank_info += tuple(
+        os.environ[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")
+    )
     world, path = weakref.ref(torch.distributed.group.WORLD), Path(folder, str(comm.get_rank()))
-    atexit.register(lambda: path.write_text(f"{place} {'freed' if world() is None else 'alive'}"))
+    atexit.register(
+        lambda: path.write_text(f"{rank_info} {'freed' if world() is None else 'alive'}")
+    )
     cycle = [world()]  # as a trainer's model keeps its group
     cycle.append(cycle)
 
@@ -51,7 +55,8 @@ def in_pairs(shapes, tmp_path_factory):
 
 def check_machines(folder, expected):
     """Each machine has an OUTPUT_DIR of its own, as without a shared file system."""
-    assert identical(saved(folder / "0"), expected) and not list((folder / "1").glob("*.pth"))
+    assert identical(saved(folder / "0"), expected)
+    assert not list((folder / "1").glob("*.pth"))
     assert metrics(folder / "0")["bn_audit/differing_layers"] == 0
 
 
@@ -130,7 +135,8 @@ def _warnings(rank):
 
 def test_a_group_that_straddles_machines_unevenly_is_warned_of():
     for counts, error in run_ranks(4, _warnings):
-        assert counts == [0, 0, 1] and "GROUP_SIZE is 3, which does not divide 4" in error
+        assert counts == [0, 0, 1]
+        assert "GROUP_SIZE is 3, which does not divide 4" in error
 
 
 def test_a_signal_without_a_name_is_reported_by_its_number():

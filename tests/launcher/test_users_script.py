@@ -74,5 +74,7 @@ def test_the_manuals_two_lines_train_such_a_script_on_cpu_ranks(shapes, tmp_path
     env = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run([*command, *OPTIONS.split()], env=env, check=True, timeout=240)
     logged = metrics(tmp_path)
-    assert logged["bn_audit/differing_layers"] == 0 and 0 <= logged["bbox/AP50"] <= 100
-    assert (tmp_path / "config.yaml").exists() and not (tmp_path / "earlier_run_1").exists()
+    assert logged["bn_audit/differing_layers"] == 0
+    assert 0 <= logged["bbox/AP50"] <= 100
+    assert (tmp_path / "config.yaml").exists()
+    assert not (tmp_path / "earlier_run_1").exists()

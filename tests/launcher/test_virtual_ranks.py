@@ -15,7 +15,7 @@ from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 from ranks import error_of, run_ranks
 from reference import identical
-from test_clusters import finish_soon, places, under_our_launcher, under_srun, under_torchrun
+from test_clusters import finish_soon, rank_infos, under_our_launcher, under_srun, under_torchrun
 
 from d2_syncbn import SyncBNTrainer, build_test_loader, build_train_loader, launch
 from d2_syncbn.cli.common import start_here
@@ -51,7 +51,7 @@ def test_a_tasks_ranks_take_its_gpu(device):
     words = (*flags, *script, jobs.__file__, 1, 1, 0, "auto", "tell_place")
     second = 1 if device == "cpu" else 1 % torch.cuda.device_count()
     expected = [(0, 0, "gloo")] * 3 + [(second, second, "gloo")] * 2
-    assert places(Command(*words, entry=torchrun, env=env)) == expected
+    assert rank_infos(Command(*words, entry=torchrun, env=env)) == expected
 
 
 @pytest.mark.parametrize("start", [under_srun, two_agents])
@@ -77,7 +77,8 @@ def test_a_signal_to_one_task_reaches_all_ranks(number, statuses):
 def on_one_gpu(shapes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("one")
     output = train_command(shapes, folder, *THREE, ranks=1).finish().output
-    assert "Starting again" not in output and "Ranks: 3" in output
+    assert "Starting again" not in output
+    assert "Ranks: 3" in output
     return saved(folder)
 
 
@@ -86,7 +87,8 @@ def test_train_under_torchrun_with_fewer_processes(shapes, tmp_path, on_one_gpu)
     flags += ("--start-method=fork", "--run-path", ROOT / "tools/train_net.py")
     words = ("--config-file", "demo_R_50_C4_narrow.yaml", *tiny_options(shapes, tmp_path), *THREE)
     output = Command(*flags, *words, entry=torchrun).finish().output
-    assert identical(saved(tmp_path), on_one_gpu) and "Starting again" not in output
+    assert identical(saved(tmp_path), on_one_gpu)
+    assert "Starting again" not in output
 
 
 def _script(data, output):
@@ -100,7 +102,8 @@ def _launch(argv):
 @pytest.mark.slow
 def test_a_script_with_our_trainer_and_launch_needs_only_the_key(shapes, tmp_path, on_one_gpu):
     output = Command(shapes, tmp_path, entry=_launch).finish().output
-    assert identical(saved(tmp_path), on_one_gpu) and output.count("Starting again") == 1
+    assert identical(saved(tmp_path), on_one_gpu)
+    assert output.count("Starting again") == 1
 
 
 class OwnStep(QuietTrainer):

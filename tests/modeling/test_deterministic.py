@@ -61,7 +61,8 @@ def test_a_detector_trains_as_without_the_table(options):
     losses, grads, names = step(model)
     with deterministic_kernels():
         our_losses, our_grads, our_names = step(model)
-    assert our_losses == losses and losses["loss_mask"] > 0
+    assert our_losses == losses
+    assert losses["loss_mask"] > 0
     assert_close(our_grads, grads, rtol=1e-3, atol=1e-4)
     assert our_names.count("aten::bmm") > names.count("aten::bmm")  # which our ROIAlign uses
     assert identical(step(model)[1], grads)
@@ -70,11 +71,13 @@ def test_a_detector_trains_as_without_the_table(options):
 def _two_steps(rank, options, device):
     torch.backends.cudnn.benchmark = True
     with deterministic_kernels():
-        assert torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
+        assert torch.are_deterministic_algorithms_enabled()
+        assert not torch.backends.cudnn.benchmark
         assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
         model = detector(*options, device=device)
         steps = step(model)[:2], step(model)[:2]
-    assert torch.backends.cudnn.benchmark and not torch.are_deterministic_algorithms_enabled()
+    assert torch.backends.cudnn.benchmark
+    assert not torch.are_deterministic_algorithms_enabled()
     return steps
 
 
@@ -101,4 +104,5 @@ features = torch.ones(1, 1, 4, 4, requires_grad=True)
 ROIAlignRotated((1, 1), 1, 0)(features, torch.tensor([[0.0, 2, 2, 2, 2, 0]])).backward()"""
     run = [sys.executable, "-m", "d2_syncbn", "run", "--num-ranks", "2", "--deterministic", "--"]
     result = subprocess.run([*run, sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.returncode == 1 and "ROIAlignRotated makes atomic adds" in result.stderr
+    assert result.returncode == 1
+    assert "ROIAlignRotated makes atomic adds" in result.stderr

@@ -84,7 +84,8 @@ MASK_HEAD = ("MODEL.ROI_MASK_HEAD.NUM_CONV", 2, "MODEL.ROI_MASK_HEAD.NORM", "Syn
 def test_heads_that_are_stacks_of_convolutions(shapes, tmp_path, options, more):
     arguments = shapes, tmp_path, "SyncBN", "DDP", False, *options
     for plain, recomputed in run_ranks(2, _with_and_without, *arguments):
-        assert identical(recomputed[0], plain[0]) and recomputed[2] == plain[2]
+        assert identical(recomputed[0], plain[0])
+        assert recomputed[2] == plain[2]
         assert recomputed[1] - plain[1] >= 1 + 4 * 4 + more  # the ResNet, and the head
 
 
@@ -114,7 +115,8 @@ def test_a_c4_head_does_not_keep_its_pooled_rois(shapes):
         lambda _: alive.append(any(ref() is not None for ref in pooled))
     )
     output.sum().backward()
-    assert len(pooled) == 3 and alive == [False]
+    assert len(pooled) == 3
+    assert alive == [False]
 
 
 def test_transformer_blocks_with_dropout():
@@ -127,7 +129,8 @@ def test_transformer_blocks_with_dropout():
         torch.autograd.grad(y.pow(3).sum(), list(m.parameters()))
         for y, m in ((expected, plain), (output, model))
     ]
-    assert identical(*gradients) and kept == 2 * x.nbytes < all_kept / 10
+    assert identical(*gradients)
+    assert kept == 2 * x.nbytes < all_kept / 10
 
 
 @pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
@@ -167,7 +170,8 @@ def test_copies_of_a_users_blocks_recompute_too():
     recompute_blocks(model)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model):
         state, convolutions = two_backwards(twin)
-        assert identical(state, expected) and convolutions == 2 * 6
+        assert identical(state, expected)
+        assert convolutions == 2 * 6
         assert isinstance(twin[1], NoisyBlock)
 
 

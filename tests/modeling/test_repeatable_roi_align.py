@@ -73,7 +73,8 @@ def test_autocast_rounds_only_the_results(device, dtype):
 def test_without_rois_the_gradient_is_zero(device):
     features, rois = torch.ones(2, 3, 4, 5, device=device), torch.zeros(0, 5, device=device)
     output, gradient = output_and_gradient(deterministic_kernels, features, rois, 7)
-    assert output.shape == (0, 3, 7, 7) and torch.equal(gradient, torch.zeros(2, 3, 4, 5))
+    assert output.shape == (0, 3, 7, 7)
+    assert torch.equal(gradient, torch.zeros(2, 3, 4, 5))
 
 
 class Operators(TorchDispatchMode):
@@ -102,7 +103,8 @@ def test_work_that_exceeds_the_memory_limit_is_split(device):
     with Operators() as seen:
         sizes = 1.0, 8, 8, *features.shape, 2, True
         ours = roi_align_backward(grad.to(device), rois.to(device), *sizes).cpu()
-    assert max(seen.sizes) <= MAX_VALUES and len(seen.names) < 250
+    assert max(seen.sizes) <= MAX_VALUES
+    assert len(seen.names) < 250
     assert_close(ours, exact, rtol=0, atol=5e-3)
 
 
@@ -117,4 +119,5 @@ def test_the_gradient_keeps_its_bits_where_torchvisions_does_not():
         first, *others = (output_and_gradient(kernels, *inputs)[1] for _ in range(4))
         return all(torch.equal(first, other) for other in others)
 
-    assert repeats(deterministic_kernels) and not repeats(nullcontext)
+    assert repeats(deterministic_kernels)
+    assert not repeats(nullcontext)

@@ -11,7 +11,7 @@ from ...core.errors import InputError, describe
 from ...data.text import brief, read_bytes
 from ...engine.saving.folder import METRICS, RECORD, read_record
 from ...engine.saving.plan import RunProgress
-from ...engine.saving.search import last_checkpoint_in, saved_state
+from ...engine.saving.search import peek_trainer_state, read_last_checkpoint_name
 from ...recipe.files import MAX_YAML_BYTES
 from ...recipe.metrics import known_mode
 from ...recipe.text import flat_text
@@ -46,7 +46,7 @@ def read_run(folder: Path) -> Run:
     curves = read_curves(folder / METRICS)
     if "total_loss" not in curves:
         raise LeftOut(f"its {METRICS} has no training step")
-    state = saved_state(folder / last_checkpoint_in(folder))
+    state = peek_trainer_state(folder / read_last_checkpoint_name(folder))
     trained = max(curves["total_loss"])
     end = _planned_steps(folder, config, state) or trained
     if trained < end:

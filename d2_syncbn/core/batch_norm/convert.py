@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from ..errors import InputError, some
+from ..errors import InputError, format_list
 from ..origin import module_of
 from .identity import Identity, next_identity
 from .kinds import (
@@ -160,9 +160,9 @@ def _replace(
     refused = [f"{n} ({type(m).__name__})" for n, m in places.items() if not _is_replaceable(m)]
     if refused:
         raise InputError(
-            f"Cannot replace {some(refused)}: such a layer has its own forward() or train(), which "
-            "would be lost. Split it into a plain BN layer and the rest, or convert only the "
-            "submodules that do not hold one. A lazy layer needs one forward first."
+            f"Cannot replace {format_list(refused)}: such a layer has its own forward() or "
+            "train(), which would be lost. Split it into a plain BN layer and the rest, or convert "
+            "only the submodules that do not hold one. A lazy layer needs one forward first."
         )
     replacements = {layer: make(layer) for layer in places.values()}  # shared layers stay shared
     for name, layer in places.items():

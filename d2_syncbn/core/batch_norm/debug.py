@@ -47,18 +47,18 @@ class _Monitor:
     group: ProcessGroup
 
     def __call__(self, direction: str) -> None:
-        place = f"the {direction} of {self.layer!r}"
+        call_site = f"the {direction} of {self.layer!r}"
 
         def wait(work: Any) -> None:
             try:
                 work.wait()
             except RuntimeError as error:
                 raise RuntimeError(
-                    f"Rank {comm.get_rank()} waited in {place}, and not all ranks of its group "
+                    f"Rank {comm.get_rank()} waited in {call_site}, and not all ranks of its group "
                     "came. Give a layer an empty batch where a rank has no data."
                 ) from error
 
-        comm.meet(place, group=self.group, wait=wait)
+        comm.checked_barrier(call_site, group=self.group, wait=wait)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copied or pickled layer has no monitor
@@ -113,7 +113,7 @@ class HookCheck:
 
     def _post(self) -> None:
         while not self._ended.wait(_POLL.total_seconds()):
-            hook = comm.Running.hook
+            hook = comm.ActiveHook.name
             if hook:
                 # The launcher reports a lost store, and a new group is not in all tables at once.
                 with suppress(RuntimeError, ValueError):
@@ -125,25 +125,25 @@ class HookCheck:
 
     def _meet(self, layer: SyncBatchNorm) -> None:
         if layer._monitor is None and layer._group.is_world():
-            place = f"the forward of {self._name_of(layer)!r}"
-            comm.meet(place, wait=lambda work: self._wait(work, place))
+            call_site = f"the forward of {self._name_of(layer)!r}"
+            comm.checked_barrier(call_site, wait=lambda work: self._wait(work, call_site))
 
-    def _wait(self, work: Any, place: str) -> None:
-        strays: list[comm.Whereabouts] = []
+    def _wait(self, work: Any, call_site: str) -> None:
+        strays: list[comm.RankStatus] = []
         while not strays:
             with suppress(RuntimeError):  # this wait has timed out, or the collective has failed
                 work.wait(_POLL)
             if work.is_completed():
                 return work.wait()
             strays = self._strays()
-        raise comm.error_for([comm.Whereabouts.of(comm.get_rank(), place), *strays])
+        raise comm.mismatch_error([comm.RankStatus.of(comm.get_rank(), call_site), *strays])
 
-    def _strays(self) -> list[comm.Whereabouts]:
+    def _strays(self) -> list[comm.RankStatus]:
         own, own_meetings = self._begun()
         posts = self._store.multi_get([str(rank) for rank in range(comm.get_world_size())])
         strays = []
         for rank, (hook, counts, meetings) in enumerate(map(json.loads, posts)):
             is_ahead = any(count > own.get(name, count) for name, count in counts.items())
             if is_ahead and meetings < own_meetings:
-                strays.append(comm.Whereabouts(rank, f"another collective, in the hook {hook}"))
+                strays.append(comm.RankStatus(rank, f"another collective, in the hook {hook}"))
         return strays

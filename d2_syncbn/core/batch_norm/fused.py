@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import describe
 from .moments import Moments, is_channels_last, values_per_channel
-from .portable import Local, Portable, Running, Statistics
+from .portable import Local, Portable, RunningStats, Statistics
 
 # The tile sizes decide the order of every sum, so they are the same on every GPU.
 _NCHW_TILE = {"RUN": 64, "BLOCK_C": 4, "BLOCK_P": 512}
@@ -117,7 +117,7 @@ class Fused(Portable):
         return F.pad(super().message(local), (0, 1)) if local.message is None else local.message
 
     def finish(
-        self, local: Local, sums: Tensor | None, dtype: torch.dtype, running: Running | None
+        self, local: Local, sums: Tensor | None, dtype: torch.dtype, running: RunningStats | None
     ) -> Statistics:
         channels = local.mean.numel()
         if running and any(_vector(buffer, channels) is not buffer for buffer in running[:2]):
@@ -131,7 +131,7 @@ class Fused(Portable):
         _launch(self._kernels.finish, 1, *args, *tracking, BLOCK=_CHANNEL_BLOCK)
         return stats
 
-    def track(self, running: Running, mean: Tensor, var: Tensor, usable: Tensor) -> None:
+    def track(self, running: RunningStats, mean: Tensor, var: Tensor, usable: Tensor) -> None:
         """Round the momentum to float32 as the kernel does, so that all ranks stay identical."""
         momentum = None if running.momentum is None else float(np.float32(running.momentum))
         running._replace(momentum=momentum).update(mean, var, usable)

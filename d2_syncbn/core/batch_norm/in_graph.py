@@ -6,11 +6,11 @@ from typing import Any, Sequence  # noqa: UP035 (torch 2.4 knows only this Seque
 import torch
 from torch import Tensor
 
-from ..comm.collectives import current_job, sum_over
+from ..comm.collectives import sum_over, world_state
 from .functions import per_channel
 from .moments import stats_dtype, values_per_channel
 from .paths import PORTABLE, Ranks
-from .portable import Local, Running
+from .portable import Local, RunningStats
 
 
 @torch.compiler.assume_constant_result
@@ -41,7 +41,7 @@ def _keep_order_of_sums() -> None:
 
 @torch.library.custom_op("d2_syncbn::group_sum", mutates_args=())
 def _group_sum(values: Tensor, ranks: Sequence[int]) -> Tensor:
-    return sum_over(values.clone(), current_job().groups[tuple(ranks)] if ranks else None)
+    return sum_over(values.clone(), world_state().groups[tuple(ranks)] if ranks else None)
 
 
 def _keep_ranks(ctx: Any, inputs: tuple[Tensor, Sequence[int]], output: Tensor) -> None:
@@ -61,7 +61,7 @@ def normalize(
     eps: float,
     rank_weight: int,
     ranks: Ranks,
-    running: Running | None,
+    running: RunningStats | None,
 ) -> Tensor:
     """The training forward in operators that the compiler differentiates and fuses itself."""
     dtype = stats_dtype(x)

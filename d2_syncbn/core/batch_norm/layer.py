@@ -18,7 +18,7 @@ from .fused import Fused
 from .identity import Identity, check_meetings, next_identity, sum_marked
 from .moments import is_channels_last, stats_dtype, values_per_channel
 from .paths import agree_on_path, choose_path, is_transformed
-from .portable import Portable, Running, Statistics
+from .portable import Portable, RunningStats, Statistics
 from .replay import is_recomputing, remembered
 
 WEIGHTINGS = ("elements", "ranks", "samples")
@@ -176,7 +176,7 @@ class SyncBatchNorm(AnyDimBatchNorm):
         ranks = self._group.ranks
         return in_graph.normalize(x, self.weight, self.bias, self.eps, counts_for, ranks, running)
 
-    def _forward_alone(self, x: Tensor, running: Running | None) -> Tensor:
+    def _forward_alone(self, x: Tensor, running: RunningStats | None) -> Tensor:
         """Run torch's own kernel. With a momentum of 1 it returns the batch's statistics."""
         dtype = stats_dtype(x)
         weight = None if self.weight is None else self.weight.to(dtype)
@@ -189,7 +189,7 @@ class SyncBatchNorm(AnyDimBatchNorm):
         return output
 
     def _pool(
-        self, x: Tensor, path: Portable, weighting: str, synced: bool, running: Running | None
+        self, x: Tensor, path: Portable, weighting: str, synced: bool, running: RunningStats | None
     ) -> tuple[Portable, Statistics]:
         """The path that the group agrees on, and the group's statistics."""
         local = path.measure(x, rank_weight(x, weighting))
@@ -214,14 +214,15 @@ class SyncBatchNorm(AnyDimBatchNorm):
             check_meetings()
         return sum_over(values, self.process_group)
 
-    def _running(self, *, unbiased: bool = False) -> Running | None:
+    def _running(self, *, unbiased: bool = False) -> RunningStats | None:
         mean = self.running_mean
         var = self.running_var
         batches = self.num_batches_tracked
         if not self.track_running_stats or mean is None:
             return None
-        assert var is not None and batches is not None
-        return Running(mean, var, batches, self.momentum, unbiased)
+        assert var is not None
+        assert batches is not None
+        return RunningStats(mean, var, batches, self.momentum, unbiased)
 
 
 class SyncBatchNormAct(SyncBatchNorm):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..errors import InputError, describe
 from .fused import Fused
 from .moments import Moments
-from .portable import Local, Portable, Running
+from .portable import Local, Portable, RunningStats
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Triton's interpreter runs the kernels on CPU tensors.
@@ -131,7 +131,7 @@ def _every_step(path: Portable, x: Tensor, grad: Tensor) -> list[Tensor]:
     weight = torch.linspace(-1, 1, x.shape[1], dtype=torch.float32, device=x.device)
     batches = x.new_zeros((), dtype=torch.int64)
     dropped = x.new_zeros((), dtype=torch.int64)
-    running = Running(weight.clone(), weight.abs(), batches, 0.1, True)
+    running = RunningStats(weight.clone(), weight.abs(), batches, 0.1, True)
     total = Moments.empty(x.shape[1], x.device)
     local = path.measure(x, 3)
     path.accumulate(total, dropped, local)

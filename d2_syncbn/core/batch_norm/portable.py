@@ -27,7 +27,7 @@ class Statistics(NamedTuple):
     share: Tensor  # (), float64: the weight that each of this rank's values has in them
 
 
-class Running(NamedTuple):
+class RunningStats(NamedTuple):
     """A layer's running statistics, and how to update them."""
 
     mean: Tensor
@@ -62,7 +62,7 @@ class Portable:
         return torch.cat([square.new_ones(1), local.mean, square]) * local.weight
 
     def finish(
-        self, local: Local, sums: Tensor | None, dtype: torch.dtype, running: Running | None
+        self, local: Local, sums: Tensor | None, dtype: torch.dtype, running: RunningStats | None
     ) -> Statistics:
         """Turn the group's summed message into statistics, and update ``running`` with them.
 
@@ -86,7 +86,7 @@ class Portable:
         share = weight / (total.clamp(min=1) * max(local.values, 1))
         return Statistics(mean.to(dtype), var.to(dtype), share)
 
-    def track(self, running: Running, mean: Tensor, var: Tensor, usable: Tensor) -> None:
+    def track(self, running: RunningStats, mean: Tensor, var: Tensor, usable: Tensor) -> None:
         running.update(mean, var, usable)
 
     def normalize(

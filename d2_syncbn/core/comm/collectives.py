@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..errors import InputError, PeerError, PeerInputError, describe, some
+from ..errors import InputError, PeerError, PeerInputError, describe, format_list
 from ..exact.tree import reduced
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 
 
 @dataclass
-class Job:
+class WorldState:
     """What we remember about one default process group. torch owns the groups themselves."""
 
     groups: WeakValueDictionary[object, ProcessGroup] = field(default_factory=WeakValueDictionary)
@@ -39,23 +39,23 @@ class Job:
     machines: list[list[int]] | None = None  # the ranks of each, if our launcher has told us
 
 
-_JOBS: WeakKeyDictionary[Any, Job] = WeakKeyDictionary()
+_WORLD_STATES: WeakKeyDictionary[Any, WorldState] = WeakKeyDictionary()
 
 
-class Running:
-    """What the trainer is running in this process, for the errors that say where a rank is."""
+class ActiveHook:
+    """The hook that the trainer is calling, for the errors that say where a rank is."""
 
-    hook = ""  # the name of its class
-
-
-def current_job() -> Job:
-    return _JOBS.setdefault(dist.group.WORLD, Job())
+    name = ""  # of its class
 
 
-def hand_job_to(group: ProcessGroup) -> None:
+def world_state() -> WorldState:
+    return _WORLD_STATES.setdefault(dist.group.WORLD, WorldState())
+
+
+def transfer_world_state(group: ProcessGroup) -> None:
     """Call this before ``group`` takes the default group's place."""
-    _JOBS[group] = current_job()
-    current_job().groups.pop("host", None)  # the next one is of the new backend
+    _WORLD_STATES[group] = world_state()
+    world_state().groups.pop("host", None)  # the next one is of the new backend
 
 
 def is_distributed() -> bool:
@@ -78,7 +78,7 @@ def host_group(group: ProcessGroup | None = None) -> ProcessGroup:
     """
     if group is not None and group is not dist.group.WORLD:
         return group
-    job = current_job()
+    job = world_state()
     if "host" not in job.groups:
         with quiet_gloo():
             job.groups["host"] = dist.new_group(backend="gloo", timeout=job.timeout)
@@ -196,30 +196,32 @@ def first_disagreement(values: Sequence[object]) -> int | None:
     return next((rank for rank, value in enumerate(values) if value != values[0]), None)
 
 
-class Whereabouts(NamedTuple):
+class RankStatus(NamedTuple):
     """Where a rank is, and what the other ranks are to raise if it has failed."""
 
     rank: int
-    place: str
-    echo: PeerError | None = None
+    call_site: str
+    peer_error: PeerError | None = None
 
     @classmethod
-    def of(cls, rank: int, place: str, error: BaseException | None = None) -> "Whereabouts":
-        place += f", in the hook {Running.hook}" if Running.hook else ""
+    def of(cls, rank: int, call_site: str, error: BaseException | None = None) -> "RankStatus":
+        call_site += f", in the hook {ActiveHook.name}" if ActiveHook.name else ""
         if isinstance(error, InputError):
-            return cls(rank, place, PeerInputError(f"On rank {rank}: {error}"))
-        echo = PeerError(f"Rank {rank} failed with {describe(error)}") if error else None
-        return cls(rank, place, echo)
+            return cls(rank, call_site, PeerInputError(f"On rank {rank}: {error}"))
+        peer_error = PeerError(f"Rank {rank} failed with {describe(error)}") if error else None
+        return cls(rank, call_site, peer_error)
 
 
-def error_for(ranks: Sequence[Whereabouts]) -> Exception:
+def mismatch_error(ranks: Sequence[RankStatus]) -> Exception:
     """The error for a rank that has failed or, if none has, for mismatched collectives."""
     ranks_in: dict[str, list[int]] = {}
-    for rank, place, echo in ranks:
-        if echo is not None:
-            return echo
-        ranks_in.setdefault(place, []).append(rank)
-    where = "; ".join(f"rank {some(numbers)} is in {place}" for place, numbers in ranks_in.items())
+    for rank, call_site, peer_error in ranks:
+        if peer_error is not None:
+            return peer_error
+        ranks_in.setdefault(call_site, []).append(rank)
+    where = "; ".join(
+        f"rank {format_list(numbers)} is in {call_site}" for call_site, numbers in ranks_in.items()
+    )
     advice = "Give a layer an empty batch where a rank has no data."
     if "the hook" in where:
         advice = (
@@ -232,8 +234,8 @@ def error_for(ranks: Sequence[Whereabouts]) -> Exception:
     )
 
 
-def meet(
-    place: str = "an exchange between all ranks",
+def checked_barrier(
+    call_site: str = "an exchange between all ranks",
     *,
     flag: int = 0,
     error: Exception | None = None,
@@ -242,12 +244,12 @@ def meet(
 ) -> list[int]:
     """Wait for all ranks of ``group``, and return each one's ``flag``. It is one small collective.
 
-    If a rank passes an ``error``, or ranks pass different places, all of them raise.
+    If a rank passes an ``error``, or ranks pass different call sites, all of them raise.
 
     Args:
         wait: waits for the collective's handle.
     """
-    mine = [checksum(place), int(error is not None), int(flag)]
+    mine = [checksum(call_site), int(error is not None), int(flag)]
     size = get_world_size(group)
     if size == 1:
         rows = [mine]
@@ -257,10 +259,10 @@ def meet(
         table = row.new_empty(3 * size)
         wait(gather_into(table, row, group=host, async_op=True))
         rows = table.view(size, 3).tolist()
-    places, failed, flags = zip(*rows)
-    if any(failed) or len(set(places)) > 1:
-        ranks = all_gather_objects(Whereabouts.of(get_rank(), place, error), group)
-        raise error or error_for(ranks)
+    call_sites, failed, flags = zip(*rows)
+    if any(failed) or len(set(call_sites)) > 1:
+        ranks = all_gather_objects(RankStatus.of(get_rank(), call_site, error), group)
+        raise error or mismatch_error(ranks)
     return list(flags)
 
 
@@ -270,9 +272,9 @@ def failing_together(group: ProcessGroup | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        meet(error=error, group=group)
+        checked_barrier(error=error, group=group)
     else:
-        meet(group=group)
+        checked_barrier(group=group)
 
 
 def on_rank_0(function: Callable[[], T]) -> T:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..errors import InputError, some
+from ..errors import InputError, format_list
 from . import collectives as comm
 
 
@@ -97,11 +97,11 @@ def _check_ids(found: set[Any], expected: set[Any]) -> None:
     if missing:
         faults.append(
             f"No rank has a result for {len(missing)} of {len(expected)} samples; missing ids: "
-            f"{some(map(repr, missing), 20)}."
+            f"{format_list(map(repr, missing), 20)}."
         )
     unknown = _in_order(found - expected)
     if unknown:
-        faults.append(f"These ids are not in the data set: {some(map(repr, unknown), 20)}.")
+        faults.append(f"These ids are not in the data set: {format_list(map(repr, unknown), 20)}.")
     if faults:
         raise InputError(
             f"{' '.join(faults)} Check that every rank ran all of its shard of this data set, and "

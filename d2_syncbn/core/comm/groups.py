@@ -9,12 +9,11 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from ..errors import InputError, NeedsProcesses, some
-from ..stored import VirtualGroup
+from ...migration.pickled_layers import VirtualGroup
+from ..errors import InputError, VirtualRanksRequested, format_list
 from .collectives import (
     all_gather_objects,
     collectives_begun,
-    current_job,
     failing_together,
     first_disagreement,
     get_rank,
@@ -22,6 +21,7 @@ from .collectives import (
     is_distributed,
     is_exact,
     quiet_gloo,
+    world_state,
 )
 
 Partition = list[tuple[int, ...]]
@@ -58,7 +58,7 @@ def new_sync_group(
 
 def own_group(partition: Iterable[Sequence[int]], backend: str | None = None) -> ProcessGroup:
     """This rank's group of ``partition``, made once in a job. Every rank must call this."""
-    job = current_job()
+    job = world_state()
     for members in map(tuple, partition):
         key = members if backend is None else (members, backend)
         if key not in job.made:
@@ -88,7 +88,7 @@ def alone() -> Iterator[ProcessGroup]:
         yield own
         if collectives_begun(world) != before:
             raise InputError(
-                "The model ran a collective with the other ranks where each must work alone. Pass "
+                "The model called a collective during the validation loss. Pass "
                 "group=None in place of a process group that was stored earlier."
             )
 
@@ -106,12 +106,12 @@ def check_group_size(size: object, world_size: int, name: str = "group_size") ->
     if size not in divisors:
         raise InputError(
             f"{name} is {size!r}, which does not divide {world_size} ranks. "
-            f"Use one of {some(divisors, 16)}."
+            f"Use one of {format_list(divisors, 16)}."
         )
 
 
 def require_virtual_ranks(count: int) -> None:
-    """Raise `NeedsProcesses` unless the job is ``count`` ranks on the exact backend. 0 is any."""
+    """Raise `VirtualRanksRequested` unless there are ``count`` exact ranks. 0 is any number."""
     size = get_world_size()
     if 0 < count < size:
         raise InputError(
@@ -119,7 +119,7 @@ def require_virtual_ranks(count: int) -> None:
             f"which needs one. Use at most {count} GPU(s)."
         )
     if count > size or (count > 1 and not is_exact(dist.group.WORLD)):
-        raise NeedsProcesses(count)
+        raise VirtualRanksRequested(count)
 
 
 def _partition(size: int | None, ranks: Sequence[Sequence[int]] | None, world: int) -> Partition:
@@ -142,7 +142,7 @@ def _partition(size: int | None, ranks: Sequence[Sequence[int]] | None, world: i
         "ranks outside the world": [rank for rank in counts if not 0 <= rank < world],
         "empty groups": [list(members) for members in partition if not members],
     }
-    found = "; ".join(f"{name}: {some(bad)}" for name, bad in faults.items() if bad)
+    found = "; ".join(f"{name}: {format_list(bad)}" for name, bad in faults.items() if bad)
     if found:
         raise InputError(
             f"ranks={ranks!r} has {found}. Put each rank from 0 to {world - 1} in one group."
@@ -168,7 +168,7 @@ class GroupHandle:
             )
         self.ranks = tuple(dist.get_process_group_ranks(group))
         self._group = group
-        current_job().groups.setdefault(self.ranks, group)
+        world_state().groups.setdefault(self.ranks, group)
 
     def is_world(self) -> bool:
         return get_world_size(self.get()) == get_world_size()
@@ -177,7 +177,7 @@ class GroupHandle:
         if self.ranks is None or not is_distributed():
             return None
         if self._group is None:
-            self._group = current_job().groups.get(self.ranks)
+            self._group = world_state().groups.get(self.ranks)
         if self._group is None:
             raise InputError(
                 f"This layer was saved with the group of ranks {list(self.ranks)}, which does not "

@@ -117,8 +117,8 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
         tensors = (*outputs, *inputs)
         # Over NCCL, the work only adds to the stream.
         if getattr(opts, "asyncOp", True) and not any(map(self.transport.is_on_nccl, tensors)):
-            sharing.note_collective(tensors, handle.ended.is_set)
-            sharing.hand_over_after_backward()
+            sharing.track_collective(tensors, handle.ended.is_set)
+            sharing.release_turn_after_backward()
             self._queue.submit(handle, work)
         else:
             self.perform(work, tensors)
@@ -128,7 +128,7 @@ class ExactGroup(Collectives, ProcessGroup):  # type: ignore[misc]
     def perform(self, work: Callable[[], object], tensors: Sequence[Tensor] = ()) -> None:
         """Do a collective that uses ``tensors``, in its place among the group's others."""
         ended = threading.Event()
-        sharing.note_collective(tensors, ended.is_set)
+        sharing.track_collective(tensors, ended.is_set)
         try:
             self._queue.perform(work)
         finally:

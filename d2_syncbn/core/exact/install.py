@@ -9,8 +9,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from ..comm.collectives import PLAIN, hand_job_to, is_exact, quiet_gloo
-from ..memory.ledger import Ledger, Row
+from ..comm.collectives import PLAIN, is_exact, quiet_gloo, transfer_world_state
+from ..memory.memory_table import RankEntry, SharedMemoryTable
 from ..memory.sharing import share_gpus
 from .group import ExactGroup
 from .shared import share_memory
@@ -38,13 +38,15 @@ def _make_exact(carrier: Any, name: str) -> ExactGroup:
 
 def _share_gpus_in(world: ExactGroup) -> None:
     """Let the ranks of each machine take turns on its GPUs. Under NCCL each has its own."""
-    ledger = None
+    memory_table = None
     if not world.transport.has_nccl:
         rank = world.rank()
-        shared = share_memory(world.transport.stack, rank, world.size() * ctypes.sizeof(Row))
+        shared = share_memory(world.transport.stack, rank, world.size() * ctypes.sizeof(RankEntry))
         if shared is not None and len(shared.ranks) > 1:
-            ledger = Ledger(shared.memory, len(shared.ranks), shared.ranks.index(rank))
-    share_gpus(ledger)
+            memory_table = SharedMemoryTable(
+                shared.memory, len(shared.ranks), shared.ranks.index(rank)
+            )
+    share_gpus(memory_table)
 
 
 def _keep_batches_grouped() -> None:
@@ -106,6 +108,6 @@ def use_exact_backend() -> None:
     if dist.is_initialized() and not is_exact(dist.group.WORLD):
         make_new_groups_exact(None)
         group = _make_exact(dist.group.WORLD, dist.get_backend())
-        hand_job_to(group)
+        transfer_world_state(group)
         dist.group.WORLD = group
         _share_gpus_in(group)

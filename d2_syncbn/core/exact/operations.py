@@ -36,7 +36,7 @@ class Collectives:
     _start: Callable[..., Any]
 
     def barrier(self, opts: Any = None) -> Any:
-        return self._start(self.transport.meet, opts)
+        return self._start(self.transport.host_barrier, opts)
 
     def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = ReduceOp.SUM) -> Any:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors

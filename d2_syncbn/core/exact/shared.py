@@ -88,14 +88,14 @@ class SharedSums:
         with torch.inference_mode(False):
             return cls(shared.memory, rank, size)
 
-    def all_reduce(self, flat: Tensor, op: str, meet: Callable[[], None]) -> None:
+    def all_reduce(self, flat: Tensor, op: str, host_barrier: Callable[[], None]) -> None:
         table = self._table.view(flat.dtype)
         for piece in flat.split(table.shape[1]):
             *rows, result = table[:, : len(piece)]
             rows[self._rank].copy_(piece)
-            meet()
+            host_barrier()
             *cells, total = (row.tensor_split(self._size)[self._rank] for row in (*rows, result))
             # The cells are ours to overwrite, and a sum in place needs no fresh memory.
             total.copy_(reduce_rows(cells, Tensor.add_) if op == "SUM" else reduced(cells, op))
-            meet()
+            host_barrier()
             piece.copy_(result)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions
 
-from ..memory.sharing import current_ledger
+from ..memory.sharing import current_memory_table
 from ..state.values import as_bytes
 from .shared import SharedSums
 from .tree import reduce_rows, reduced
@@ -75,8 +75,8 @@ class Transport:
 
     def _carry(self, start: Callable[..., Any], *arguments: Any, options: Any) -> None:
         """Do a collective of the carrier. Its timeout does not run while ranks take turns."""
-        ledger = current_ledger()
-        if ledger is None or self.has_nccl:
+        memory_table = current_memory_table()
+        if memory_table is None or self.has_nccl:
             start(*arguments, options).wait()
             return
         options.timeout = _FOREVER
@@ -84,7 +84,7 @@ class Transport:
         while not work.is_completed():
             with suppress(RuntimeError):  # this wait has timed out, or the collective has failed
                 work.wait(self._timeout)
-            quiet = time.monotonic() - ledger.last_held_up()
+            quiet = time.monotonic() - memory_table.last_queue_time()
             if not work.is_completed() and quiet > self._timeout.total_seconds():
                 self._give_up()
         work.wait()
@@ -105,7 +105,7 @@ class Transport:
         limit = round(1000 * self._timeout.total_seconds())
         raise RuntimeError(f"Timed out waiting {limit}ms for the other ranks of a collective.")
 
-    def meet(self) -> None:
+    def host_barrier(self) -> None:
         """A barrier on the host."""
         options = dist.BarrierOptions()
         options.device = torch.device("cpu")
@@ -163,7 +163,7 @@ class Transport:
             self._all_reduce_by_rows(tensor, op)
         elif self._shared_sums is not None:
             values = tensor.data.contiguous()
-            self._shared_sums.all_reduce(values.view(-1), op, self.meet)
+            self._shared_sums.all_reduce(values.view(-1), op, self.host_barrier)
             _put_back(tensor, values)
         else:
             self._all_reduce_by_messages(tensor, op)
@@ -173,7 +173,7 @@ class Transport:
         flat = values.view(-1)
         whole = len(flat) - len(flat) % self.size
         if flat.is_cpu:
-            self.meet()  # a wait for single messages cannot allow for turns
+            self.host_barrier()  # a wait for single messages cannot allow for turns
             step = max(_HOST_CHUNK_BYTES // flat.element_size() // self.size, 1) * self.size
             for chunk in flat[:whole].split(step):
                 self._reduce_on_host(chunk, op)

@@ -60,5 +60,5 @@ def require(size: int, purpose: str) -> None:
 
 
 def check_not_exhausted(ranks: int) -> None:
-    """Raise before the kernel has to kill something. Parking stops earlier, with more figures."""
+    """Raise before the kernel has to kill something. Offloading has its own, earlier check."""
     require(-SPARE // 2, f"{ranks} ranks")

@@ -37,7 +37,7 @@ def _slot_names(kind: type) -> list[str]:
 
 
 def _nodes_behind(roots: Sequence[Node]) -> list[Node]:
-    """The oldest come first."""
+    """The autograd nodes behind the roots, the oldest first."""
     seen = set(roots)
     left = list(seen)
     while left:
@@ -57,7 +57,7 @@ def _slots_of(node: Node) -> Iterator[tuple[str, tuple[Slot, ...]]]:
 
 
 def _saved_in(node: Node, own_hook: object) -> Iterator[tuple[Slot, Any]]:
-    """Reading them fails if the backward has freed them or would refuse them, so those stay."""
+    """The tensors in a node's slots, without those that the backward has freed or would refuse."""
     for name, slots in _slots_of(node):
         hooks = [getattr(slot, "unpack_hook", None) for slot in slots]
         if None not in hooks or any(hook not in (None, own_hook) for hook in hooks):

@@ -1,4 +1,4 @@
-"""Telling this process's `Card` what the rank is doing, through torch's public hooks."""
+"""Telling this process's `SharedGPU` what the rank is doing, through torch's public hooks."""
 
 import os
 import platform
@@ -20,13 +20,13 @@ from torch.optim.optimizer import (
 from torch.utils._pytree import tree_leaves
 
 from ..errors import InputError
-from .card import Card
-from .ledger import Ledger
+from .gpu import SharedGPU
+from .memory_table import SharedMemoryTable
 
 # While the ranks have room, the first module calls of a pass show whether its input has grown. If
-# it has not, few of the others need a look at the allocator.
+# it has not, few of the others need to read the allocator.
 _FIRST_CALLS = 8
-_CALLS_PER_LOOK = 32
+_CALLS_PER_READING = 32
 _TICK_SECONDS = 0.02
 # A rank that allocates nothing is idle after these times, if it sleeps and if it spins.
 _SLEEPING_SECONDS = 0.2
@@ -65,11 +65,11 @@ class _Calls(threading.local):
         self.runs_model = False
 
 
-class Sharing:
+class SharingHooks:
     """Watches a rank of a machine whose ranks may share GPUs, from the moment that CUDA starts."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.card = Card(ledger)
+    def __init__(self, memory_table: SharedMemoryTable) -> None:
+        self.gpu = SharedGPU(memory_table)
         self._calls = _Calls()
         self._has_graphs = False  # a CUDA graph knows tensors by their addresses
         self._backward = -1  # the last one at whose end the rank hands over
@@ -83,7 +83,7 @@ class Sharing:
         self._handles.enter_context(register_module_forward_hook(_after_module, always_call=True))
         self._handles.enter_context(register_optimizer_step_pre_hook(_before_step))
         self._handles.enter_context(register_optimizer_step_post_hook(_after_step))
-        self.card.ledger.beat()
+        self.gpu.memory_table.heartbeat()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def stop(self) -> None:
@@ -91,7 +91,7 @@ class Sharing:
         self._handles.close()
 
     def is_active(self) -> bool:
-        if self.card.device is None:
+        if self.gpu.device is None:
             return False
         is_capturing = torch.cuda.is_current_stream_capturing()
         self._has_graphs |= is_capturing
@@ -99,121 +99,123 @@ class Sharing:
 
     def before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         calls = self._calls
-        card = self.card
+        gpu = self.gpu
         if not calls.modules and not _in_backward() and not self._begin_forward(module):
             return
         calls.modules.append(module)
         calls.count += 1
-        if card.has_room and calls.count >= _FIRST_CALLS and calls.count % _CALLS_PER_LOOK:
+        if gpu.has_room and calls.count >= _FIRST_CALLS and calls.count % _CALLS_PER_READING:
             return
         if not self.is_active():
             return
         with torch._C.DisableTorchFunction():
             if calls.count < _FIRST_CALLS and args and isinstance(args[0], Tensor):
-                card.note_input(args[0].numel())
-                if card.has_room and calls.count:
+                gpu.track_input_size(args[0].numel())
+                if gpu.has_room and calls.count:
                     return
             for value in args:
-                card.parking.note_root(value)
-            card.proceed()
-            if card.has_turn and args and len(calls.modules) > 1:
-                card.parking.note_live(args[0])
+                gpu.offloader.track_graph(value)
+            gpu.before_allocation()
+            if gpu.has_turn and args and len(calls.modules) > 1:
+                gpu.offloader.track_live_tensor(args[0])
 
     def _begin_forward(self, module: nn.Module) -> bool:
         """Whether the outermost module is the model, and not an augmentation or a loss."""
         parameter = next(module.parameters(), None)
         if parameter is None or not parameter.is_cuda:
             return False
-        self.card.use(parameter.device)
-        if self.card.ledger.mates:
+        self.gpu.set_device(parameter.device)
+        if self.gpu.memory_table.peers:
             _enable_expandable_segments()
         if self.is_active():
             self._calls.runs_model = True
             self._calls.count = -1
-            self.card.in_forward = True
-            self.card.begin(module)
+            self.gpu.in_forward = True
+            self.gpu.begin_forward(module)
         return True
 
     def after_module(self, module: nn.Module, output: Any) -> None:
         calls = self._calls
-        card = self.card
+        gpu = self.gpu
         if not calls.modules or calls.modules[-1] is not module:
             return
         calls.modules.pop()
-        if not card.has_room:
+        if not gpu.has_room:
             with torch._C.DisableTorchFunction():
                 self._note_output(output)
-        if not calls.modules and card.in_forward:
-            card.end()
+        if not calls.modules and gpu.in_forward:
+            gpu.end_forward()
 
     def _note_output(self, output: Any) -> None:
-        parking = self.card.parking
+        offloader = self.gpu.offloader
         for value in [output] if isinstance(output, Tensor) else tree_leaves(output):
-            parking.note_root(value)
-        if self.card.has_turn:
-            parking.note_live(output)
+            offloader.track_graph(value)
+        if self.gpu.has_turn:
+            offloader.track_live_tensor(output)
             if isinstance(output, Tensor) and output.grad_fn is not None:
-                output.register_hook(parking.note_live)
+                output.register_hook(offloader.track_live_tensor)
 
-    def note_collective(self, tensors: Iterable[Tensor], is_done: Callable[[], bool]) -> None:
+    def track_collective(self, tensors: Iterable[Tensor], is_done: Callable[[], bool]) -> None:
         with torch._C.DisableTorchFunction():
             on_gpus = [tensor for tensor in tensors if tensor.is_cuda]
-            self.card.parking.note_collective(on_gpus, is_done)
-            if on_gpus and self.card.device is None:
-                self.card.use(on_gpus[0].device)
+            self.gpu.offloader.track_collective(on_gpus, is_done)
+            if on_gpus and self.gpu.device is None:
+                self.gpu.set_device(on_gpus[0].device)
 
-    def hand_over_after_backward(self) -> None:
+    def release_turn_after_backward(self) -> None:
         backward = torch._C._current_graph_task_id()
-        if self.card.has_turn and backward not in (-1, self._backward):
+        if self.gpu.has_turn and backward not in (-1, self._backward):
             self._backward = backward
             engine = torch.autograd.Variable._execution_engine
-            engine.queue_callback(self.card.hand_over_between_steps)
+            engine.queue_callback(self.gpu.release_turn_between_steps)
 
     def _runs_model(self) -> bool:
         return self._calls.runs_model or _in_backward()
 
     def waiting(self) -> AbstractContextManager[None]:
         if self.is_active() and self._runs_model():
-            return self.card.waiting(may_move_all=not self._has_graphs)
+            return self.gpu.waiting(may_move_all=not self._has_graphs)
         return nullcontext()
 
     def _watch(self) -> None:
-        """Act for a rank that waits where we cannot see it, as for a file, a store or a queue."""
-        card = self.card
-        ledger = card.ledger
+        """Release the turn and the memory of an idle rank, such as one that waits for a file."""
+        gpu = self.gpu
+        memory_table = gpu.memory_table
         progress = None
         allocated_at = ran_at = time.monotonic()
         while not self._is_over:
-            is_busy = card.device is not None and any(r.ticket for r in (ledger.own, *ledger.mates))
+            is_busy = gpu.device is not None and any(
+                r.ticket for r in (memory_table.own, *memory_table.peers)
+            )
             slept_at = time.monotonic()
             time.sleep(_TICK_SECONDS if is_busy else 10 * _TICK_SECONDS)
             now = time.monotonic()
-            ledger.beat()
+            memory_table.heartbeat()
             if not is_busy or self._is_over:
                 continue
             before = progress
-            progress = card.progress()
+            progress = gpu.progress()
             if progress != before:
                 allocated_at = ran_at = now
                 continue
-            if card.has_turn and any(map(_is_running, list(card.threads))):
+            if gpu.has_turn and any(map(_is_running, list(gpu.threads))):
                 ran_at = min(now, ran_at + 3 * (now - slept_at))  # a loop that polls mostly sleeps
             with suppress(InputError):  # the host is full, which the rank will find out itself
-                if not card.has_turn:
-                    card.give_back()
+                if not gpu.has_turn:
+                    gpu.release_memory()
                 elif now > min(ran_at + _SLEEPING_SECONDS, allocated_at + _SPINNING_SECONDS):
-                    card.hand_over()
+                    gpu.release_turn()
 
 
-_current: Sharing | None = None
+_current: SharingHooks | None = None
 
 
-def share_gpus(ledger: Ledger | None) -> None:
-    """Begin to share a GPU with the ranks of ``ledger``, and end the sharing of an earlier job."""
+def share_gpus(memory_table: SharedMemoryTable | None) -> None:
+    """Stop the hooks of an earlier job, and start sharing a GPU with the ranks in the table."""
     global _current
     if _current is not None:
         _current.stop()
-    _current = None if ledger is None else Sharing(ledger)
+    _current = None if memory_table is None else SharingHooks(memory_table)
     if _current is not None:
         torch.cuda._lazy_call(_current.start)
 
@@ -221,13 +223,13 @@ def share_gpus(ledger: Ledger | None) -> None:
 os.register_at_fork(after_in_child=lambda: share_gpus(None))
 
 
-def current_card() -> Card | None:
-    """That of this rank, once it has started CUDA."""
+def current_shared_gpu() -> SharedGPU | None:
+    """This rank's `SharedGPU`, or None if it shares no GPU or has not started CUDA."""
     if _current is None or not torch.cuda.is_initialized():
         return None
-    if _current.card.device is None:
-        _current.card.use(torch.device("cuda", torch.cuda.current_device()))
-    return _current.card
+    if _current.gpu.device is None:
+        _current.gpu.set_device(torch.device("cuda", torch.cuda.current_device()))
+    return _current.gpu
 
 
 # torch.compile traces the hooks of modules, and must find nothing in them.
@@ -245,24 +247,24 @@ def _after_module(module: nn.Module, args: Any, output: Any) -> None:
 
 def _before_step(optimizer: Any, *args: Any) -> None:
     if not torch.compiler.is_compiling() and _current is not None and _current.is_active():
-        _current.card.before_step(optimizer)
+        _current.gpu.before_step(optimizer)
 
 
 def _after_step(*args: Any) -> None:
     if not torch.compiler.is_compiling() and _current is not None and _current.is_active():
-        _current.card.stepped()
+        _current.gpu.after_step()
 
 
-def note_collective(tensors: Iterable[Tensor], is_done: Callable[[], bool]) -> None:
+def track_collective(tensors: Iterable[Tensor], is_done: Callable[[], bool]) -> None:
     """Call this in the thread that starts a collective on ``tensors``, which must then not move."""
     if _current is not None:
-        _current.note_collective(tensors, is_done)
+        _current.track_collective(tensors, is_done)
 
 
-def hand_over_after_backward() -> None:
-    """DDP waits for its buckets in C++, in a callback that comes after the one that this adds."""
+def release_turn_after_backward() -> None:
+    """Release the turn at the end of this backward, before DDP waits for its buckets in C++."""
     if _current is not None:
-        _current.hand_over_after_backward()
+        _current.release_turn_after_backward()
 
 
 def waiting() -> AbstractContextManager[None]:
@@ -270,6 +272,6 @@ def waiting() -> AbstractContextManager[None]:
     return nullcontext() if _current is None else _current.waiting()
 
 
-def current_ledger() -> Ledger | None:
-    """That of this rank's machine, if it has other ranks that may share a GPU."""
-    return None if _current is None else _current.card.ledger
+def current_memory_table() -> SharedMemoryTable | None:
+    """The table of this machine's ranks, or None if none of them shares a GPU."""
+    return None if _current is None else _current.gpu.memory_table

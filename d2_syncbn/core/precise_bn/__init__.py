@@ -2,6 +2,6 @@
 
 from functools import partial
 
-from ...aliases import moved_attribute
+from ...migration.moved_names import moved_attribute
 
 __getattr__ = partial(moved_attribute, __name__)

@@ -14,7 +14,7 @@ from ..comm.collectives import (
     first_disagreement,
     get_world_size,
 )
-from ..errors import InputError, some
+from ..errors import InputError, format_list
 from ..state.values import bytes_of
 
 
@@ -55,7 +55,7 @@ class BNAudit:
         head = f"BN audit: {counts} layers differ between {self.world_size} ranks."
         names = self.differing_parameters
         if names:
-            head += f" {len(names)} trainable parameters differ: {some(names, 3)}."
+            head += f" {len(names)} trainable parameters differ: {format_list(names, 3)}."
         if self.identical:
             return head
         width = max(len(name) for name in ("layer", *self.spread))

@@ -15,9 +15,9 @@ from tqdm import tqdm
 from ..batch_norm.kinds import BatchNorm, group_of, has_known_forward, is_sharded, is_synced, unwrap
 from ..batch_norm.moments import pool_layers
 from ..comm import collectives as comm
-from ..errors import InputError, some
+from ..errors import InputError, format_list
+from .coordinator import PassCoordinator
 from .recorder import Recorder
-from .team import Team
 
 Forward = Callable[[Any, Any], object]
 
@@ -37,9 +37,11 @@ class PreciseBNReport:
     def __str__(self) -> str:
         text = f"PreciseBN updated {len(self.counts)} layers from {sum(self.batches)} batches."
         if self.skipped:
-            text += f" No usable input reached {some(self.skipped)}; old statistics were kept."
+            text += (
+                f" No usable input reached {format_list(self.skipped)}; old statistics were kept."
+            )
         if self.non_finite:
-            text += f" Inputs that were not finite were left out of {some(self.non_finite)}."
+            text += f" Inputs that were not finite were left out of {format_list(self.non_finite)}."
         return text
 
 
@@ -76,10 +78,10 @@ def update_bn_stats(
             by this rank's batches.
     """
     recorder = Recorder(model, sync=sync)
-    team = Team(process_group, sync and comm.get_world_size(process_group) > 1)
-    with team.failing_together():
+    coordinator = PassCoordinator(process_group, sync and comm.get_world_size(process_group) > 1)
+    with coordinator.failing_together():
         _check_arguments(model, num_iters, progress, sync)
-    team.check_same_layers(recorder)
+    coordinator.check_same_layers(recorder)
     if not recorder.layers:
         warnings.warn(
             "update_bn_stats found no BN layer in training mode and did nothing. If the model has "
@@ -88,7 +90,7 @@ def update_bn_stats(
         )
         return PreciseBNReport()
 
-    collective = team.synced and bool(_communicating_layers(model) or is_sharded(model))
+    collective = coordinator.synced and bool(_communicating_layers(model) or is_sharded(model))
     eager = getattr(model, "_orig_mod", model)  # torch 2.4 cannot suspend torch.compile
     done = 0
     hidden = progress is None or (sync and comm.get_rank(process_group) != 0)
@@ -108,10 +110,10 @@ def update_bn_stats(
                 done += 1
                 bar.update()
 
-        team.run_batches(_take(data_loader, num_iters), run, collective=collective)
-        with team.failing_together():
+        coordinator.run_batches(_take(data_loader, num_iters), run, collective=collective)
+        with coordinator.failing_together():
             recorder.check_all_updates_seen()
-    report = _write_statistics(recorder, team, done)
+    report = _write_statistics(recorder, coordinator, done)
     _warn_about(report, num_iters)
     return report
 
@@ -174,19 +176,21 @@ def _check_arguments(
     collective = _pooling_by_themselves(model)
     if collective or is_sharded(model):
         raise InputError(
-            f"With sync=False, {some(collective) or 'FSDP'} could wait for the other ranks. "
+            f"With sync=False, {format_list(collective) or 'FSDP'} could wait for the other ranks. "
             "Call update_bn_stats on every rank with sync=True."
         )
 
 
-def _write_statistics(recorder: Recorder, team: Team, batches: int) -> PreciseBNReport:
+def _write_statistics(
+    recorder: Recorder, coordinator: PassCoordinator, batches: int
+) -> PreciseBNReport:
     layers = recorder.statistics.by_name
     moments = [layer.moments() for layer in layers.values()]
-    if team.synced:
-        moments = pool_layers(moments, team.group)
+    if coordinator.synced:
+        moments = pool_layers(moments, coordinator.group)
     dropped = {name: int(layer.non_finite) for name, layer in layers.items()}
     reused = {name for name, layer in layers.items() if layer in recorder.reused}
-    all_batches, all_dropped, all_reused = zip(*team.gather((batches, dropped, reused)))
+    all_batches, all_dropped, all_reused = zip(*coordinator.gather((batches, dropped, reused)))
     if not any(all_batches):
         raise InputError(
             "data_loader gave no batch on any rank. Pass a loader with data; an iterator can be "
@@ -218,7 +222,7 @@ def _warn_about(report: PreciseBNReport, num_iters: int | None) -> None:
     if report.reused:
         warnings.warn(
             f"BN layers were called more than once in a forward, and their calls were pooled: "
-            f"{some(report.reused)}. If the calls see different distributions, such as FPN "
+            f"{format_list(report.reused)}. If the calls see different distributions, such as FPN "
             "levels, detectron2's CycleBatchNormList may be what you want.",
             stacklevel=3,
         )

@@ -18,7 +18,7 @@ from ..batch_norm.layer import rank_weight, sum_message
 from ..batch_norm.moments import stats_dtype
 from ..batch_norm.paths import PORTABLE, choose_path
 from ..comm.collectives import get_world_size, sum_over
-from ..errors import InputError, some
+from ..errors import InputError, format_list
 from ..sampling.seeds import on_device_of, preserved_rng
 from ..state.snapshot import Snapshot
 from .statistics import LayerStatistics, StatisticsTable
@@ -84,7 +84,7 @@ class Recorder(TorchFunctionMode):
     def check_all_updates_seen(self) -> None:
         names = self.statistics.changed_layers()
         if names:
-            listed = some(f"{name} ({type(self.layers[name]).__name__})" for name in names)
+            listed = format_list(f"{name} ({type(self.layers[name]).__name__})" for name in names)
             raise InputError(
                 f"PreciseBN cannot see what {listed} normalises, since such a layer updates its "
                 "running statistics by itself. Let it pass them to F.batch_norm or to the forward "

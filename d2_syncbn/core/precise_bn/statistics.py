@@ -59,7 +59,8 @@ class StatisticsTable:
         self.by_name: dict[str, LayerStatistics] = {}
         self._before: dict[str, Tensor] = {}
         for name, layer in layers.items():
-            assert layer.running_mean is not None and layer.running_var is not None
+            assert layer.running_mean is not None
+            assert layer.running_var is not None
             siblings = self._by_storage[layer.running_mean.untyped_storage()]
             tied = [other for other in siblings if other.mean is layer.running_mean]
             if not tied:
@@ -84,5 +85,6 @@ class StatisticsTable:
 
 
 def _buffers_of(layer: BatchNorm) -> Tensor:
-    assert layer.running_mean is not None and layer.running_var is not None
+    assert layer.running_mean is not None
+    assert layer.running_var is not None
     return torch.cat([layer.running_mean, layer.running_var])

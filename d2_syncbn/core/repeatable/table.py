@@ -51,7 +51,7 @@ _REPLACED_IN_TORCHVISION = """roi_align_backward_kernel roi_pool_backward_kernel
 _ALSO_FOR_CPU = ("_roi_align_backward",)
 
 # detectron2 calls these layers' kernels past the dispatcher, so nothing can take their place.
-NO_WAY = {
+NONDETERMINISTIC_LAYERS = {
     "DeformConv": "Set every entry of MODEL.RESNETS.DEFORM_ON_PER_STAGE to False.",
     "ModulatedDeformConv": "Set every entry of MODEL.RESNETS.DEFORM_ON_PER_STAGE to False.",
     "ROIAlignRotated": "Use upright boxes and POOLER_TYPE 'ROIAlignV2'.",

@@ -58,10 +58,10 @@ class PaddedSampler(DistributedSampler[Any]):
         self._position = 0  # items of this epoch that this rank has been given
         self._resuming = False
         self._agreement = Agreement(sampler)
-        self._set_place(num_replicas, rank)
+        self._set_rank(num_replicas, rank)
         self._awaits_group = num_replicas is None and rank is None and not is_distributed()
 
-    def _set_place(self, num_replicas: int | None, rank: int | None) -> None:
+    def _set_rank(self, num_replicas: int | None, rank: int | None) -> None:
         self.num_replicas = get_world_size() if num_replicas is None else num_replicas
         self.rank = get_rank() if rank is None else rank
         if not isinstance(self.num_replicas, int) or self.num_replicas < 1:
@@ -79,7 +79,7 @@ class PaddedSampler(DistributedSampler[Any]):
         if self._awaits_group and is_distributed():
             self._awaits_group = False
             loaded = self.state_dict() if self._resuming else None
-            self._set_place(None, None)
+            self._set_rank(None, None)
             if loaded is not None:
                 self.load_state_dict(loaded)
 
@@ -160,7 +160,7 @@ class PaddedSampler(DistributedSampler[Any]):
         return share
 
     def state_dict(self, consumed: int | None = None) -> dict[str, int]:
-        """The place to resume from. One rank's state serves all of them.
+        """The position to resume from. One rank's state serves all of them.
 
         Args:
             consumed: how many items of this epoch this rank has trained on. Pass it when a

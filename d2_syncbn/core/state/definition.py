@@ -1,7 +1,7 @@
-"""What a rank's own state of a model is.
+"""Which of a model's attributes can differ between ranks, and so belong to one rank.
 
-It is what the model's modules hold, apart from what `is_shared` lists: their buffers, their frozen
-parameters and their attributes.
+They are its modules' buffers, frozen parameters and attributes, apart from what
+`is_excluded_from_rank_state` lists.
 """
 
 import logging
@@ -29,16 +29,16 @@ def is_wrapper_class(cls: type) -> bool:
     return module_of(cls).startswith(_WRAPPERS)
 
 
-def is_wrappers_own(value: object) -> bool:
+def belongs_to_wrapper(value: object) -> bool:
     """Whether the value belongs to FSDP or the like, as a shard or a process group does."""
     return is_wrapper_class(type(value))
 
 
-def is_shared(value: object) -> bool:
-    """Whether the value is no part of the state: a module, a trainable parameter or code."""
+def is_excluded_from_rank_state(value: object) -> bool:
+    """Whether it is an nn.Module, code, a global generator, or a parameter that DDP keeps equal."""
     if type(value) in weakref.ProxyTypes or isinstance(value, (nn.Module, *_CODE)):
         return True
-    if is_wrappers_own(value):
+    if belongs_to_wrapper(value):
         return True
     if isinstance(value, nn.Parameter):
         return value.requires_grad
@@ -53,14 +53,15 @@ def attributes_of(module: Any) -> dict[str, Any]:
     return {name: getattr(module, name) for name in module._concrete_type.get_attributes()}
 
 
-class OwnState(NamedTuple):
+class RankLocalState(NamedTuple):
     """What of a model can differ between ranks, by dotted path."""
 
     listed: dict[str, Any]  # the tensors that the state dict has, also the trainable ones
     others: dict[str, Any]
 
 
-def own_state(model: nn.Module) -> OwnState:
+def rank_local_state(model: nn.Module) -> RankLocalState:
+    """Collect the model's tensors and attributes that can differ between ranks."""
     listed = {}
     others = {}
     for prefix, module in model.named_modules():
@@ -69,8 +70,8 @@ def own_state(model: nn.Module) -> OwnState:
         tensors.update(module.named_parameters(recurse=False))
         for name, value in (attributes_of(module) | tensors).items():
             if name in tensors and name not in module._non_persistent_buffers_set:
-                if not is_wrappers_own(value):
+                if not belongs_to_wrapper(value):
                     listed[dot + name] = value.detach()
             elif name not in _TORCHS_OWN:
                 others[dot + name] = value
-    return OwnState(listed, others)
+    return RankLocalState(listed, others)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..origin import module_of, own_type
-from .definition import GENERATORS, attributes_of, is_shared, is_wrapper_class
+from .definition import GENERATORS, attributes_of, is_excluded_from_rank_state, is_wrapper_class
 from .values import copy_of, is_plain, overwrite, unequal
 
 _ATOMS = {type(None), bool, int, float, str}
@@ -62,10 +62,10 @@ class Snapshot:
             self._visit_module(value)
         elif _is_plain_container(value):
             self._visit_container(value)
-        elif is_shared(value):
+        elif is_excluded_from_rank_state(value):
             return
         elif isinstance(value, Tensor):
-            if not (_has_foreign_memory(value) and self._is_mapped(value.data_ptr())):
+            if not (_has_external_storage(value) and self._is_mapped(value.data_ptr())):
                 self._tensors.append((value, copy_of(value)))
         elif type(value) is np.ndarray and value.flags.writeable:
             if value.flags.owndata or not self._is_mapped(value.ctypes.data):
@@ -107,7 +107,7 @@ class Snapshot:
         return mappings
 
 
-def _has_foreign_memory(tensor: Tensor) -> bool:
+def _has_external_storage(tensor: Tensor) -> bool:
     """Whether NumPy or a file may have given the tensor its memory."""
     if not is_plain(tensor) or not tensor.is_cpu:
         return False

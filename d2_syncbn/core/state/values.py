@@ -36,19 +36,20 @@ def copy_of(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
 
 
-def _generator(device: torch.device, state: np.ndarray) -> torch.Generator:
+def _unpickle_generator(device: torch.device, state: np.ndarray) -> torch.Generator:
     return torch.Generator(device).set_state(torch.from_numpy(state))
 
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        """Pickle a generator as its device and state, so that equal ones give equal bytes."""
         if isinstance(value, torch.Generator):  # its own pickle holds an address, which varies
-            return _generator, (value.device, value.get_state().numpy())
+            return _unpickle_generator, (value.device, value.get_state().numpy())
         return NotImplemented
 
 
 def pickled(value: object) -> bytes | None:
-    """Bytes that change when ``value`` does, or None if it cannot be pickled."""
+    """Pickle ``value`` in order to compare it later. None if it cannot be pickled."""
     buffer = io.BytesIO()
     with suppress(Exception):
         _Pickler(buffer).dump(value)

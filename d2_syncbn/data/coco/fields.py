@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ...core.errors import InputError, some
+from ...core.errors import InputError, format_list
 from ..findings import Findings
 from ..text import brief, check_decoded, class_name, fold
 
@@ -77,7 +77,9 @@ def read_categories(
     counts = Counter(category["name"] for category in found.values())
     repeated = [brief(name) for name, count in counts.items() if count > 1]
     if repeated:
-        findings.error(f"several categories are named {some(repeated)}. Give each its own name.")
+        findings.error(
+            f"several categories are named {format_list(repeated)}. Give each its own name."
+        )
     order = sorted(found, key=lambda key: (isinstance(key, str), key))
     ids = order if all(isinstance(key, int) for key in order) else range(1, len(order) + 1)
     return {key: {**found[key], "id": number} for key, number in zip(order, ids)}

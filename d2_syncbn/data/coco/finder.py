@@ -87,13 +87,13 @@ def _usual_places(json_file: Path) -> list[Path]:
     here = json_file.parent
     above = json_file.absolute().parent.parent
     last_word, *others = _subsets(json_file)
-    places = [here, here / "images" / last_word, here / "images", here / last_word]
-    places += [above / "images" / last_word, above / "images", above / last_word, above]
-    places.append(here / "data")
+    candidates = [here, here / "images" / last_word, here / "images", here / last_word]
+    candidates += [above / "images" / last_word, above / "images", above / last_word, above]
+    candidates.append(here / "data")
     for base, subset in itertools.product((here, above), (last_word, *others)):
-        places += [base / subset, base / "images" / subset]
-        places += [base / subset / "images", base / subset / "data"]
-    return places
+        candidates += [base / subset, base / "images" / subset]
+        candidates += [base / subset / "images", base / subset / "data"]
+    return candidates
 
 
 def _parts(name: str) -> list[str]:

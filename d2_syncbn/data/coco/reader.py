@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...core.errors import InputError, some
+from ...core.errors import InputError, format_list
 from ...progress import Progress
 from ..findings import Findings
 from ..geometry import Convention, Note, check_in_pixels
@@ -148,7 +148,7 @@ class _Reader:
         first = next((e["keypoints"] for e in annotations if e.get("keypoints")), None)
         if len(lists) > 1:
             note = "categories with different keypoints, which one model cannot learn; none is read"
-            self._findings.note(note, some(sorted(map(len, lists))))
+            self._findings.note(note, format_list(sorted(map(len, lists))))
             return []
         count = (len(first) + 2) // 3 if isinstance(first, list) else 0
         if lists and count:

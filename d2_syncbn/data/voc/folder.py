@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from ...core.errors import InputError, some
+from ...core.errors import InputError, format_list
 from ..images import IMAGE_SUFFIXES, find_files
 from ..text import brief, fold
 from .split_file import read_lines, resolve_lines
@@ -138,14 +138,15 @@ class VOCFolder:
         own_folder = outer or inner
         if not (self.lists or own_folder) and (files or folders):
             raise InputError(
-                f"{self.root} has no split {split!r}. Use one of {some(list_splits(self.root), 8)}."
+                f"{self.root} has no split {split!r}. Use one of "
+                f"{format_list(list_splits(self.root), 8)}."
             )
         self.is_entire_folder = not self.lists and own_folder is None
         base = outer or self.root
         self.images = _Files(inner or _image_folder(base), IMAGE_SUFFIXES)
-        places = _annotation_folders(base, split if inner else None)
-        for place in (*places, self.images.folder, inner or base):
-            self.annotations = _Files(place, (".xml",))
+        candidates = _annotation_folders(base, split if inner else None)
+        for candidate in (*candidates, self.images.folder, inner or base):
+            self.annotations = _Files(candidate, (".xml",))
             if self.annotations.by_id:  # labels/ may hold another format
                 break
         if not any(map(self.images.match, self.annotations.by_id)):
@@ -173,7 +174,7 @@ class VOCFolder:
         if self.images.by_id and xml_ids and not any(map(self.images.match, xml_ids)):
             raise InputError(
                 f"No XML file in {self.annotations.folder} is named after an image in "
-                f"{self.images.folder}: {some(xml_ids, 3)}. Name a.jpg's file a.xml."
+                f"{self.images.folder}: {format_list(xml_ids, 3)}. Name a.jpg's file a.xml."
             )
 
     def all_annotation_files(self) -> list[Path]:

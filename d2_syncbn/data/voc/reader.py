@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from detectron2.structures import BoxMode
 
-from ...core.errors import InputError, some
+from ...core.errors import InputError, format_list
 from ...progress import Progress
 from ..findings import Findings
 from ..geometry import (
@@ -86,12 +86,12 @@ class ClassIndex:
         if len(ids) > 1:
             raise InputError(
                 f"the class {brief(name)!r} could be any of "
-                f"{some(brief(self._names[n]) for n in ids)}. Spell it as one of them."
+                f"{format_list(brief(self._names[n]) for n in ids)}. Spell it as one of them."
             )
         if not ids:
             raise InputError(
                 f"unknown class {brief(name)!r}. Fix it, or add it to the class names "
-                f"({some(map(brief, self._names), 20)})."
+                f"({format_list(map(brief, self._names), 20)})."
             )
         self._seen[ids[0]][name] = None
         return ids[0]
@@ -136,7 +136,7 @@ def read_voc(
     findings.raise_errors()
     dicts = [reader.record(image) for image in images]
     if not dicts:
-        empty = some(folder.lists) or folder.images.folder
+        empty = format_list(folder.lists) or folder.images.folder
         raise InputError(f"Split {split!r} has no images: {empty} is empty.")
     for spellings in classes.merges(cache.spellings):
         findings.note("spellings merged into one class; name both to keep them apart", spellings)
@@ -227,7 +227,7 @@ class _Reader:
             )
         named = [path for path in images if fold(path.name) == fold(annotation.filename)]
         if len(named or images) > 1:
-            raise InputError(f"{some(images)}: several images have this id. Keep one.")
+            raise InputError(f"{format_list(images)}: several images have this id. Keep one.")
         return (named or images)[0]
 
 

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from ...core.errors import InputError, some
+from ...core.errors import InputError, format_list
 from ..geometry import check_in_pixels
 from ..text import UNDECODED, brief, class_name, decode, read_bytes
 
@@ -89,7 +89,7 @@ def _only_text(parent: Element, tag: str, where: str) -> str:
     """The text of a tag that decides a label. If the tag is repeated, all its texts must agree."""
     texts = {(child.text or "").strip() for child in parent.findall(tag)}
     if len(texts) > 1:
-        shown = some(repr(brief(text)) for text in sorted(texts))
+        shown = format_list(repr(brief(text)) for text in sorted(texts))
         raise InputError(f"{where} has several <{tag}> tags: {shown}. Keep one.")
     return texts.pop() if texts else ""
 
@@ -146,8 +146,8 @@ def _rotation(element: Element, where: str) -> float:
                 angles.add(_number(attribute, "value", where))
     if len(angles) > 1:
         raise InputError(
-            f"{where} has several attributes named rotation: {some(sorted(angles))}. Keep one, the "
-            "angle of the rectangle, and rename the others."
+            f"{where} has several attributes named rotation: {format_list(sorted(angles))}. Keep "
+            "one, the angle of the rectangle, and rename the others."
         )
     return angles.pop() if angles else 0.0
 

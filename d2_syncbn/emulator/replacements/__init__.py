@@ -7,20 +7,20 @@ import sys
 from importlib import import_module
 from types import ModuleType
 
-from ..options import asked_gpus, choose_gpus, current_options
+from ..options import choose_gpus, current_options, requested_visible_devices
 from . import seeds
 
 # For each module of another package, our module and the function that is called with it.
 WATCHED = {
-    "random": "seeds.in_random",
-    "numpy.random": "seeds.in_numpy",
-    "multiprocessing.spawn": "seeds.in_spawn",
-    "detectron2.utils.env": "seeds.in_detectron2",
-    "torch": "startup.in_torch",
-    "torch.distributed.fsdp": "entry_points.in_fsdp",
-    "torchvision": "determinism.in_torchvision",
-    "detectron2.layers": "determinism.in_detectron2",
-    "detectron2.engine.hooks": "startup.in_detectron2_hooks",
+    "random": "seeds.patch_random",
+    "numpy.random": "seeds.patch_numpy",
+    "multiprocessing.spawn": "seeds.patch_spawn",
+    "detectron2.utils.env": "seeds.patch_detectron2",
+    "torch": "startup.patch_torch",
+    "torch.distributed.fsdp": "entry_points.patch_fsdp",
+    "torchvision": "determinism.patch_torchvision",
+    "detectron2.layers": "determinism.patch_detectron2",
+    "detectron2.engine.hooks": "startup.patch_detectron2_hooks",
 }
 
 
@@ -30,7 +30,7 @@ def after_import(module: ModuleType) -> None:
 
 
 def start() -> None:
-    choose_gpus(current_options(), asked_gpus())
+    choose_gpus(current_options(), requested_visible_devices())
     if current_options().seed is not None:
         seeds.start()
     for name in WATCHED.keys() & sys.modules.keys():  # a .pth file may have imported them

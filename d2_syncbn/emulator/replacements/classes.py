@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from .numbers import Claim, Numbers, as_device, storage_of
-from .patching import is_command, replace
+from .device_map import DeviceMap, UsageStrength, as_device, storage_of
+from .patching import called_by_user_code, replace
 
 _TENSOR_TYPES = "Byte Char Short Int Long Half BFloat16 Float Double Bool"
 
 
-def subclass_in_place(name: str, namespace: dict[str, Any]) -> Any:
+def replace_with_subclass(name: str, namespace: dict[str, Any]) -> Any:
     """Put a subclass in the place of ``torch.<name>``. torch's own objects count as its own."""
     original = getattr(torch, name)
 
@@ -26,43 +26,43 @@ def subclass_in_place(name: str, namespace: dict[str, Any]) -> Any:
     return subclass
 
 
-def _replace_with_device(name: str, attributes: tuple[str, ...], numbers: Numbers) -> Any:
+def _replace_with_device(name: str, attributes: tuple[str, ...], device_map: DeviceMap) -> Any:
     original = getattr(torch, name)
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-        numbers.visible.update()
+        device_map.visible.update()
         if "device" in kwargs:
-            kwargs["device"] = numbers.real(kwargs["device"])
+            kwargs["device"] = device_map.real(kwargs["device"])
         elif len(args) == 1:  # three numbers would be torch's own fields
-            args = (numbers.real(args[0]),)
+            args = (device_map.real(args[0]),)
         return original.__new__(cls, *args, **kwargs)
 
-    def shown(attribute: str) -> property:
+    def to_virtual(attribute: str) -> property:
         def get(self: Any) -> Any:
             real = getattr(original, attribute).__get__(self)
-            return numbers.shown(real) if is_command() else real
+            return device_map.to_virtual(real) if called_by_user_code() else real
 
         return property(get)
 
-    properties = {attribute: shown(attribute) for attribute in attributes}
-    return subclass_in_place(name, {"__new__": new, **properties})
+    properties = {attribute: to_virtual(attribute) for attribute in attributes}
+    return replace_with_subclass(name, {"__new__": new, **properties})
 
 
-def replace_streams_and_events(numbers: Numbers) -> None:
-    stream_class = _replace_with_device("Stream", ("device", "device_index"), numbers)
-    _replace_with_device("Event", ("device",), numbers)
+def replace_streams_and_events(device_map: DeviceMap) -> None:
+    stream_class = _replace_with_device("Stream", ("device", "device_index"), device_map)
+    _replace_with_device("Event", ("device",), device_map)
     if not hasattr(torch, "accelerator"):
         return
 
     @replace(torch.accelerator, "current_stream")
     def current_stream(original: Any, *args: Any, **kwargs: Any) -> Any:
         stream = original(*args, **kwargs)
-        if torch.compiler.is_dynamo_compiling() or not is_command():
+        if torch.compiler.is_dynamo_compiling() or not called_by_user_code():
             return stream
         return stream_class(stream.stream_id, stream.device_index, stream.device_type)
 
 
-def replace_tensor_types(numbers: Numbers) -> None:
+def replace_tensor_types(device_map: DeviceMap) -> None:
     """``torch.cuda.FloatTensor`` and its kin are called past all function modes."""
 
     class tensortype(type):  # Dynamo knows them by this name
@@ -75,13 +75,13 @@ def replace_tensor_types(numbers: Numbers) -> None:
             is_alias = any(torch.is_tensor(arg) or torch.is_storage(arg) for arg in args)
             if gpu is None or is_alias:
                 return cls.original(*args, **kwargs, **{"device": device} if device else {})
-            numbers.visible.update()
-            number = numbers.number(gpu)
-            real = numbers.real(torch.device("cuda", number))
-            numbers.claim(number, Claim.TENSOR)
+            device_map.visible.update()
+            number = device_map.number(gpu)
+            real = device_map.real(torch.device("cuda", number))
+            device_map.set_main_index(number, UsageStrength.TENSOR)
             kind = cls.original if real.type == "cuda" else getattr(torch, cls.__qualname__)
             tensor = kind(*args, device=real, **kwargs)
-            numbers.tag(storage_of(tensor), number)
+            device_map.tag(storage_of(tensor), number)
             return tensor
 
         def __instancecheck__(cls, value: object) -> bool:

@@ -8,8 +8,12 @@ from typing import Any
 
 import torch
 
-from ...core.memory.running_out import exit_when_out_of_memory
-from ...core.repeatable.table import NO_WAY, deterministic_kernels, repeatable_operators
+from ...core.memory.out_of_memory import exit_when_out_of_memory
+from ...core.repeatable.table import (
+    NONDETERMINISTIC_LAYERS,
+    deterministic_kernels,
+    repeatable_operators,
+)
 from ..options import current_options
 from .patching import replace
 
@@ -45,13 +49,13 @@ def keep_deterministic() -> None:
             original(True)
 
 
-def in_torchvision(torchvision: ModuleType) -> None:
+def patch_torchvision(torchvision: ModuleType) -> None:
     if current_options().deterministic:
         _for_ever.enter_context(repeatable_operators("torchvision"))
 
 
-def in_detectron2(layers: ModuleType) -> None:
-    for kind, way_out in NO_WAY.items() if current_options().deterministic else ():
+def patch_detectron2(layers: ModuleType) -> None:
+    for kind, way_out in NONDETERMINISTIC_LAYERS.items() if current_options().deterministic else ():
         text = f"The backward of detectron2's {kind} makes atomic adds, so `d2-syncbn run "
         text += f"--deterministic` cannot make it repeat. {way_out} Or leave that flag out."
 

@@ -14,9 +14,9 @@ from torch import nn
 from ...core.uncompiled import keep_uncompiled
 from ..options import current_options
 from .classes import replace_streams_and_events, replace_tensor_types
-from .numbers import Claim, Numbers, as_device
-from .patching import for_command, is_command, replace
-from .visible import Visible
+from .device_map import DeviceMap, UsageStrength, as_device
+from .patching import as_user_code, called_by_user_code, replace
+from .visible import VisibleDevices
 
 # The names of arguments that hold a device, or a list of them.
 ARGUMENTS = """device device_id device_ids device_index devices output_device peer_device
@@ -26,13 +26,13 @@ _SPREADING = """nn.parallel.data_parallel nn.parallel.replicate nn.parallel.scat
 nn.parallel.parallel_apply cuda.comm.broadcast cuda.comm.broadcast_coalesced cuda.comm.scatter"""
 
 
-_numbers: list[Numbers] = []  # Dynamo would trace through functools.cache
+_device_map: list[DeviceMap] = []  # Dynamo would trace through functools.cache
 
 
-def current_numbers() -> Numbers:
-    if not _numbers:
-        _numbers.append(Numbers(Visible(current_options())))
-    return _numbers[0]
+def current_device_map() -> DeviceMap:
+    if not _device_map:
+        _device_map.append(DeviceMap(VisibleDevices(current_options())))
+    return _device_map[0]
 
 
 def is_translating() -> bool:
@@ -41,11 +41,11 @@ def is_translating() -> bool:
 
 
 def _real(named: Any) -> Any:
-    numbers = current_numbers()
+    device_map = current_device_map()
     if not isinstance(named, list | tuple):
-        return numbers.real(named)
+        return device_map.real(named)
     # Without a GPU there is nothing for a list of them to name.
-    return [numbers.real(one) for one in named] if numbers.visible.real_count else []
+    return [device_map.real(one) for one in named] if device_map.visible.real_count else []
 
 
 def _change_arguments(owner: Any, name: str, change: Callable[[Any], Any]) -> None:
@@ -53,20 +53,20 @@ def _change_arguments(owner: Any, name: str, change: Callable[[Any], Any]) -> No
     function = getattr(owner, name, None)
     if not inspect.isfunction(function):
         return
-    places = {
+    positions = {
         argument: place
         for place, argument in enumerate(inspect.signature(function).parameters)
         if argument in ARGUMENTS
     }
-    if not places:
+    if not positions:
         return
 
     @replace(owner, name)
     def changed(original: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            current_numbers().visible.update()
+            current_device_map().visible.update()
         listed = list(args)
-        for argument, place in places.items():
+        for argument, place in positions.items():
             if argument in kwargs:
                 kwargs[argument] = change(kwargs[argument])
             elif place < len(listed):
@@ -78,7 +78,7 @@ def _public(module: ModuleType) -> list[str]:
     return [name for name in vars(module) if name == "__init__" or not name.startswith("_")]
 
 
-def _answer_as_if(owner: Any, name: str, answer: Callable[[], Any]) -> None:
+def _fake_result_for_user_code(owner: Any, name: str, answer: Callable[[], Any]) -> None:
     """The command gets ``answer``, and torch itself the truth."""
     if not hasattr(owner, name):
         return
@@ -87,64 +87,64 @@ def _answer_as_if(owner: Any, name: str, answer: Callable[[], Any]) -> None:
     def replaced(original: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return original(*args, **kwargs)
-        current_numbers().visible.update()
-        return answer() if is_command() else original(*args, **kwargs)
+        current_device_map().visible.update()
+        return answer() if called_by_user_code() else original(*args, **kwargs)
 
 
 def replace_counts() -> None:
-    visible = current_numbers().visible
+    visible = current_device_map().visible
     accelerator = getattr(torch, "accelerator", None)
     for owner in (torch.cuda, accelerator):
-        _answer_as_if(owner, "device_count", lambda: visible.count)
-        _answer_as_if(owner, "is_available", lambda: visible.count > 0)
-    _answer_as_if(accelerator, "current_accelerator", lambda: torch.device("cuda"))
-    _answer_as_if(dist, "is_nccl_available", lambda: True)
+        _fake_result_for_user_code(owner, "device_count", lambda: visible.count)
+        _fake_result_for_user_code(owner, "is_available", lambda: visible.count > 0)
+    _fake_result_for_user_code(accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    _fake_result_for_user_code(dist, "is_nccl_available", lambda: True)
     keep_uncompiled(dist.is_nccl_available)  # all replacements share its code
 
 
-def _replace_current_device(numbers: Numbers) -> None:
+def _replace_current_device(device_map: DeviceMap) -> None:
     def choose(named: Any) -> int | None:
         """The command's number of a device that is made the current one."""
         gpu = as_device(named)
-        numbers.visible.update()
+        device_map.visible.update()
         if gpu is None:
-            return numbers.thread.current
-        numbers.real(gpu)
-        is_beyond = (gpu.index or 0) >= numbers.visible.real_count
-        return numbers.number(gpu) if is_beyond or is_command() else None
+            return device_map.thread.current
+        device_map.real(gpu)
+        is_beyond = (gpu.index or 0) >= device_map.visible.real_count
+        return device_map.number(gpu) if is_beyond or called_by_user_code() else None
 
     def set_device(original: Any, device: Any) -> None:
         number = choose(device)
-        if numbers.visible.real_count:
-            original(numbers.real(device))
-        numbers.thread.current = number
+        if device_map.visible.real_count:
+            original(device_map.real(device))
+        device_map.thread.current = number
         if number is not None:
-            numbers.claim(number, Claim.SET_DEVICE)
+            device_map.set_main_index(number, UsageStrength.SET_DEVICE)
 
     replace(torch.cuda, "set_device")(set_device)
-    _answer_as_if(torch.cuda, "current_device", numbers.current)
+    _fake_result_for_user_code(torch.cuda, "current_device", device_map.current)
     accelerator = getattr(torch, "accelerator", None)
     for suffix in ("index", "idx"):
         if hasattr(accelerator, f"set_device_{suffix}"):
             replace(accelerator, f"set_device_{suffix}")(set_device)
-            _answer_as_if(accelerator, f"current_device_{suffix}", numbers.current)
+            _fake_result_for_user_code(accelerator, f"current_device_{suffix}", device_map.current)
     for context in filter(None, (torch.cuda.device, getattr(accelerator, "device_index", None))):
 
         @replace(context, "__init__")
         def new(original: Any, self: Any, device: Any) -> None:
             self._number = choose(device)
             nothing = -1 if isinstance(self, torch.cuda.device) else None
-            original(self, numbers.real(device) if numbers.visible.real_count else nothing)
+            original(self, device_map.real(device) if device_map.visible.real_count else nothing)
 
         @replace(context, "__enter__")
         def enter(original: Any, self: Any) -> Any:
-            self._before = numbers.thread.current
-            numbers.thread.current = self._number
+            self._before = device_map.thread.current
+            device_map.thread.current = self._number
             return original(self)
 
         @replace(context, "__exit__")
         def leave(original: Any, self: Any, *error: Any) -> Any:
-            numbers.thread.current = self._before
+            device_map.thread.current = self._before
             return original(self, *error)
 
 
@@ -158,10 +158,10 @@ def _show_attribute(kind: type, name: str) -> None:
         if inherited is None and name not in vars(self):
             raise AttributeError(name)
         real = inherited.__get__(self) if inherited else vars(self)[name]
-        return current_numbers().shown(real) if is_command() else real
+        return current_device_map().to_virtual(real) if called_by_user_code() else real
 
     def put(self: Any, value: Any) -> None:
-        vars(self)[name] = _real(value) if is_command() else value
+        vars(self)[name] = _real(value) if called_by_user_code() else value
 
     keep_uncompiled(get)
     setattr(kind, name, property(get, put))
@@ -175,64 +175,64 @@ def _replace_streams() -> None:
     _show_attribute(torch.cuda.Event, "device")
 
 
-def _replace_modules(numbers: Numbers) -> None:
+def _replace_modules(device_map: DeviceMap) -> None:
     def move(name: str, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        if not is_command():
+        if not called_by_user_code():
             return original(module, *args, **kwargs)
         named = args[0] if args else kwargs.get("device")
         gpu = as_device("cuda" if name == "cuda" and named is None else named)
-        numbers.visible.update()
+        device_map.visible.update()
         if gpu is not None:
-            numbers.real(gpu)
-            numbers.claim(numbers.number(gpu), Claim.MODULE)
+            device_map.real(gpu)
+            device_map.set_main_index(device_map.number(gpu), UsageStrength.MODULE)
             args = (gpu, *args[1:]) if args else args
-        with for_command():
+        with as_user_code():
             return original(module, *args, **kwargs)
 
     for name in ("to", "cuda", "cpu", "to_empty"):
         replace(nn.Module, name)(partial(move, name))
 
 
-def _replace_storages(numbers: Numbers) -> None:
+def _replace_storages(device_map: DeviceMap) -> None:
     def place(storage: Any, named: Any) -> Any:
         gpu = as_device(named)
-        number = None if gpu is None else numbers.number(gpu)
+        number = None if gpu is None else device_map.number(gpu)
         if number is not None:
-            numbers.claim(number, Claim.TENSOR)
-        numbers.tag(storage._untyped_storage if hasattr(storage, "dtype") else storage, number)
+            device_map.set_main_index(number, UsageStrength.TENSOR)
+        device_map.tag(storage._untyped_storage if hasattr(storage, "dtype") else storage, number)
         return storage
 
     @replace(torch.serialization, "default_restore_location")
     def restore(original: Any, storage: Any, location: str) -> Any:
-        numbers.visible.update()
-        return place(original(storage, numbers.real(location)), location)
+        device_map.visible.update()
+        return place(original(storage, device_map.real(location)), location)
 
     @replace(torch.serialization, "location_tag")
     def location(original: Any, storage: Any) -> str:
-        number = numbers.tags.get(storage)
+        number = device_map.tags.get(storage)
         if number is not None:
             return f"cuda:{number}"
-        return str(numbers.shown(storage.device)) if storage.is_cuda else original(storage)
+        return str(device_map.to_virtual(storage.device)) if storage.is_cuda else original(storage)
 
     @replace(torch.UntypedStorage, "__new__")
     def new(original: Any, *args: Any, **kwargs: Any) -> Any:
         named = kwargs.get("device")
-        if as_device(named) is None or not is_command():
+        if as_device(named) is None or not called_by_user_code():
             return original(*args, **kwargs)
-        numbers.visible.update()
-        return place(original(*args, **kwargs | {"device": numbers.real(named)}), named)
+        device_map.visible.update()
+        return place(original(*args, **kwargs | {"device": device_map.real(named)}), named)
 
     for kind in (torch.UntypedStorage, torch.TypedStorage):
         _show_attribute(kind, "device")
 
         @replace(kind, "cuda")
         def cuda(original: Any, storage: Any, device: Any = None, *args: Any, **kwargs: Any) -> Any:
-            numbers.visible.update()
+            device_map.visible.update()
             named = "cuda" if device is None else device
-            if not numbers.visible.real_count:
+            if not device_map.visible.real_count:
                 return place(storage.clone(), named)
-            moved = original(storage, numbers.real(device), *args, **kwargs)
-            return place(moved, named) if is_command() else moved
+            moved = original(storage, device_map.real(device), *args, **kwargs)
+            return place(moved, named) if called_by_user_code() else moved
 
 
 def _refuse_spreading(named: Any) -> Any:
@@ -258,8 +258,9 @@ def _with_cpu_sync_bn(model: nn.Module) -> nn.Module:
     return model
 
 
-def _replace_wrappers(numbers: Numbers) -> None:
-    visible = numbers.visible
+def _replace_data_parallel(device_map: DeviceMap) -> None:
+    """Make DDP and ``nn.DataParallel`` take and report virtual GPU indices."""
+    visible = device_map.visible
     ddp = nn.parallel.DistributedDataParallel
     _change_arguments(ddp, "__init__", lambda named: _real(named) if visible.real_count else None)
 
@@ -290,11 +291,11 @@ def _replace_wrappers(numbers: Numbers) -> None:
 
 def _only_gpus(named: Any) -> Any:
     """For an argument that must be a GPU or None."""
-    return _real(named) if current_numbers().visible.real_count else None
+    return _real(named) if current_device_map().visible.real_count else None
 
 
 def replace_entry_points() -> None:
-    numbers = current_numbers()
+    device_map = current_device_map()
     accelerator = getattr(torch, "accelerator", None)
     own = {"set_device", "set_device_index", "set_device_idx", "get_rng_state", "set_rng_state"}
     owners = [torch.cuda, torch.cuda.memory, accelerator, getattr(accelerator, "memory", None)]
@@ -313,18 +314,18 @@ def replace_entry_points() -> None:
     def load_script(
         original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        return original(f, numbers.real(map_location), *args, **kwargs)
+        return original(f, device_map.real(map_location), *args, **kwargs)
 
-    _replace_current_device(numbers)
+    _replace_current_device(device_map)
     _replace_streams()
-    replace_streams_and_events(numbers)
-    replace_tensor_types(numbers)
-    _replace_modules(numbers)
-    _replace_storages(numbers)
-    _replace_wrappers(numbers)
+    replace_streams_and_events(device_map)
+    replace_tensor_types(device_map)
+    _replace_modules(device_map)
+    _replace_storages(device_map)
+    _replace_data_parallel(device_map)
 
 
-def in_fsdp(fsdp: ModuleType) -> None:
+def patch_fsdp(fsdp: ModuleType) -> None:
     if is_translating():
         _change_arguments(fsdp.FullyShardedDataParallel, "__init__", _real)
         _show_attribute(fsdp.FullyShardedDataParallel, "compute_device")

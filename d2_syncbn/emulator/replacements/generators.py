@@ -1,7 +1,7 @@
 """A random generator for each of the command's GPUs.
 
-A real GPU's own generator has the state of the number that it is home to. The others' states are in
-spare generators, and are lent to it for a draw.
+A real GPU's own generator has the state of its main virtual index. The others' states are in spare
+generators, and are swapped in for a draw.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -11,19 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .classes import subclass_in_place
-from .numbers import Numbers, as_device
-from .patching import for_command, is_command, replace
+from .classes import replace_with_subclass
+from .device_map import DeviceMap, as_device
+from .patching import as_user_code, called_by_user_code, replace
 
 
 class Generators:
-    def __init__(self, numbers: Numbers) -> None:
-        self._numbers = numbers
-        self._visible = numbers.visible
+    """The random state of each virtual GPU."""
+
+    def __init__(self, device_map: DeviceMap) -> None:
+        self._device_map = device_map
+        self._visible = device_map.visible
         self._new = torch.Generator
         self._real: tuple[Any, ...] = ()
         self._spare: dict[int, Any] = {}
-        numbers.on_move = self._move
+        device_map.on_move = self._move
 
     def start(self) -> None:
         """Call this when CUDA has started."""
@@ -31,12 +33,12 @@ class Generators:
 
     def _spare_of(self, number: int) -> Any:
         if number not in self._spare:
-            self._spare[number] = self._new(self._numbers.real(torch.device("cuda", number)))
+            self._spare[number] = self._new(self._device_map.real(torch.device("cuda", number)))
             self._spare[number].seed()
         return self._spare[number]
 
     def of(self, number: int) -> Any:
-        if self._numbers.is_home(number):
+        if self._device_map.is_main_index(number):
             return self._real[number % self._visible.real_count]
         return self._spare_of(number)
 
@@ -48,8 +50,8 @@ class Generators:
         self._real[real].set_state(self._spare_of(new).get_state())
 
     @contextmanager
-    def lent(self, number: int) -> Iterator[None]:
-        """Let an operator on a number that is not at home draw from that number's generator."""
+    def swapped_in(self, number: int) -> Iterator[None]:
+        """Temporarily give the real GPU's generator the state of the virtual GPU ``number``."""
         real = self._real[number % self._visible.real_count]
         spare = self._spare_of(number)
         own = real.get_state()
@@ -76,18 +78,18 @@ def _named(generator: Any, number: int) -> Any:
 
 @contextmanager
 def _entered_for_command(context: Any) -> Iterator[None]:
-    with for_command():
+    with as_user_code():
         context.__enter__()
     try:
         yield
     finally:
-        with for_command():
+        with as_user_code():
             context.__exit__(None, None, None)
 
 
-def replace_generators(generators: Generators, numbers: Numbers) -> None:
+def replace_generators(generators: Generators, device_map: DeviceMap) -> None:
     cuda = torch.cuda
-    visible = numbers.visible
+    visible = device_map.visible
 
     def when_started(work: Callable[[], object], **kind: bool) -> None:
         visible.update()
@@ -102,7 +104,7 @@ def replace_generators(generators: Generators, numbers: Numbers) -> None:
             cuda.init()
 
     def of(device: Any = "cuda") -> Any:
-        return generators.of(numbers.number(as_device(device) or torch.device("cuda")))
+        return generators.of(device_map.number(as_device(device) or torch.device("cuda")))
 
     def manual_seed(seed: int) -> None:
         when_started(lambda: of().manual_seed(int(seed)), seed=True)
@@ -123,7 +125,7 @@ def replace_generators(generators: Generators, numbers: Numbers) -> None:
         return [generator.get_state() for generator in generators.all()]
 
     def set_rng_state(new_state: Tensor, device: Any = "cuda") -> None:
-        numbers.real(device)  # which refuses a GPU that the command does not have
+        device_map.real(device)  # which refuses a GPU that the command does not have
         state = new_state.clone()
         when_started(lambda: of(device).set_state(state))
 
@@ -137,7 +139,9 @@ def replace_generators(generators: Generators, numbers: Numbers) -> None:
 
         @replace(cuda.random, function.__name__)
         def choose(original: Any, *args: Any, _ours: Any = function, **kwargs: Any) -> Any:
-            is_ours = _ours is manual_seed_all or is_command()  # torch.manual_seed calls that one
+            is_ours = (
+                _ours is manual_seed_all or called_by_user_code()
+            )  # torch.manual_seed calls that one
             return (_ours if is_ours else original)(*args, **kwargs)
 
         setattr(cuda, function.__name__, getattr(cuda.random, function.__name__))
@@ -145,13 +149,13 @@ def replace_generators(generators: Generators, numbers: Numbers) -> None:
     @replace(torch.random, "fork_rng")
     def fork(original: Any, *args: Any, **kwargs: Any) -> Any:
         context = original(*args, **kwargs)
-        return _entered_for_command(context) if is_command() else context
+        return _entered_for_command(context) if called_by_user_code() else context
 
     class Listed(tuple[Any, ...]):
         """``torch.cuda.default_generators``. It holds the real ones, which torch gets."""
 
         def _seen(self) -> Any:
-            if not is_command():
+            if not called_by_user_code():
                 return generators._real
             return tuple(map(_named, generators.all(), range(visible.count)))
 
@@ -169,18 +173,18 @@ def replace_generators(generators: Generators, numbers: Numbers) -> None:
         cuda.default_generators = Listed(cuda.default_generators)
 
     when_started(start)
-    _replace_class(numbers)
+    _replace_class(device_map)
 
 
-def _replace_class(numbers: Numbers) -> None:
+def _replace_class(device_map: DeviceMap) -> None:
     """A generator on a GPU remembers the device that the command has asked for."""
     original: Any = torch.Generator
 
     def new(cls: type, device: Any = "cpu") -> Any:
         gpu = as_device(device)
-        if gpu is None or not is_command():
+        if gpu is None or not called_by_user_code():
             return original(device)
-        made = original.__new__(cls, numbers.real(gpu))
+        made = original.__new__(cls, device_map.real(gpu))
         made._shown = gpu
         return made
 
@@ -188,11 +192,11 @@ def _replace_class(numbers: Numbers) -> None:
         pass
 
     def device(self: Any) -> torch.device:
-        return self._shown if is_command() else original.device.__get__(self)
+        return self._shown if called_by_user_code() else original.device.__get__(self)
 
     def clone_state(self: Any) -> Any:
-        with for_command():
+        with as_user_code():
             return type(self)(self._shown).set_state(self.get_state())
 
     methods = {"__new__": new, "__init__": initialize, "clone_state": clone_state}
-    subclass_in_place("Generator", {**methods, "device": property(device)})
+    replace_with_subclass("Generator", {**methods, "device": property(device)})

@@ -15,7 +15,7 @@ _CHOOSERS = ("torch.distributed.run", "torch.distributed.device_mesh")
 
 
 class _Thread(threading.local):
-    is_for_command = False
+    is_user_code = False
 
 
 _thread = _Thread()
@@ -36,30 +36,30 @@ def replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     return decorate
 
 
-def _only_passes_on(frame: FrameType) -> bool:
+def _is_forwarding_frame(frame: FrameType) -> bool:
     is_ours = frame.f_globals.get("__package__") == __package__
     is_forwarding = frame.f_code.co_name == "__getattr__"  # as that of a compiled module does
     is_mode = frame.f_code.co_name in ("__torch_function__", "handle_torch_function")
     return is_ours or is_forwarding or is_mode
 
 
-def is_command() -> bool:
+def called_by_user_code() -> bool:
     """Whether the call of a replacement comes from the command, which has its own GPU numbers."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _only_passes_on(frame):
+    while frame is not None and _is_forwarding_frame(frame):
         frame = frame.f_back
     if frame is None:
         return False
     name = frame.f_globals.get("__name__", "")
-    return _thread.is_for_command or name in _CHOOSERS or not f"{name}.".startswith(_LIBRARIES)
+    return _thread.is_user_code or name in _CHOOSERS or not f"{name}.".startswith(_LIBRARIES)
 
 
 @contextmanager
-def for_command() -> Iterator[None]:
+def as_user_code() -> Iterator[None]:
     """Count torch's calls as the command's, while it passes one of the command's devices on."""
-    before = _thread.is_for_command
-    _thread.is_for_command = True
+    before = _thread.is_user_code
+    _thread.is_user_code = True
     try:
         yield
     finally:
-        _thread.is_for_command = before
+        _thread.is_user_code = before

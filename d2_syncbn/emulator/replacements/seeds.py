@@ -10,13 +10,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ..options import all_gpus, asked_gpus, current_options
+from ..options import current_options, initial_visible_devices, requested_visible_devices
 from .patching import replace
 
 _VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
 
 _identity: list[object] = []
-_ours: dict[str, Callable[[int], object]] = {}  # how to seed each generator that is still ours
+_seeders: dict[str, Callable[[int], object]] = {}  # how to seed each generator that is still ours
 _forks = [0]
 
 
@@ -25,31 +25,36 @@ def _seed_for(name: str) -> int:
     return int.from_bytes(digest[:4], "little") >> 1
 
 
-def identify(*more: object) -> None:
+def extend_identity(*more: object) -> None:
+    """Mix more facts, such as the rank, into the process's seeds, and seed its generators again."""
     if _identity:
         _identity.extend(more)
-        for name, seed in list(_ours.items()):
+        for name, seed in list(_seeders.items()):
             seed(_seed_for(name))
-            _ours[name] = seed  # which a call of the replaced function has dropped
+            _seeders[name] = seed  # which a call of the replaced function has dropped
 
 
-def adopt(name: str, seed: Callable[[int], object], *setters: tuple[Any, str]) -> None:
+def seed_by_default(name: str, seed: Callable[[int], object], *setters: tuple[Any, str]) -> None:
     """Seed a generator, until the command calls one of the ``setters``."""
     if not _identity:
         return
     seed(_seed_for(name))
-    _ours[name] = seed
+    _seeders[name] = seed
     for owner, setter in setters:
 
         @replace(owner, setter)
         def set_by_command(original: Any, *args: Any, **kwargs: Any) -> Any:
-            _ours.pop(name, None)
+            _seeders.pop(name, None)
             return original(*args, **kwargs)
 
 
 def start() -> None:
     options = current_options()
-    own_gpus = None if asked_gpus() == all_gpus(options.ranks) else asked_gpus()
+    own_gpus = (
+        None
+        if requested_visible_devices() == initial_visible_devices(options.ranks)
+        else requested_visible_devices()
+    )
     _identity.extend([options.seed, own_gpus, *map(os.environ.get, _VARIABLES)])
 
 
@@ -57,26 +62,26 @@ def _count_fork() -> None:
     _forks[0] += 1
 
 
-def in_random(random: ModuleType) -> None:
+def patch_random(random: ModuleType) -> None:
     seed = random.seed
 
     def in_child() -> None:
         """Python seeds this generator afresh in a fork. NumPy's and torch's CPU's are inherited."""
-        _ours.pop("numpy", None)
-        _ours.pop("torch", None)
-        _ours["random"] = seed
-        identify("fork", _forks[0])
+        _seeders.pop("numpy", None)
+        _seeders.pop("torch", None)
+        _seeders["random"] = seed
+        extend_identity("fork", _forks[0])
 
-    adopt("random", seed, (random, "seed"), (random, "setstate"))
+    seed_by_default("random", seed, (random, "seed"), (random, "setstate"))
     if _identity:
         os.register_at_fork(before=_count_fork, after_in_child=in_child)
 
 
-def in_numpy(random: ModuleType) -> None:
-    adopt("numpy", random.seed, (random, "seed"), (random, "set_state"))
+def patch_numpy(random: ModuleType) -> None:
+    seed_by_default("numpy", random.seed, (random, "seed"), (random, "set_state"))
 
 
-def in_torch(torch: ModuleType) -> None:
+def patch_torch(torch: ModuleType) -> None:
     cpu = torch.default_generator
     given: list[int] = []
 
@@ -84,7 +89,7 @@ def in_torch(torch: ModuleType) -> None:
         if not given or cpu.initial_seed() == given[-1]:  # the generator has many setters
             given.append(cpu.manual_seed(seed).initial_seed())
 
-    adopt("torch", seed_cpu)
+    seed_by_default("torch", seed_cpu)
     cuda = torch.cuda
     seed_all = cuda.manual_seed_all
 
@@ -93,17 +98,17 @@ def in_torch(torch: ModuleType) -> None:
             seed_all(seed)
 
     setters = ("manual_seed", "manual_seed_all", "set_rng_state", "set_rng_state_all")
-    adopt("cuda", seed_gpus, *((cuda, setter) for setter in setters))
+    seed_by_default("cuda", seed_gpus, *((cuda, setter) for setter in setters))
 
 
-def in_spawn(spawn: ModuleType) -> None:
+def patch_spawn(spawn: ModuleType) -> None:
     @replace(spawn, "prepare")
     def prepare(original: Any, data: dict[str, Any]) -> None:
-        identify(data.get("name"))
+        extend_identity(data.get("name"))
         original(data)
 
 
-def in_detectron2(env: ModuleType) -> None:
+def patch_detectron2(env: ModuleType) -> None:
     if not _identity:
         return
 

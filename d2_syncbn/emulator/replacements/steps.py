@@ -26,7 +26,7 @@ _SAMPLE_SECONDS = 0.02
 
 
 def _record_exit_status(path: Path) -> None:
-    """Python's exit handlers do not learn the status, and those of the C library do."""
+    """Have the C library write this process's exit status to a file, as atexit cannot."""
     libc = ctypes.CDLL(None)
     libc.fopen.restype = ctypes.c_void_p
     file = libc.fopen(os.fsencode(path), b"ae")
@@ -35,7 +35,7 @@ def _record_exit_status(path: Path) -> None:
 
 
 def _was_applied(optimizer: Any) -> bool:
-    """A gradient scaler calls a fused optimizer even when that has to skip the step."""
+    """Whether the step changed the weights. A fused optimizer is called for skipped steps too."""
     found_inf = getattr(optimizer, "found_inf", None)
     return found_inf is None or not found_inf.item()
 
@@ -99,7 +99,7 @@ class _Steps:
             time.sleep(_SAMPLE_SECONDS)
 
     def _idle_optimizers(self) -> tuple[str, ...]:
-        """One that only wraps another has no parameters of its own, and does not count."""
+        """The optimizers that have parameters of their own and have taken no step."""
         stepped = {id(p) for known in self._counts for p in parameters_of(known.param_groups)}
         return tuple(
             type(optimizer).__name__

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
-from ...core.memory.running_out import add_advice
+from ...core.memory.out_of_memory import add_out_of_memory_advice
+from .device_map import DeviceMap, UsageStrength, as_device, storage_of
 from .generators import Generators
-from .numbers import Claim, Numbers, as_device, storage_of
-from .patching import is_command, replace
+from .patching import called_by_user_code, replace
 
 _HOST = torch.device("cpu")
 _FACTORIES = _device_constructors()
@@ -45,9 +45,11 @@ def _default_device() -> torch.device | None:
 
 
 class RealDevices(TorchFunctionMode):
-    def __init__(self, numbers: Numbers, generators: Generators) -> None:
+    """A function mode that runs each operator on the real device behind its virtual one."""
+
+    def __init__(self, device_map: DeviceMap, generators: Generators) -> None:
         super().__init__()
-        self._numbers = numbers
+        self._device_map = device_map
         self._generators = generators
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,22 +59,22 @@ class RealDevices(TorchFunctionMode):
         try:
             if func in _SPECIAL or "device" in kwargs or "pin_memory" in kwargs:
                 return self._special(func, args, kwargs)
-            if self._numbers.tags:
+            if self._device_map.tags:
                 return self._follow(func, args, kwargs)
             return func(*args, **kwargs)
         except torch.cuda.OutOfMemoryError as error:
-            add_advice(error)
+            add_out_of_memory_advice(error)
             raise
 
     def _call_on_real(self, func: Any, args: Any, kwargs: Any) -> Any:
-        real = self._numbers.real
+        real = self._device_map.real
         if func is torch.device:
             return func(*args, **kwargs)
         if "device" in kwargs:
             kwargs = {**kwargs, "device": real(kwargs["device"])}
         if func is Tensor.to or func is Tensor.cuda:
             args = (args[0], *[real(named) for named in args[1:2]], *args[2:])
-        if not self._numbers.visible.real_count:
+        if not self._device_map.visible.real_count:
             if func is Tensor.cuda:
                 return args[0]
             if "pin_memory" in kwargs:
@@ -80,14 +82,14 @@ class RealDevices(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _special(self, func: Any, args: Any, kwargs: Any) -> Any:
-        numbers = self._numbers
+        device_map = self._device_map
         if func in _QUERIES or func in _TEXTS:
             return self._answer(func, args, kwargs)
-        numbers.visible.update()
+        device_map.visible.update()
         if func is torch.device:  # a build without CUDA does not know what a bare number means
             is_number = len(args) == 1 and isinstance(args[0], int)
             return func("cuda", *args) if is_number else func(*args, **kwargs)
-        if func in _ONLY_FOR_GPUS and not numbers.visible.real_count:
+        if func in _ONLY_FOR_GPUS and not device_map.visible.real_count:
             return _ONLY_FOR_GPUS[func](args[0])
         is_default = func in _FACTORIES and kwargs.get("device") is None
         if is_default and _default_device() is not None:
@@ -97,19 +99,19 @@ class RealDevices(TorchFunctionMode):
             return self._follow(func, args, kwargs)
         gpu = as_device(target)
         # torch names real devices, apart from those that it has from the command.
-        is_beyond = gpu is not None and (gpu.index or 0) >= numbers.visible.real_count
-        if is_default or is_beyond or is_command():
-            return self._place(func, args, kwargs, None if gpu is None else numbers.number(gpu))
+        is_beyond = gpu is not None and (gpu.index or 0) >= device_map.visible.real_count
+        if is_default or is_beyond or called_by_user_code():
+            return self._place(func, args, kwargs, None if gpu is None else device_map.number(gpu))
         return self._follow(func, args, kwargs)
 
     def _answer(self, func: Any, args: Any, kwargs: Any) -> Any:
         answer = func(*args, **kwargs)
-        number = self._numbers.number_of(args[0])
+        number = self._device_map.number_of(args[0])
         if number is None:
             return answer
         if func in _TEXTS:
             return re.sub(r"'cuda:\d+'", f"'cuda:{number}'", answer)
-        return _QUERIES[func](number) if is_command() else answer
+        return _QUERIES[func](number) if called_by_user_code() else answer
 
     def _target(self, func: Any, args: Any, kwargs: Any) -> Any:
         """The device that the call names, if any."""
@@ -117,57 +119,57 @@ class RealDevices(TorchFunctionMode):
         if func in (Tensor.to, Tensor.cuda, Tensor.type_as) and len(args) > 1:
             named = args[1]
         if isinstance(named, Tensor):
-            number = self._numbers.number_of(named)
+            number = self._device_map.number_of(named)
             return named.device if number is None else number
         if named is None and func in (Tensor.cuda, Tensor.cpu):
             return "cuda" if func is Tensor.cuda else _HOST
         return named if isinstance(named, int | str | torch.device) else None
 
     def _draws_on(self, number: int | None) -> Any:
-        is_away = number is not None and not self._numbers.is_home(number)
-        if number is not None and is_away and self._numbers.visible.real_count:
+        is_away = number is not None and not self._device_map.is_main_index(number)
+        if number is not None and is_away and self._device_map.visible.real_count:
             torch.cuda.init()
-            return self._generators.lent(number)
+            return self._generators.swapped_in(number)
         return nullcontext()
 
     def _place(self, func: Any, args: Any, kwargs: Any, number: int | None) -> Any:
         """Make a tensor on the command's GPU ``number``, or for None on any other device."""
-        numbers = self._numbers
+        device_map = self._device_map
         if number is not None:
-            numbers.real(number)  # which refuses a GPU that the command does not have
-            numbers.claim(number, Claim.TENSOR)
+            device_map.real(number)  # which refuses a GPU that the command does not have
+            device_map.set_main_index(number, UsageStrength.TENSOR)
         with self._draws_on(number):
             result = self._call_on_real(func, args, kwargs)
         if not isinstance(result, Tensor):
             return result
         source = args[0] if args and isinstance(args[0], Tensor) else None
         if source is not None and storage_of(result) is storage_of(source):
-            if numbers.number_of(source) == number or func not in _MOVES:
+            if device_map.number_of(source) == number or func not in _MOVES:
                 return result
             result = result.clone()  # a move between two devices is a copy
-        numbers.tag(storage_of(result), number)
+        device_map.tag(storage_of(result), number)
         return result
 
     def _follow(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Give the results the tag of the arguments."""
-        numbers = self._numbers
-        given = _tensors_in([args, list(kwargs.values())]) if numbers.tags else []
-        tags = [tag for tag in map(numbers.tag_of, given) if tag is not None]
+        device_map = self._device_map
+        given = _tensors_in([args, list(kwargs.values())]) if device_map.tags else []
+        tags = [tag for tag in map(device_map.tag_of, given) if tag is not None]
         runs_others = func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
         with self._draws_on(tags[0] if tags and not runs_others else None):
             result = self._call_on_real(func, args, kwargs)
         if tags:
             old = {id(storage_of(tensor)) for tensor in given}
-            is_on_gpus = numbers.visible.real_count > 0
+            is_on_gpus = device_map.visible.real_count > 0
             for tensor in _tensors_in(result):
                 if id(storage_of(tensor)) not in old and tensor.is_cuda == is_on_gpus:
-                    numbers.tag(storage_of(tensor), tags[0])
+                    device_map.tag(storage_of(tensor), tags[0])
         return result
 
 
-def translate_tensors(numbers: Numbers, generators: Generators) -> None:
+def translate_tensors(device_map: DeviceMap, generators: Generators) -> None:
     """Enter the mode in every thread. A mode is off while it handles a call, such as a backward."""
-    mode = RealDevices(numbers, generators)
+    mode = RealDevices(device_map, generators)
     mode.__enter__()
 
     @replace(threading.Thread, "_bootstrap_inner")
@@ -183,19 +185,19 @@ def translate_tensors(numbers: Numbers, generators: Generators) -> None:
     optimizers = [kind for kind in vars(torch.optim).values() if isinstance(kind, type)]
     for kind in optimizers:
         if kind is not torch.optim.Optimizer and "step" in vars(kind):
-            replace(kind, "step")(partial(_without_mode, numbers))
-    replace(torch.optim.Optimizer, "zero_grad")(partial(_without_mode, numbers))
+            replace(kind, "step")(partial(_without_mode, device_map))
+    replace(torch.optim.Optimizer, "zero_grad")(partial(_without_mode, device_map))
 
 
 def _without_mode(
-    numbers: Numbers, original: Any, optimizer: Any, *args: Any, **kwargs: Any
+    device_map: DeviceMap, original: Any, optimizer: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """torch's own optimizers name only real devices, and each of their many calls would cost time.
+    """Run an optimizer's step without our mode, which it does not need and which would slow it.
 
     A closure and a subclass's helpers are the command's code, and need the mode.
     """
     call = partial(original, optimizer, *args, **kwargs)
-    if torch.compiler.is_dynamo_compiling() or numbers.tags:
+    if torch.compiler.is_dynamo_compiling() or device_map.tags:
         return call()
     is_stock = type(optimizer).__module__.startswith("torch.optim.")
     has_closure = any(map(callable, (*args, *kwargs.values())))

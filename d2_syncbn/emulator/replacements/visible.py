@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ..options import VISIBLE, Options, asked_gpus, choose_gpus, for_cuda
+from ..options import VISIBLE, Options, choose_gpus, real_visible_devices, requested_visible_devices
 from .patching import replace
 
 
-class Visible:
+class VisibleDevices:
     """Keeps torch's view of the variable up to date until CUDA starts.
 
     Attributes:
@@ -19,7 +19,7 @@ class Visible:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._choose(asked_gpus())
+        self._choose(requested_visible_devices())
 
         @replace(torch.cuda, "_parse_visible_devices")
         def parse(original: Any) -> Any:
@@ -42,7 +42,7 @@ class Visible:
 
     def _choose(self, asked: str | None) -> None:
         choice = choose_gpus(self._options, asked)
-        self.count = choice.shown
+        self.count = choice.virtual_count
         self.real_count = len(choice.real)
         self._asked = asked
-        self._real = for_cuda(choice.real)
+        self._real = real_visible_devices(choice.real)

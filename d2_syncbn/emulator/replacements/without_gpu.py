@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .patching import is_command, replace
+from .patching import called_by_user_code, replace
 
 _CARD = SimpleNamespace(name="CPU", major=8, minor=0, total_memory=80 << 30, uuid="CPU")
 _CARD.multi_processor_count = 1
@@ -66,7 +66,8 @@ _ANSWERS: dict[str, Any] = {
 }
 
 
-def stand_in_for_cuda() -> None:
+def emulate_cuda_on_cpu() -> None:
+    """Replace ``torch.cuda``'s streams, events and memory functions for a machine without a GPU."""
     owners = torch.cuda, getattr(torch, "accelerator", None)
     for owner, (name, answer) in itertools.product(owners, _ANSWERS.items()):
         if not hasattr(owner, name):
@@ -74,7 +75,7 @@ def stand_in_for_cuda() -> None:
 
         @replace(owner, name)
         def replaced(original: Any, *args: Any, _answer: Any = answer, **kwargs: Any) -> Any:
-            return _answer if is_command() else original(*args, **kwargs)
+            return _answer if called_by_user_code() else original(*args, **kwargs)
 
     for stand_in in (Stream, Event):
         real = getattr(torch.cuda, stand_in.__name__)

@@ -16,11 +16,13 @@ class SaveCheckpoints(hooks.PeriodicCheckpointer):
         trainer = self.trainer
         now = trainer.iter
         if long_pass_is_due(trainer):
-            trainer._saver.note_scored_buffers()
+            trainer.checkpoint_scheduler.record_buffers_at_save()
         if is_due(now, self.period):
-            trainer._saver.save(f"{self.file_prefix}_{now:07d}", replaces=self._expired())
+            trainer.checkpoint_scheduler.save(
+                f"{self.file_prefix}_{now:07d}", replaces=self._expired()
+            )
         if now + 1 == trainer.max_iter:
-            trainer._saver.save(f"{self.file_prefix}_final")
+            trainer.checkpoint_scheduler.save(f"{self.file_prefix}_final")
 
     def _expired(self) -> list[str]:
         """The checkpoints to delete. They are looked up, so those from before a resume count."""

@@ -91,7 +91,7 @@ class ValidationLoss(hooks.EvalHook):
             for name, records in sets.items()
             for number, record in enumerate(records)
         ]
-        workers = self._recipe.get(self._recipe.key("workers")) or 0
+        workers = self._recipe.num_workers or 0
         return build_test_loader(items, mapper=partial(_map, self._mapper), num_workers=workers)
 
 

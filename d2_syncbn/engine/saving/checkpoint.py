@@ -4,8 +4,10 @@ import copy
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,14 +17,14 @@ from detectron2.checkpoint import DetectionCheckpointer
 from ...compat import get_logger, loading_options
 from ...core.batch_norm.kinds import is_sharded
 from ...core.comm.collectives import failing_together, get_rank, on_rank_0
-from ...core.errors import Diverged, InputError, some
+from ...core.errors import Diverged, InputError, format_list
 from ...core.files import write_atomically
 from ...core.state.values import bytes_of, unequal
 from ...trust.pickles import load_pickle, load_torch
 from ..parallel import unshard
 from .packing import pack
 from .rank_state import digest
-from .search import POINTER, newest_intact_checkpoint, non_finite
+from .search import LAST_CHECKPOINT, newest_intact_checkpoint, non_finite_tensors
 
 logger = get_logger(__name__)
 
@@ -38,7 +40,7 @@ def fingerprint(state: Mapping[str, Any]) -> str:
 
 
 @dataclass
-class Written:
+class PendingCheckpoint:
     """A file that was written during an iteration, and is completed at the iteration's end."""
 
     name: str
@@ -48,8 +50,8 @@ class Written:
     replaces: Sequence[str] = ()  # checkpoints to delete once it is complete
 
 
-def _use_earlier_model(checkpoint: dict[str, Any], earlier: dict[str, Any]) -> None:
-    """Make ``earlier`` the checkpoint's model, and keep what differs in the trainer's state."""
+def _replace_model_with_snapshot(checkpoint: dict[str, Any], earlier: dict[str, Any]) -> None:
+    """Save ``earlier`` as the model, and the later changes to it in the trainer's state."""
     now = checkpoint["model"]
     names = [name for name in now if torch.is_tensor(now[name]) and name in earlier]
     differs = unequal([(now[name].cpu(), earlier[name]) for name in names])
@@ -63,6 +65,7 @@ def _use_earlier_model(checkpoint: dict[str, Any], earlier: dict[str, Any]) -> N
 
 
 def _pack_trainer(state: dict[str, Any]) -> None:
+    """Pickle the values of the trainer's state that ``weights_only`` would refuse."""
     for key in ("hooks", "d2_syncbn"):
         if key in state:
             state[key] = pack(state[key])
@@ -90,7 +93,7 @@ class SafeCheckpointer(DetectionCheckpointer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.trust = False
-        self.written: dict[str, Written] = {}
+        self.written: dict[str, PendingCheckpoint] = {}
         self.while_writing: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def save(self, name: str, **kwargs: Any) -> None:
@@ -99,7 +102,7 @@ class SafeCheckpointer(DetectionCheckpointer):
 
     def write(
         self, name: str, extras: Mapping[str, Any], model: dict[str, Any] | None = None
-    ) -> Written | None:
+    ) -> PendingCheckpoint | None:
         """Write a checkpoint and leave last_checkpoint alone. Ranks that write nothing get None.
 
         Args:
@@ -116,26 +119,31 @@ class SafeCheckpointer(DetectionCheckpointer):
             data.update(extras)
             self._check_finite(name, data["model"])
             if model is not None:
-                _use_earlier_model(data, model)
+                _replace_model_with_snapshot(data, model)
             _pack_trainer(data.get("trainer", {}))
-            self._write(f"{name}.pth", lambda file: torch.save(data, file))
+            save = partial(self._write, f"{name}.pth", partial(torch.save, data))
             if model is not None:
-                return Written(name, model, extras)
+                save()
+                return PendingCheckpoint(name, model, extras)
             kept = _copy_on_cpu(data["model"])
-        logger.info(f"Saved {self.path_of(name)}, with the fingerprint {fingerprint(kept)}.")
-        self.written[name] = Written(name, kept, extras)
+            with ThreadPoolExecutor(1) as pool:  # hashing takes as long as writing
+                hashed = pool.submit(fingerprint, kept)
+                save()
+        logger.info(f"Saved {self.path_of(name)}, with the fingerprint {hashed.result()}.")
+        self.written[name] = PendingCheckpoint(name, kept, extras)
         return self.written[name]
 
     def _check_finite(self, name: str, state: Mapping[str, Any]) -> None:
-        names = non_finite(state, dict(self.model.named_parameters()))
+        names = non_finite_tensors(state, dict(self.model.named_parameters()))
         if names:
             raise Diverged(
-                f"{some(names, 3)} are not finite, so {name}.pth was not written, and the earlier "
-                "checkpoints are kept. A gradient was NaN or infinite. Lower SOLVER.BASE_LR or "
-                "check the data, and continue with --resume."
+                f"{format_list(names, 3)} are not finite, so {name}.pth was not written, and the "
+                "earlier checkpoints are kept. A gradient was NaN or infinite. Lower "
+                "SOLVER.BASE_LR or check the data, and continue with --resume."
             )
 
     def path_of(self, name: str) -> str:
+        """The path of the checkpoint with this name, which has no suffix."""
         return os.path.join(self.save_dir, f"{name}.pth")
 
     def exists(self, name: str) -> bool:
@@ -158,7 +166,7 @@ class SafeCheckpointer(DetectionCheckpointer):
         return loaded | loading_options(self)
 
     def tag_last_checkpoint(self, last_filename_basename: str) -> None:
-        self._write(POINTER, lambda file: file.write(last_filename_basename.encode()))
+        self._write(LAST_CHECKPOINT, lambda file: file.write(last_filename_basename.encode()))
 
     def _write(self, name: str, write: Callable[[IO[bytes]], object]) -> None:
         path = os.path.join(self.save_dir, name)

@@ -1,4 +1,4 @@
-"""A run's OUTPUT_DIR: its lock, its records, and setting aside what an earlier run left there."""
+"""A run's OUTPUT_DIR: its lock, its logs, and moving an earlier run's files into a subfolder."""
 
 import errno
 import fcntl
@@ -19,13 +19,14 @@ import torch
 
 from ...compat import get_logger
 from ...core.comm.collectives import get_rank, on_rank_0
-from ...core.errors import InputError, some
+from ...core.errors import InputError, format_list
 from ...core.files import write_atomically
+from ...migration.records import comparable_text
 from ...recipe import Recipe
 from ...recipe.files import dumped_values
 from ...recipe.settings import is_local
 from ...trust.pickles import Untrusted
-from .search import MOVING, POINTER, progress_of
+from .search import LAST_CHECKPOINT, MOVE_PLAN, read_progress
 
 logger = get_logger(__name__)
 
@@ -77,19 +78,13 @@ def read_record(folder: Path, *, trust: bool = False) -> dict[str, Any]:
 def differences(old: dict[str, Any], new: dict[str, Any], part: str) -> list[str]:
     """A line for each value in one part of two records that differs."""
     saved = old.get(part, {})
-    has_version_2 = 2 in (old.get("version"), new.get("version"))
-    spelled = _as_in_version_2 if has_version_2 else str
+    spelled = comparable_text(old, new)
     lines = []
     for key, value in new.get(part, {}).items():
         is_changed = key in saved and spelled(saved[key]) != spelled(value)
         if is_changed and not key.lower().endswith("output_dir"):
             lines.append(f"{key}: {saved[key]} -> {value}")
     return lines
-
-
-def _as_in_version_2(value: object) -> str:
-    """Those records have brackets for all parentheses, also inside of names."""
-    return str(value).replace(",)", ")").replace("(", "[").replace(")", "]")
 
 
 def software(device: str) -> dict[str, Any]:
@@ -117,12 +112,13 @@ class RunFolder:
         self._uri = "" if self._is_local else folder
         self._lock: IO[bytes] | None = None
 
-    def _once(self, function: Callable[[], Any]) -> Any:
+    def _on_rank_0(self, function: Callable[[], Any]) -> Any:
+        """Run ``function`` on rank 0 and give all ranks its result. A remote folder is skipped."""
         return on_rank_0(function) if self._is_local else None
 
     def lock(self) -> None:
         """Refuse to go on if another process trains here. The lock ends with this process."""
-        self._once(self._take_lock)
+        self._on_rank_0(self._take_lock)
 
     def _take_lock(self) -> None:
         self._path.mkdir(parents=True, exist_ok=True)
@@ -149,20 +145,20 @@ class RunFolder:
         return not self._is_local or Path(path).parent.resolve() == self._path.resolve()
 
     def saved_record(self, *, trust: bool) -> dict[str, Any]:
-        return self._once(lambda: read_record(self._path, trust=trust)) or {}
+        return self._on_rank_0(lambda: read_record(self._path, trust=trust)) or {}
 
-    def set_aside_earlier_run(self, also: Sequence[str], own: Sequence[str]) -> Path | None:
+    def archive_earlier_run(self, also: Sequence[str], own: Sequence[str]) -> Path | None:
         """Move an earlier run's files into a subfolder, and return it if there was such a run.
 
         Args:
             also: patterns of more files that belong to a run.
             own: the names of files that this run has already written.
         """
-        return self._once(lambda: self._move(also, own))
+        return self._on_rank_0(lambda: self._move_earlier_run(also, own))
 
-    def _move(self, also: Sequence[str], own: Sequence[str]) -> Path | None:
-        """The plan is on disk before a file moves, so that the next run can finish it."""
-        plan = self._path / MOVING
+    def _move_earlier_run(self, also: Sequence[str], own: Sequence[str]) -> Path | None:
+        """Save the list of files and move them, so that the next run can finish after a kill."""
+        plan = self._path / MOVE_PLAN
         if not plan.exists():
             names = self._files_of_earlier_run(also, own)
             if not names:
@@ -182,12 +178,13 @@ class RunFolder:
         return target
 
     def _files_of_earlier_run(self, also: Sequence[str], own: Sequence[str]) -> list[str]:
+        """The names of the files to move, or none if there is no earlier checkpoint or metric."""
         files = [
             path
             for path in self._path.glob("*.pth")
-            if _CHECKPOINT_NAME.fullmatch(path.name) or progress_of(path)
+            if _CHECKPOINT_NAME.fullmatch(path.name) or read_progress(path)
         ]
-        others = (self._path / POINTER, self._path / METRICS)
+        others = (self._path / LAST_CHECKPOINT, self._path / METRICS)
         files += [path for path in others if path.is_file() and path.stat().st_size]
         earlier = [path for path in files if path.name not in own]
         if not earlier:
@@ -199,17 +196,17 @@ class RunFolder:
             earlier += self._path.glob(pattern)
         return [path.name for path in earlier]
 
-    def set_aside_later_files(self, iteration: int) -> None:
+    def archive_later_checkpoints(self, iteration: int) -> None:
         """Move the checkpoints from after ``iteration`` into a subfolder, with their records.
 
         A run that has gone back has abandoned them, and a later resume must not take one.
         """
-        self._once(lambda: self._move_later(iteration))
+        self._on_rank_0(lambda: self._move_later_checkpoints(iteration))
 
-    def _move_later(self, iteration: int) -> None:
+    def _move_later_checkpoints(self, iteration: int) -> None:
         later = []
         for path in sorted(self._path.glob("*.pth")):
-            progress = progress_of(path)
+            progress = read_progress(path)
             if progress and progress.iteration > iteration:
                 later.append(path)
         if not later:
@@ -220,7 +217,7 @@ class RunFolder:
                 shutil.copy2(self._path / name, target)
         for path in later:
             path.rename(target / path.name)
-        names = some((path.name for path in later), 3)
+        names = format_list((path.name for path in later), 3)
         logger.warning(
             f"The run goes on after iteration {iteration}, so {names} moved to {target}."
         )
@@ -245,11 +242,12 @@ class RunFolder:
             text = json.dumps({"version": _RECORD_VERSION, **own, **record}, indent=1)
             write_atomically(self._path / RECORD, lambda file: file.write(text.encode()))
 
-        self._once(write)
+        self._on_rank_0(write)
         if self._uri and replace_config:
             on_rank_0(lambda: recipe.save(f"{self._uri}/{_CONFIGS[0]}"))
 
     def add_step(self, **row: Any) -> None:
+        """Append one line to steps.jsonl."""
         if self._is_local and get_rank() == 0:
             with (self._path / STEPS).open("a") as file:
                 file.write(json.dumps(row) + "\n")
@@ -270,4 +268,4 @@ class RunFolder:
             if size < total:
                 os.truncate(path, size)
 
-        self._once(drop)
+        self._on_rank_0(drop)

@@ -11,7 +11,7 @@ from ...core.batch_norm.kinds import unwrap
 from ...core.errors import InputError
 from ...core.origin import module_of
 from ..parallel import shard_like
-from .part import Part
+from .part import StatePart
 
 
 def _configured(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def _schedule_options(scheduler: Any) -> dict[str, Any]:
     return options
 
 
-class OptimizerState(Part):
+class OptimizerState(StatePart):
     """Remembers the options of an optimizer and its scheduler as the config gave them.
 
     On a resume, an option that the config now gives otherwise gets the new value. All others get
@@ -46,7 +46,7 @@ class OptimizerState(Part):
         self._names = {id(p): name for name, p in unwrap(trainer.model).named_parameters()}
 
     def _parameters(self) -> dict[str, nn.Parameter]:
-        """In the order in which a state dict numbers them."""
+        """The parameters by name, in the order in which the optimizer's state dict numbers them."""
         listed = [p for group in self._optimizer.param_groups for p in group["params"]]
         return {self._names.get(id(p), f"#{number}"): p for number, p in enumerate(listed)}
 
@@ -65,7 +65,7 @@ class OptimizerState(Part):
         self._optimizer.load_state_dict(state)
 
     def entries(self) -> dict[str, Any]:
-        """What `load` needs besides the optimizer's own state dict."""
+        """The parameters' names and the config's options, which a resume compares with its own."""
         scheduler = self._trainer.scheduler
         description = {
             "parameters": list(self._parameters()),
@@ -84,7 +84,7 @@ class OptimizerState(Part):
         description = state["d2_syncbn"].get("optimizer")  # format version 1 has none
         rates_changed = True
         if saved is not None:
-            description = description or self._describe_old(saved)
+            description = description or self._describe_by_position(saved)
             rates_changed = self._load_optimizer(saved, description)
         groups = self._optimizer.param_groups
         if rates_changed and hasattr(scheduler, "base_lrs"):
@@ -109,7 +109,8 @@ class OptimizerState(Part):
         for group, rate in zip(self._optimizer.param_groups, rates):
             group["lr"] = rate
 
-    def _describe_old(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+    def _describe_by_position(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Match a checkpoint without parameter names to our parameters, by their order."""
         sizes = [len(group["params"]) for group in self._optimizer.param_groups]
         saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
         if sizes != saved_sizes:
@@ -134,17 +135,19 @@ class OptimizerState(Part):
         groups = self._optimizer.state_dict()["param_groups"]
         rates_changed = len(groups) != len(saved["param_groups"])
         group_of_saved = {
-            number: place
-            for place, group in enumerate(saved["param_groups"])
+            number: group_index
+            for group_index, group in enumerate(saved["param_groups"])
             for number in group["params"]
         }
         for group, options in zip(groups, self._options):
             numbers = [sources[number] for number in group["params"]]
-            places = [group_of_saved[number] for number in numbers if number in group_of_saved]
-            if not places:  # all of its parameters are new
+            group_indices = [
+                group_of_saved[number] for number in numbers if number in group_of_saved
+            ]
+            if not group_indices:  # all of its parameters are new
                 continue
-            changed = _changed(options, description["options"], places[0])
-            _restore_group(group, saved["param_groups"][places[0]], changed)
+            changed = _changed(options, description["options"], group_indices[0])
+            _restore_group(group, saved["param_groups"][group_indices[0]], changed)
             rates_changed |= "initial_lr" in changed
         self._optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
         return rates_changed
@@ -158,7 +161,8 @@ def _restore_group(group: dict[str, Any], saved: dict[str, Any], changed: dict[s
 
 
 def _changed(
-    options: Mapping[str, Any], saved: Sequence[Mapping[str, Any]], place: int
+    options: Mapping[str, Any], saved: Sequence[Mapping[str, Any]], group_index: int
 ) -> dict[str, Any]:
-    old = saved[place] if place < len(saved) else {}  # a hook may have added the group
+    """The options that differ from those of the saved parameter group."""
+    old = saved[group_index] if group_index < len(saved) else {}  # a hook may have added the group
     return {key: value for key, value in options.items() if key not in old or old[key] != value}

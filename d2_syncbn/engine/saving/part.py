@@ -1,19 +1,20 @@
-"""What each part of a trainer does to get into a checkpoint and out of it."""
+"""The interface of the pieces that make up the trainer's state in a checkpoint."""
 
 from collections.abc import Mapping
 from typing import Any
 
 
-class Part:
-    """Every rank must call each method, apart from `entries`.
+class StatePart:
+    """One piece of that state. Every rank must call each method, apart from `entries`.
 
     ``state`` is a checkpoint's "trainer" after `upgrade`. A part's entries are in its "d2_syncbn".
     """
 
     def gather(self) -> None:
-        """Bring the other ranks' share of `entries` up to date."""
+        """Collect the other ranks' state, so that `entries` needs no collective."""
 
     def entries(self) -> dict[str, Any]:
+        """The keys and values to save."""
         raise NotImplementedError
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -21,5 +22,5 @@ class Part:
 
 
 def by_rank(values: list[Any]) -> dict[int, Any]:
-    """Those that are not empty."""
+    """Map each rank to its state, and leave out the empty ones."""
     return {rank: value for rank, value in enumerate(values) if value}

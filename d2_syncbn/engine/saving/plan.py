@@ -1,4 +1,4 @@
-"""Where a run stands, and what is left to do from there."""
+"""How far a saved run had got, and what a resume must still do."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -48,8 +48,8 @@ class RunProgress:
 
 
 @dataclass(frozen=True)
-class Goal:
-    """What the config asks for now."""
+class Schedule:
+    """The length and the periods in the config of the run that resumes."""
 
     max_iter: int
     eval_period: int = 0
@@ -58,16 +58,16 @@ class Goal:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ResumePlan:
     """Do ``work`` for the saved iteration, train until ``end``, and then perhaps evaluate."""
 
     work: tuple[Work, ...]
     end: int
-    scores_at_end: bool = True
+    evaluates_at_end: bool = True
 
 
-def plan_resume(saved: RunProgress, now: Goal) -> Plan:
-    """The work that is left. A run that has just been asked to stop gets its plan here too."""
+def plan_resume(saved: RunProgress, now: Schedule) -> ResumePlan:
+    """Decide what a resumed or stopped run still has to do, and at which iteration it ends."""
     done = saved.iteration + 1
     work = list(saved.work_left)
     if saved.stopped == "patience":
@@ -84,4 +84,4 @@ def plan_resume(saved: RunProgress, now: Goal) -> Plan:
     is_scored = (
         stays_stopped and is_due(saved.iteration, now.eval_period) and not saved.buffers_moved
     )
-    return Plan(tuple(work), end, scores_at_end=not is_scored)
+    return ResumePlan(tuple(work), end, evaluates_at_end=not is_scored)

@@ -1,4 +1,4 @@
-"""Each rank's own state, as far as a checkpoint's ``model`` and ``hooks`` do not hold it."""
+"""Hashing, saving and restoring the part of a model's state that is local to one rank."""
 
 import hashlib
 import pickle
@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ...core.comm.collectives import broadcast_object, get_rank
 from ...core.precise_bn.audit import differing_parameters, digest_of
-from ...core.state.definition import is_shared, is_wrappers_own
+from ...core.state.definition import belongs_to_wrapper, is_excluded_from_rank_state
 from ...core.state.values import overwrite, pickled
 from ..parallel import device_of
 
@@ -53,9 +53,9 @@ class _Hasher(pickle.Pickler):
             return None
         if isinstance(value, type):  # pickle cannot name a local class
             return None if pickled(value) else value.__qualname__
-        if is_wrappers_own(value):
+        if belongs_to_wrapper(value):
             return "FSDP's"
-        if is_shared(value):
+        if is_excluded_from_rank_state(value):
             self.has_shared |= isinstance(value, nn.Module | nn.Parameter)
             return getattr(value, "__qualname__", "shared")
         if isinstance(value, Tensor):
@@ -120,7 +120,7 @@ def _restored(device: torch.device | str, value: Any) -> Any:
     return value.to(device, copy=True) if isinstance(value, Tensor) else value
 
 
-def load_own_state(model: nn.Module, state: Mapping[str, Any]) -> None:
+def load_rank_local_state(model: nn.Module, state: Mapping[str, Any]) -> None:
     for path, value in state.items():
         prefix, _, name = path.rpartition(".")
         try:
@@ -143,8 +143,8 @@ def load_own_state(model: nn.Module, state: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def as_on_rank_0(model: nn.Module, *, buffers: bool) -> Iterator[None]:
-    """Give the model rank 0's parameters for a while, and perhaps its buffers. All must call this.
+def with_rank_0_weights(model: nn.Module, *, buffers: bool) -> Iterator[None]:
+    """Temporarily load rank 0's parameters, and perhaps its buffers. Every rank must call this.
 
     Parameters differ if a forward writes to them, as an embedding with ``max_norm`` does.
     """

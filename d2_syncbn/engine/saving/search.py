@@ -12,20 +12,20 @@ from typing import Any
 import torch
 
 from ...compat import get_logger
-from ...core.errors import InputError, some
+from ...core.errors import InputError, format_list
+from ...migration.checkpoints import upgrade
 from ...trust.pickles import peek
 from .plan import RunProgress
-from .upgrade import upgrade
 
 logger = get_logger(__name__)
 
-POINTER = "last_checkpoint"
-MOVING = ".moving"  # it exists while an earlier run is being set aside
+LAST_CHECKPOINT = "last_checkpoint"
+MOVE_PLAN = ".moving"  # it exists while an earlier run is being set aside
 _LEARNED = ("weight", "bias", "running_mean", "running_var")
 
 
-def non_finite(state: Mapping[str, Any], parameters: Collection[str] = ()) -> list[str]:
-    """The learned tensors that hold NaN or infinity. Other buffers may do so on purpose."""
+def non_finite_tensors(state: Mapping[str, Any], parameters: Collection[str] = ()) -> list[str]:
+    """The names of weights and BN statistics that hold NaN or infinity. Other buffers may do so."""
     return [
         name
         for name, value in state.items()
@@ -39,50 +39,54 @@ def _is_finite(tensor: torch.Tensor) -> bool:
     return math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())
 
 
-def damage_of(path: str | Path) -> str | None:
-    """Why the file is not an intact archive. torch.load alone does not verify checksums."""
+def archive_error(path: str | Path) -> str | None:
+    """Why the file is not an intact zip archive, or None. torch.load does not verify checksums."""
     try:
         status = os.stat(path)
-        return _damage_of(os.path.abspath(path), status.st_ino, status.st_size, status.st_ctime_ns)
+        return _cached_archive_error(
+            os.path.abspath(path), status.st_ino, status.st_size, status.st_ctime_ns
+        )
     except Exception as error:
         return str(error)
 
 
 @lru_cache(maxsize=1)
-def _damage_of(path: str, *version: int) -> str | None:
+def _cached_archive_error(path: str, *version: int) -> str | None:
     """A file is checked when it is chosen and when it is loaded, and is read for that once."""
     with zipfile.ZipFile(path) as archive:
         return "a checksum does not match" if archive.testzip() else None
 
 
-def _fault_of(path: Path) -> str | None:
-    fault = damage_of(path)
+def _checkpoint_error(path: Path) -> str | None:
+    """Why a run cannot resume from the file, or None if it is intact and finite."""
+    fault = archive_error(path)
     if fault is None:
         with suppress(Exception):  # loading it will give the reason
-            names = non_finite(peek(path)["model"])
-            fault = f"{some(names, 3)} are not finite" if names else None
+            names = non_finite_tensors(peek(path)["model"])
+            fault = f"{format_list(names, 3)} are not finite" if names else None
     return fault
 
 
-def saved_state(path: str | Path) -> dict[str, Any] | None:
-    """The plain data of the trainer's state in a file. Pretrained weights have none."""
+def peek_trainer_state(path: str | Path) -> dict[str, Any] | None:
+    """Read the trainer's state from a checkpoint without running its code. None if it has none."""
     with suppress(Exception):
         return upgrade(peek(path)["trainer"])
     return None
 
 
-def progress_of(path: str | Path) -> RunProgress | None:
-    state = saved_state(path)
+def read_progress(path: str | Path) -> RunProgress | None:
+    """How far the checkpoint's run had got. None if the file has no trainer's state."""
+    state = peek_trainer_state(path)
     return None if state is None else RunProgress.of(state)
 
 
-def checkpoints_in(folder: Path, prefix: str) -> list[Path]:
+def list_checkpoints(folder: Path, prefix: str) -> list[Path]:
     return sorted(p for p in folder.glob("*.pth") if p.name.startswith(("model_", f"{prefix}_")))
 
 
-def last_checkpoint_in(folder: Path) -> str:
+def read_last_checkpoint_name(folder: Path) -> str:
     """The name that the file last_checkpoint holds, or ""."""
-    pointer = folder / POINTER
+    pointer = folder / LAST_CHECKPOINT
     return pointer.read_text("utf-8-sig", "replace").strip("\0\r\n ") if pointer.exists() else ""
 
 
@@ -95,20 +99,20 @@ def newest_intact_checkpoint(
         to_resume: leave out the files whose iteration was never completed. Their weights are
             sound, but a run cannot go on from them exactly.
     """
-    if (folder / MOVING).exists():  # all checkpoints are that run's
+    if (folder / MOVE_PLAN).exists():  # all checkpoints are that run's
         return None
-    name = last_checkpoint_in(folder)
+    name = read_last_checkpoint_name(folder)
     named = [folder / name] if name else []
     faults = {}
     merits = {}  # a complete file is preferred, then a later one, then the final one
     has_first_writes = False
-    for path in dict.fromkeys([*named, *checkpoints_in(folder, prefix)]):
-        fault = _fault_of(path)
+    for path in dict.fromkeys([*named, *list_checkpoints(folder, prefix)]):
+        fault = _checkpoint_error(path)
         if fault is not None:
             logger.warning(f"Skipping the damaged checkpoint {path}: {fault}")
             faults[path.name] = fault
             continue
-        state = saved_state(path)
+        state = peek_trainer_state(path)
         if state is None:
             if path in named or path.stem.rpartition("_")[2].isdigit():
                 return path  # skipping it would lose work, so let the load fail with its reason
@@ -124,8 +128,10 @@ def newest_intact_checkpoint(
         merits[path] = (progress.is_complete, progress.iteration, is_final, path)
     if merits:
         return max(merits, key=merits.__getitem__)
-    if faults or ((folder / POINTER).exists() and not has_first_writes):
-        listed = some(f"{name}: {fault}" for name, fault in faults.items()) or POINTER
+    if faults or ((folder / LAST_CHECKPOINT).exists() and not has_first_writes):
+        listed = (
+            format_list(f"{name}: {fault}" for name, fault in faults.items()) or LAST_CHECKPOINT
+        )
         raise InputError(
             f"Cannot resume: nothing in {folder} is intact ({listed}). Restore a checkpoint, or "
             "start over without --resume or in another OUTPUT_DIR."

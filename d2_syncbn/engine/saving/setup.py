@@ -1,4 +1,4 @@
-"""How a run was set up, and whether this one may continue it."""
+"""The settings that a resumed run must share with the saved one."""
 
 import ast
 from collections.abc import Mapping
@@ -10,22 +10,22 @@ from ...compat import get_logger
 from ...core.batch_norm.paths import kernels_in_use
 from ...core.comm import collectives as comm
 from ...core.errors import InputError
-from ...core.state.definition import own_state
+from ...core.state.definition import rank_local_state
 from ...data.classes import check_class_order
 from ...recipe import Recipe
-from .part import Part
+from .part import StatePart
 from .rank_state import digest_of_tensors
 
 logger = get_logger(__name__)
 
 
-class Setup(Part):
+class RunSetup(StatePart):
     """The seed, the number of ranks, the classes and the digests of the ``data``."""
 
     def __init__(self, recipe: Recipe, model: nn.Module, data: Mapping[str, str]) -> None:
         self._recipe = recipe
         self._classes = {kind: recipe.class_names("train", kind) for kind in ("thing", "stuff")}
-        self._built_tensors = digest_of_tensors(own_state(model).others)
+        self._built_tensors = digest_of_tensors(rank_local_state(model).others)
         self._seed = recipe.settings.seed
         self.data = dict(data)
         self.holdout_by_name = False
@@ -47,7 +47,7 @@ class Setup(Part):
         self._built_tensors = ours.get("built_tensors", self._built_tensors)
 
     def check(self, state: Mapping[str, Any]) -> None:
-        """Every rank must call this."""
+        """Refuse or warn if the ranks, classes, seed or data differ. Every rank must call this."""
         ours = state["d2_syncbn"]
         key = self._recipe.key
         self._check_rank_count(ours.get("world_size", comm.get_world_size()))
@@ -71,7 +71,7 @@ class Setup(Part):
         if saved == count:
             return
         key = self._recipe.key("virtual_ranks")
-        if self._recipe.get(self._recipe.key("scaling")):
+        if self._recipe.reference_world_size:
             raise InputError(
                 f"Cannot resume: the run was saved on {saved} rank(s) and now has {count}, so "
                 "SOLVER.REFERENCE_WORLD_SIZE gives it another batch and schedule, in which the "
@@ -92,8 +92,8 @@ class Setup(Part):
             check_class_order(ast.literal_eval(saved_text) or found, classes, "Cannot resume")
 
 
-class Kernels(Part):
-    """Which kernels the synced layers have used."""
+class KernelChoice(StatePart):
+    """Whether the SyncBN layers have used Triton's kernels or torch's, which round differently."""
 
     def __init__(self) -> None:
         self._used: dict[str, str] = {}
@@ -110,7 +110,7 @@ class Kernels(Part):
         self._saved = state["d2_syncbn"].get("kernels") if state["iteration"] >= 0 else None
 
     def warn_of_change(self) -> None:
-        """Call this after a step, which has chosen them."""
+        """Warn if the saved run used other kernels. Call this after a step, which chooses them."""
         if self._saved is not None and self._saved != kernels_in_use():
             logger.warning(
                 f"The saved run's SyncBN layers used the kernels {self._saved!r}, and now use "

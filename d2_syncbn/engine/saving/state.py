@@ -7,17 +7,17 @@ from typing import Any
 from ...compat import get_logger
 from ...core.batch_norm.kinds import unwrap
 from ...core.errors import InputError
+from ...migration.checkpoints import VERSION
 from .optimizer import OptimizerState
 from .plan import RunProgress
-from .rank_parts import HookStates, LoaderPlaces, ModelStates
-from .setup import Kernels, Setup
-from .upgrade import VERSION
+from .rank_parts import HookStates, LoaderPositions, ModelStates
+from .setup import KernelChoice, RunSetup
 
 logger = get_logger(__name__)
 
 
 class RunState:
-    """The parts of a trainer that has been built, but whose weights may not be loaded yet.
+    """Collects the trainer's state for a checkpoint, and restores it.
 
     Attributes:
         progress: where the loop stands.
@@ -29,19 +29,26 @@ class RunState:
         self._trainer = trainer
         self.progress = RunProgress()
         self.loss_hash = ""
-        self.setup = Setup(trainer.recipe, unwrap(step.model), data)
+        self.setup = RunSetup(trainer.recipe, unwrap(step.model), data)
         self.hooks = HookStates(trainer)
-        self.kernels = Kernels()
+        self.kernels = KernelChoice()
         optimizer = OptimizerState(trainer)
         models = ModelStates(step, optimizer)
         # They load in this order. The optimizer needs the scheduler's state, which is a hook's.
-        self._parts = [self.setup, self.kernels, self.hooks, optimizer, models, LoaderPlaces(step)]
+        self._parts = [
+            self.setup,
+            self.kernels,
+            self.hooks,
+            optimizer,
+            models,
+            LoaderPositions(step),
+        ]
 
-    def note(self, **values: Any) -> None:
+    def update_progress(self, **values: Any) -> None:
         self.progress = replace(self.progress, **values)
 
     def gather(self) -> None:
-        """Every rank must call this."""
+        """Collect all ranks' state for `state_dict`. Every rank must call this."""
         for part in self._parts:
             part.gather()
 
@@ -84,7 +91,7 @@ class RunState:
         lacks = {
             "the optimizer state (momentum starts again from zero)": "optimizer" not in step,
             "the random state": "seed" not in ours,
-            "the place in the data stream": not ours["saved_by"],
+            "the position in the data stream": not ours["saved_by"],
             "the work of the hooks after the one that saved it": not self.progress.is_complete,
         }
         lacking = [what for what, is_lacking in lacks.items() if is_lacking]

@@ -9,10 +9,10 @@ from torch import nn
 from ...compat import get_logger
 from ...core.batch_norm.kinds import live_bn_layers, unwrap
 from ...core.comm.collectives import failing_together
-from ...core.errors import InputError, describe, some
+from ...core.errors import InputError, describe, format_list
 from ...trust.pickles import Untrusted
 from .checkpoint import SafeCheckpointer
-from .search import damage_of, non_finite
+from .search import archive_error, non_finite_tensors
 
 logger = get_logger(__name__)
 
@@ -39,12 +39,12 @@ class _Loader(SafeCheckpointer):
         self.file_faults: list[str] = []
 
     def _load_file(self, filename: str) -> dict[str, Any]:
-        reason = damage_of(filename) if zipfile.is_zipfile(filename) else None
+        reason = archive_error(filename) if zipfile.is_zipfile(filename) else None
         if reason:
             raise zipfile.BadZipFile(reason)
         checkpoint = super()._load_file(filename)
         self.file_keys = list(checkpoint["model"])
-        self.file_faults = non_finite(checkpoint["model"])
+        self.file_faults = non_finite_tensors(checkpoint["model"])
         for wrapper in ("state_dict", "model_state_dict"):  # only to name the right remedy
             self.file_keys += list(checkpoint["model"].get(wrapper, ()))
         return checkpoint
@@ -94,7 +94,7 @@ def load_weights(
         except Untrusted:
             raise
         except Exception as error:
-            raise InputError(_unreadable(path, error, loader.file_keys)) from error
+            raise InputError(_unreadable_message(path, error, loader.file_keys)) from error
         if not needs_statistics:
             computed = {
                 f"{name}.running_{kind}"
@@ -104,8 +104,8 @@ def load_weights(
             loader.unfilled = [name for name in loader.unfilled if name not in computed]
         if complete and loader.unfilled:
             raise InputError(
-                f"{path} has no usable value for {some(loader.unfilled, 3)}, which would stay "
-                f"untrained. Give a trained checkpoint as {key}, with the config that it was "
+                f"{path} has no usable value for {format_list(loader.unfilled, 3)}, which would "
+                f"stay untrained. Give a trained checkpoint as {key}, with the config that it was "
                 "trained with."
             )
         _check_backbone(loader, path)
@@ -119,7 +119,7 @@ def _is_backbone_file(loader: _Loader) -> bool:
     tensors = loader.model.state_dict(keep_vars=True)
     parts = {name.partition(".")[0] for name in tensors}
     is_of_whole_model = any(str(name).partition(".")[0] in parts for name in loader.file_keys)
-    trunk = {id(tensor) for tensor in _trunk(loader.model).state_dict(keep_vars=True).values()}
+    trunk = {id(tensor) for tensor in _bottom_up(loader.model).state_dict(keep_vars=True).values()}
     fills_trunk = not any(id(tensors[name]) in trunk for name in loader.unfilled)
     return fills_trunk and not is_of_whole_model and not loader.misshapen
 
@@ -134,7 +134,7 @@ def _report(loader: _Loader, path: str) -> None:
     }
     for what, keys in mismatches.items():
         if keys and not is_backbone:
-            logger.warning(f"{path}: {len(keys)} tensors {what}: {some(keys, 3)}.")
+            logger.warning(f"{path}: {len(keys)} tensors {what}: {format_list(keys, 3)}.")
         if keys:
             logger.debug(f"These tensors {what}: {', '.join(keys)}")
     logger.info(f"Loaded the {'backbone' if is_backbone else 'weights'} {path}.")
@@ -142,38 +142,39 @@ def _report(loader: _Loader, path: str) -> None:
 
 def load_saved_model(model: nn.Module, checkpoint: dict[str, Any], path: str) -> None:
     """Fill the model from the checkpoint of a run that is resumed, which must fit it exactly."""
-    _check_finite(non_finite(checkpoint["model"]), path)
+    _check_finite(non_finite_tensors(checkpoint["model"]), path)
     loader = _Loader(model)
     loader.fill(checkpoint)
     differing = loader.misshapen or loader.unfilled or loader.unused
     if differing:
         raise InputError(
             f"Cannot resume from {path}, which holds a model of another shape: it differs in "
-            f"{some(differing, 3)}. Restore the saved config, or give the file as MODEL.WEIGHTS "
-            "and leave out --resume."
+            f"{format_list(differing, 3)}. Restore the saved config, or give the file as "
+            "MODEL.WEIGHTS and leave out --resume."
         )
 
 
 def _check_finite(faults: list[str], path: str) -> None:
     if faults:
         raise InputError(
-            f"In {path}, {some(faults, 3)} are not finite. Give an earlier checkpoint."
+            f"In {path}, {format_list(faults, 3)} are not finite. Give an earlier checkpoint."
         )
 
 
-def _remedy(path: str, file_keys: list[str]) -> str | None:
+def _conversion_advice(path: str, file_keys: list[str]) -> str | None:
     if path.endswith(".safetensors") or any("layer1.0.conv1" in str(key) for key in file_keys):
         return f"Convert it first, with `d2-syncbn convert-weights {path} converted.pth`."
     return None
 
 
-def _unreadable(path: str, error: Exception, file_keys: list[str]) -> str:
+def _unreadable_message(path: str, error: Exception, file_keys: list[str]) -> str:
     cause = describe(error).splitlines()[0][:120]
-    remedy = "It may be empty, cut short, damaged or a web page. Get the file again."
-    return f"{path} cannot be read as weights ({cause}). {_remedy(path, file_keys) or remedy}"
+    damaged = "It may be empty, cut short, damaged or a web page. Get the file again."
+    advice = _conversion_advice(path, file_keys) or damaged
+    return f"{path} cannot be read as weights ({cause}). {advice}"
 
 
-def _trunk(model: nn.Module) -> nn.Module:
+def _bottom_up(model: nn.Module) -> nn.Module:
     """The backbone without its feature pyramid."""
     part = unwrap(model)
     for name in ("backbone", "bottom_up"):
@@ -182,11 +183,14 @@ def _trunk(model: nn.Module) -> nn.Module:
 
 
 def _check_backbone(loader: _Loader, path: str) -> None:
-    wanted = {id(parameter) for parameter in _trunk(loader.model).parameters()}
+    wanted = {id(parameter) for parameter in _bottom_up(loader.model).parameters()}
     filled = {id(p) for key, p in loader.model.named_parameters() if key not in loader.unfilled}
     if wanted and not wanted & filled:
-        remedy = _remedy(path, loader.file_keys) or "Give weights that were made for this backbone."
+        remedy = (
+            _conversion_advice(path, loader.file_keys)
+            or "Give weights that were made for this backbone."
+        )
         raise InputError(
             f"{path} fills none of the backbone, so training would start from scratch. Its keys "
-            f"are {some(loader.file_keys, 3) or 'none'}. {remedy}"
+            f"are {format_list(loader.file_keys, 3) or 'none'}. {remedy}"
         )

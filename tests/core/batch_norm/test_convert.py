@@ -26,9 +26,12 @@ def test_conversion_keeps_parameters_modes_hooks_and_sharing():
         torch.randn(5, 3, 2, 2),
     )
     assert convert_sync_batchnorm(model) is model
-    assert [type(model[n]) for n in (1, 3, 5)] == [SyncBatchNorm] * 3 and model[1] is model[2]
+    assert [type(model[n]) for n in (1, 3, 5)] == [SyncBatchNorm] * 3
+    assert model[1] is model[2]
     assert all(a is b for a, b in zip(parameters, model.parameters()))
-    assert not model[1].training and not model[1].weight.requires_grad and model[3].training
+    assert not model[1].training
+    assert not model[1].weight.requires_grad
+    assert model[3].training
     assert_close(model(x), original(x))
     assert len(calls) == 4
     assert_close(model.state_dict(), original.state_dict())
@@ -85,7 +88,8 @@ def test_timm_models_convert_and_revert(name):
     for model in (copy.deepcopy(plain), timm.layers.convert_sync_batchnorm(copy.deepcopy(plain))):
         model = convert_sync_batchnorm(model)
         assert all(isinstance(m, SyncBatchNorm) for m in bn_layers(model).values())
-        assert list(model.state_dict()) == list(plain.state_dict()) and torch.equal(model(x), y)
+        assert list(model.state_dict()) == list(plain.state_dict())
+        assert torch.equal(model(x), y)
         model = revert_sync_batchnorm(model)
         assert all(type(m) is type(plain.get_submodule(n)) for n, m in model.named_modules())
         assert torch.equal(model(x), y)

@@ -8,7 +8,7 @@ import torch
 
 from d2_syncbn.core.batch_norm.fused import Fused
 from d2_syncbn.core.batch_norm.moments import Moments
-from d2_syncbn.core.batch_norm.portable import Running
+from d2_syncbn.core.batch_norm.portable import RunningStats
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(
@@ -52,7 +52,7 @@ def every_step(compiler, x, affine=True):
     weight = vector if affine else None
     local = path.measure(x, len(x))
     path.accumulate(Moments.empty(channels, x.device), count, local)
-    running = Running(vector, vector, count, 0.1 if affine else None, affine)
+    running = RunningStats(vector, vector, count, 0.1 if affine else None, affine)
     stats = path.finish(local, None, torch.float32, running)
     path.normalize(x, stats, weight, weight, 1e-5)
     sums = path.gradient_sums(x, x, stats, weight, 1e-5)[2]
@@ -74,7 +74,9 @@ def test_the_kernels_compile_without_atomics(capability, dtype, layout, channels
     assert len(compiler.binaries) == 8
     for (binary,) in compiler.binaries.values():
         ptx = binary.asm["ptx"]
-        assert binary.asm["cubin"] and f".target sm_{capability}" in ptx and "atom." not in ptx
+        assert binary.asm["cubin"]
+        assert f".target sm_{capability}" in ptx
+        assert "atom." not in ptx
 
 
 def test_image_sizes_share_three_variants_of_a_kernel():

@@ -18,13 +18,16 @@ class Shared(nn.SyncBatchNorm):
 
 
 def test_a_class_name_does_not_make_a_layer_synced():
-    assert not is_synced(NoSyncBN(4)) and not is_synced(NaiveSyncBatchNorm(4))
+    assert not is_synced(NoSyncBN(4))
+    assert not is_synced(NaiveSyncBatchNorm(4))
     assert weighting_of(NaiveSyncBatchNorm(4)) == "elements"
-    assert is_synced(Shared(4)) and is_synced(SyncBatchNorm(4))
+    assert is_synced(Shared(4))
+    assert is_synced(SyncBatchNorm(4))
 
 
 def test_detectron2s_naive_layer_and_its_subclasses_are_synced():
     class Mine(pytest.importorskip("detectron2.layers").NaiveSyncBatchNorm):
         pass
 
-    assert is_synced(Mine(4)) and weighting_of(Mine(4, stats_mode="N")) == "samples"
+    assert is_synced(Mine(4))
+    assert weighting_of(Mine(4, stats_mode="N")) == "samples"

@@ -194,4 +194,5 @@ def test_a_layer_without_a_bias():
     actual, expected = step(ours, x, grad), step(plain, x, grad)
     assert_close(actual, {**expected, "dparameters": expected["dparameters"][:1]})
     ours.reset_parameters()
-    assert "bias" not in ours.state_dict() and ours.weight.eq(1).all()
+    assert "bias" not in ours.state_dict()
+    assert ours.weight.eq(1).all()

@@ -175,13 +175,15 @@ def _precise_bn(rank, device):
     state = generators.get_rng_state()
     with pytest.warns(UserWarning, match="not finite"):
         report = update_bn_stats(model, data, 3)
-    assert torch.equal(state, generators.get_rng_state()) and report.non_finite == {"1": 2, "3": 2}
+    assert torch.equal(state, generators.get_rng_state())
+    assert report.non_finite == {"1": 2, "3": 2}
     return statistics(model.cpu()), {name: [x.cpu() for x in xs[::2]] for name, xs in seen.items()}
 
 
 def test_precise_bn(device):
     (first, seen), (second, other) = run_ranks(2, _precise_bn, device, device=device)
-    assert identical(first, second) and worst_error(first, pooled([seen, other])) < 1e-5
+    assert identical(first, second)
+    assert worst_error(first, pooled([seen, other])) < 1e-5
 
 
 class _Wrong(paths.Fallback):
@@ -239,13 +241,15 @@ def _a_variant_fails(rank, device):
     kernels.broken = "finish"
     in_use = paths.kernels_in_use()
     with paths.pinned("torch"):
-        assert not isinstance(paths.choose_path(x), Fused) and paths.kernels_in_use() == "torch"
+        assert not isinstance(paths.choose_path(x), Fused)
+        assert paths.kernels_in_use() == "torch"
     return in_use, error_of(SyncBatchNorm(4).to(device), x)
 
 
 def test_a_kernel_that_fails_in_mid_run_is_an_error_with_a_way_out(kernel_device):
     [(in_use, error)] = run_ranks(1, _a_variant_fails, kernel_device, device=kernel_device)
-    assert in_use == "triton" and "set MODEL.SYNC_BN.KERNELS to 'torch'" in error
+    assert in_use == "triton"
+    assert "set MODEL.SYNC_BN.KERNELS to 'torch'" in error
 
 
 def _pinned_to_triton(rank, device):

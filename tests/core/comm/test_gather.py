@@ -29,7 +29,8 @@ def test_structure_is_kept_duplicates_go_and_errors_reach_all_ranks():
     for gathered, lengths, errors in run_ranks(3, _gather):
         assert identical(gathered, {n: result(n) for n in (0, 2, 10)})
         assert lengths == [0, 1, 2]
-        assert "missing ids: 7." in errors[0] and "not in the data set: 10." in errors[1]
+        assert "missing ids: 7." in errors[0]
+        assert "not in the data set: 10." in errors[1]
         assert "lambda" in errors[2]
 
 

@@ -33,7 +33,8 @@ def test_bad_arguments_give_an_error_on_every_rank():
     causes = ["1, 2, 4", "overlapping ranks: 1", "missing ranks: 3", "different arguments"]
     for errors in run_ranks(4, _errors):
         for error, cause in zip(errors, [*causes, "does not divide", "one list of ranks"]):
-            assert "InputError" in error and cause in error
+            assert "InputError" in error
+            assert cause in error
 
 
 def test_without_a_process_group():

@@ -15,7 +15,8 @@ def train(local_rank, url="env://", world=-1, rank=None):
     if url != "env://" and rank is None:
         rank = local_rank
     dist.init_process_group("nccl", url, world_size=world, rank=-1 if rank is None else rank)
-    assert torch.cuda.is_available() and dist.get_backend() == "nccl"
+    assert torch.cuda.is_available()
+    assert dist.get_backend() == "nccl"
     torch.backends.cudnn.benchmark = True
     torch.cuda.set_device(local_rank)
     device = torch.device("cuda", local_rank)

@@ -133,7 +133,8 @@ def test_steps_ends_a_command_with_the_weights_of_that_step(tmp_path):
 
     stopped = run(10**9, "--steps", 3)
     assert re.search(r"Took 3 step\(s\), [\d.e-]+ s a step.* [\d.]+ GiB on the host", stopped)
-    assert "Traceback" not in stopped and "has ended" not in stopped
+    assert "Traceback" not in stopped
+    assert "has ended" not in stopped
     assert fingerprint(stopped) == fingerprint(run(3)) != fingerprint(run(4))
 
 

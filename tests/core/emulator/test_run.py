@@ -50,7 +50,8 @@ def test_the_weights_do_not_depend_on_the_real_gpus(tmp_path, way):
 def test_out_of_memory_says_what_a_rank_holds():
     code = "import torch; torch.empty(2**42, device='cuda:2')"
     output = finish(start(sys.executable, "-c", code, CUDA_VISIBLE_DEVICES="0"), 1)
-    assert "This process holds" in output and "mixed precision" in output
+    assert "This process holds" in output
+    assert "mixed precision" in output
 
 
 @pytest.mark.gpu
@@ -64,7 +65,8 @@ except:
     pass
 torch.save(1, "{tmp_path}/saved")"""
     output = finish(start(sys.executable, "-c", code, flags=["--deterministic"]), 1)
-    assert "changes the bits" in output and not (tmp_path / "saved").exists()
+    assert "changes the bits" in output
+    assert not (tmp_path / "saved").exists()
     finish(start(sys.executable, "-c", code))
     assert (tmp_path / "saved").exists()
 
@@ -82,7 +84,8 @@ for call in (lambda: torch.ones(1).cuda(3), lambda: torch.nn.DataParallel(torch.
 raise SystemExit(7)"""
     env = {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     output = finish(start(sys.executable, "-c", code, **env), 7)
-    assert "uses GPU 3" in output and "nn.DataParallel" in output
+    assert "uses GPU 3" in output
+    assert "nn.DataParallel" in output
     assert output.count("the other sitecustomize") == 2  # in our process and in the command's
     assert "cannot be started" in finish(start("no-such-program"), 127)
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint_sequential
 
 from d2_syncbn import convert_sync_batchnorm, update_bn_stats
 from d2_syncbn.core.memory import host
-from d2_syncbn.core.memory.running_out import add_advice
+from d2_syncbn.core.memory.out_of_memory import add_out_of_memory_advice
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 on_a_large_card = cache(partial(on_card, LARGE))
@@ -30,21 +30,21 @@ def steps_on(share, *args):
 
 def test_with_local_bn_the_ranks_take_turns_and_copy_no_activation():
     steps, _ = steps_on(0.33, "local")
-    assert all(step.turns and step.emptied <= 4 and not step.parked for step in steps)
+    assert all(step.turns and step.emptied <= 4 and not step.offloaded for step in steps)
 
 
 @pytest.mark.parametrize("kind, share", [("normalised", 0.35), ("synced", 0.4)])
-def test_ranks_that_meet_in_mid_step_park_only_what_does_not_fit(kind, share):
+def test_ranks_that_meet_in_mid_step_offload_only_what_does_not_fit(kind, share):
     tight, need = steps_on(share, kind)
-    assert all(step.parked and step.emptied <= 4 for step in tight)
+    assert all(step.offloaded and step.emptied <= 4 for step in tight)
     wider, _ = steps_on(0.8, kind)
-    assert 0 < wider[-1].parked < 0.45 * need < tight[-1].parked
+    assert 0 < wider[-1].offloaded < 0.45 * need < tight[-1].offloaded
 
 
 @pytest.mark.parametrize("kind", ["local", "normalised", "synced"])
 def test_when_all_fits_nothing_is_paid(kind):
     steps, _ = steps_on(1.5, kind)  # the first step is taken in turns, to learn that
-    assert not any(step.emptied or step.parked for step in steps)
+    assert not any(step.emptied or step.offloaded for step in steps)
     assert not any(step.turns for step in steps[1::3] + steps[2::3])
 
 
@@ -79,7 +79,7 @@ def compiled(model):
 )
 def test_a_scripts_own_ways_to_save_activations(prepare):
     steps, _ = steps_on(0.7, "normalised", 3, None, prepare)
-    assert steps[-1].parked
+    assert steps[-1].offloaded
 
 
 def test_a_checkpoint_around_synced_layers_fits_twice_a_ranks_need():
@@ -150,7 +150,7 @@ def _two_forwards(rank, kind):
         dist.all_reduce(loss.detach().clone())
         loss.backward()
         optimizer.step()
-    return [parameter.detach().cpu() for parameter in model.parameters()], counts().parked
+    return [parameter.detach().cpu() for parameter in model.parameters()], counts().offloaded
 
 
 @pytest.mark.parametrize("kind", [Spectral, Gathering])
@@ -160,7 +160,7 @@ def test_a_gan_and_an_asynchronous_gather_give_plain_autograds_bits(kind):
     on_small, _ = on_card(0.5 * peak, _two_forwards, kind)
     assert identical([weights for weights, _ in on_large], expected)
     assert identical([weights for weights, _ in on_small], expected)
-    assert all(parked for _, parked in on_small)
+    assert all(offloaded for _, offloaded in on_small)
 
 
 def _skipped_steps(rank):
@@ -185,7 +185,7 @@ def _without_modules(rank):
         for _ in range(99):
             x = F.conv2d(x, weight)
     except torch.cuda.OutOfMemoryError as error:
-        add_advice(error)
+        add_out_of_memory_advice(error)
         return str(error)
 
 
@@ -200,7 +200,7 @@ def _failing(rank, spare):
     try:
         train(rank, "synced")
     except Exception as error:
-        add_advice(error)
+        add_out_of_memory_advice(error)
         raise SystemExit(str(error)) from None
     dist.barrier()
 

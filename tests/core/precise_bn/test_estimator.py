@@ -214,7 +214,8 @@ class Momentum(nn.Module):
 def test_frozen_parameters_and_attributes_are_put_back():
     update_bn_stats(model := Momentum(), batches(0, 2), None)
     assert identical(list(model.key.parameters()), list(net().parameters()))
-    assert model.calls == 0 and not hasattr(model, "cached")
+    assert model.calls == 0
+    assert not hasattr(model, "cached")
     assert model.query[1].running_mean.any()
 
 
@@ -270,7 +271,9 @@ def _progress(rank):
 
 def test_only_rank_0_shows_progress():
     first, second = run_ranks(2, _progress)
-    assert "2/2" in first and "<00:00" in first and not second
+    assert "2/2" in first
+    assert "<00:00" in first
+    assert not second
 
 
 def _audit(rank):
@@ -283,10 +286,12 @@ def _audit(rank):
 
 def test_audit_names_the_layers_and_their_spread():
     for same, different in run_ranks(2, _audit):
-        assert same.identical and not different.identical
+        assert same.identical
+        assert not different.identical
         assert different.differing_layers == ["4"]
         assert different.spread["4"] == pytest.approx((0.5, 0.25))
-        assert "1 of 2 layers" in str(different) and "2.50e-01" in str(different)
+        assert "1 of 2 layers" in str(different)
+        assert "2.50e-01" in str(different)
 
 
 def _classifier(rank):
@@ -306,7 +311,8 @@ def _classifier(rank):
 
 def test_a_torchvision_classifier_in_a_plain_ddp_loop():
     (first, seen), (second, other) = run_ranks(2, _classifier)
-    assert identical(first, second) and worst_error(first, pooled([seen, other])) < 1e-5
+    assert identical(first, second)
+    assert worst_error(first, pooled([seen, other])) < 1e-5
 
 
 def test_what_a_forward_changes_deep_in_an_attribute_is_put_back():
@@ -322,6 +328,9 @@ def test_what_a_forward_changes_deep_in_an_attribute_is_put_back():
     model.array, model.generator = torch.zeros(2).numpy(), (generator := torch.Generator())
     state = generator.get_state()
     update_bn_stats(model, [torch.randn(4, 2) + 5] * 2, 2)
-    assert model.history is history and history == [0] and model.options == {"seen": {"count": 0}}
-    assert not model.array.any() and torch.equal(generator.get_state(), state)
+    assert model.history is history
+    assert history == [0]
+    assert model.options == {"seen": {"count": 0}}
+    assert not model.array.any()
+    assert torch.equal(generator.get_state(), state)
     assert model.running_mean.min() > 2

@@ -63,7 +63,8 @@ def test_the_lightning_example_equals_one_process_on_every_item(tmp_path):
 def check_against_one_process(first, second, state):
     order = torch.tensor([first, second]).T.flatten()
     epochs = order.view(2, -1).tolist()
-    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(24)) and epochs[0] != epochs[1]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(24))
+    assert epochs[0] != epochs[1]
     model, (images, targets) = network().double(), Recording().tensors
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for batch in order.split(8):

@@ -140,7 +140,9 @@ def test_set_epoch_may_change_the_length():
     inner = Shrinking()
     sampler = PaddedSampler(inner)
     sampler.set_epoch(2)
-    assert inner.epoch == 2 and len(sampler) == 30 and sorted(sampler) == list(range(30))
+    assert inner.epoch == 2
+    assert len(sampler) == 30
+    assert sorted(sampler) == list(range(30))
     with pytest.raises(ValueError, match=r"has len\(\) 30, but epoch 0 has 50"):
         list(PaddedSampler(inner))
 
@@ -156,7 +158,8 @@ def test_a_sampler_is_probed_twice_and_never_changed():
     inner = Watched("python", 0)
     before, pickled = dict(vars(inner)), pickle.dumps(vars(inner))
     list(PaddedSampler(inner))
-    assert unchanged == [True] * 3 and pickle.dumps(vars(inner)) == pickled
+    assert unchanged == [True] * 3
+    assert pickle.dumps(vars(inner)) == pickled
 
 
 def _use(rank, fresh, loaded):

@@ -13,11 +13,11 @@ from PIL import Image
 from pycocotools import mask as rle
 
 from d2_syncbn import build_evaluator
-from d2_syncbn.data.catalog import adopt
+from d2_syncbn.data.catalog import ensure_registered
 
 
 def contents(name):
-    adopt(name)
+    ensure_registered(name)
     return MetadataCatalog.get(name).thing_classes, [
         [read_image(r["file_name"])[0, 0].tolist(), r["width"], r["height"]]
         + [(obj["category_id"], obj["bbox"], obj["iscrowd"]) for obj in r["annotations"]]
@@ -28,7 +28,7 @@ def contents(name):
 def perfect_score(name, found_in=None):
     evaluator = build_evaluator(name)
     evaluator.reset()
-    adopt(found_in or name)
+    ensure_registered(found_in or name)
     for record in DatasetCatalog.get(found_in or name):
         boxes = torch.tensor([obj["bbox"] for obj in record["annotations"]]).float()
         found = Instances((48, 64), scores=torch.ones(len(boxes)))
@@ -97,7 +97,7 @@ def test_files_as_tools_export_them(tmp_path, export):
 
 
 def test_a_clean_file_reads_as_detectron2_reads_it(tmp_path):
-    adopt(name := write(tmp_path, clean()))
+    ensure_registered(name := write(tmp_path, clean()))
     assert DatasetCatalog.get(name) == load_coco_json(name, str(tmp_path), f"stock {tmp_path}")
     assert MetadataCatalog.get(name).keypoint_flip_map == [("left_eye", "right_eye")]
 
@@ -183,7 +183,7 @@ def test_boxes_masks_and_keypoints_follow_an_exif_rotation(tmp_path, orientation
     Image.fromarray(pixels).save(tmp_path / "a.png", exif=exif)
     exif[0x0112] = 6
     Image.fromarray(pixels).save(tmp_path / "proof.png", exif=exif)
-    adopt(name)
+    ensure_registered(name)
     [record, _] = DatasetCatalog.get(name)
     shown, (first, second) = read_image(record["file_name"]), record["annotations"]
     polygon = rle.merge(rle.frPyObjects(first["segmentation"], *shown.shape))
@@ -241,7 +241,7 @@ def test_each_file_finds_its_own_images(tmp_path, file, images):
     for split in ("train", "val"):
         write(tmp_path, clean(), file.format(split), images.format(split))
     for split in ("train", "val"):
-        adopt(name := str(tmp_path / file.format(split)))
+        ensure_registered(name := str(tmp_path / file.format(split)))
         assert MetadataCatalog.get(name).image_root == str(tmp_path / images.format(split))
 
 

@@ -16,7 +16,7 @@ from pycocotools import mask as rle
 from ranks import error_of
 
 from d2_syncbn import build_train_loader, register_voc
-from d2_syncbn.data.catalog import adopt
+from d2_syncbn.data.catalog import ensure_registered
 from d2_syncbn.data.coco.run_lengths import check_run_lengths
 
 BOX = [20, 40, 80, 10]
@@ -42,7 +42,9 @@ def filled():
 
 
 def test_cvats_rotated_rectangles_become_their_enclosing_boxes(tmp_path, log):
-    adopt(path := write(tmp_path, *({"attributes": {"rotation": r}} for r in (90, 180.0, "left"))))
+    ensure_registered(
+        path := write(tmp_path, *({"attributes": {"rotation": r}} for r in (90, 180.0, "left")))
+    )
     boxes = [obj["bbox"] for obj in DatasetCatalog.get(path)[0]["annotations"]]
     assert boxes == [[55, 5, 10, 80], BOX, BOX]
     (tmp_path / "0.xml").write_text(
@@ -68,7 +70,7 @@ def test_property_every_real_mask_passes_and_no_part_of_one(pixels):
 @pytest.mark.parametrize("cut", [0, 80])
 def test_a_damaged_mask_is_refused_with_its_image(tmp_path, cut):
     path = write(tmp_path, {"segmentation": filled() | {"counts": filled()["counts"][:cut]}})
-    assert "0.png: the run-length mask does not fit" in error_of(adopt, path)
+    assert "0.png: the run-length mask does not fit" in error_of(ensure_registered, path)
 
 
 @pytest.mark.parametrize("size", [[100, 120, 3], [100], 100, None, ["high", "wide"]])
@@ -91,7 +93,8 @@ def test_masks_can_be_cropped_also_beside_a_background_image(shapes, tmp_path, k
     options += ("INPUT.CROP.ENABLED", True, "DATALOADER.FILTER_EMPTY_ANNOTATIONS", False)
     batch = next(build_train_loader(tiny_config(shapes, "", *options)))
     found = {sample["image_id"]: sample["instances"] for sample in batch}
-    assert len(found[0].gt_masks) == 1 and len(found[1]) == 0
+    assert len(found[0].gt_masks) == 1
+    assert len(found[1]) == 0
 
 
 def test_check_data_warns_of_a_file_without_annotations(tmp_path):

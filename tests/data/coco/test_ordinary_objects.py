@@ -7,7 +7,7 @@ from coco_sets import change, clean, write
 from detectron2.data import DatasetCatalog
 
 from d2_syncbn.core.errors import InputError
-from d2_syncbn.data.catalog import adopt
+from d2_syncbn.data.catalog import ensure_registered
 
 ODDITIES = [
     {},
@@ -32,7 +32,7 @@ def objects_of(folder, oddity, **fields):
     data["annotations"][2] |= oddity
     name = write(folder, data)
     try:
-        adopt(name)
+        ensure_registered(name)
     except InputError as error:
         return str(error).replace(str(folder), "")
     return [record["annotations"] for record in DatasetCatalog.get(name)]

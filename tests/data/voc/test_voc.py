@@ -167,7 +167,8 @@ def test_boxes_follow_an_exif_rotation(root, orientation, log):
     width, height, objects = read(root)["a"]
     assert (width, height) == (48, 64)
     assert objects[0][1] == [cols.min(), rows.min(), cols.max() + 1, rows.max() + 1]
-    assert "EXIF" in log.text and "a.jpg" in log.text
+    assert "EXIF" in log.text
+    assert "a.jpg" in log.text
     add(root, "b", XML.replace(SIZE, "<size><width>48</width><height>64</height></size>"))
     shutil.move(root / "Annotations/b.xml", root / "Annotations/a.xml")
     assert read(root)["a"][2] == CLEAN[2]  # drawn on the image as it is shown
@@ -191,6 +192,7 @@ def test_all_errors_are_reported_together(root):
     with pytest.raises(ValueError, match="7 problem") as caught:
         read(root)
     for line, (name, (_, cause)) in zip(str(caught.value).splitlines()[1:], files.items()):
-        assert f"/{name}." in line and cause in line
+        assert f"/{name}." in line
+        assert cause in line
     with pytest.raises(ValueError, match="no split 'val'. Use one of train"):  # noqa: RUF043
         read(root, "val")

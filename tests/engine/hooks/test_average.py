@@ -73,7 +73,8 @@ def test_the_checkpoint_has_the_average_and_training_is_unchanged(shapes, tmp_pa
         return run_ranks(world, _run, *arguments)[0]
 
     plain = run("off", None)
-    assert identical(run("on", 2, *ON), plain[:3]) and identical(run("on", None, *ON), plain[2:])
+    assert identical(run("on", 2, *ON), plain[:3])
+    assert identical(run("on", None, *ON), plain[2:])
     check_average(saved(tmp_path / "on", "model_0000001.pth")["model"], plain[:2])
     on, off = saved(tmp_path / "on")["model"], saved(tmp_path / "off")["model"]
     check_average(on, plain)
@@ -126,7 +127,8 @@ def test_in_a_stock_trainer(shapes, tmp_path):
         trainer.register_hooks([path := Path(), CallbackHook(before_train=starts.append), *more])
         trainer.train()
         curves.append(losses(trainer))
-    assert curves[0] == curves[1] and len(starts) == 2
+    assert curves[0] == curves[1]
+    assert len(starts) == 2
     check_average(saved(tmp_path)["model"], path.steps)
 
 

@@ -41,7 +41,8 @@ def test_the_last_evaluation_can_be_the_best(shapes, tmp_path):
 
 def test_an_unknown_metric_is_named_with_those_that_exist(shapes, tmp_path):
     error = _run(0, shapes, tmp_path, [1], 0, "TEST.BEST_METRIC", "segm/AP")
-    assert "TEST.BEST_METRIC is 'segm/AP'" in error and "bbox/AP" in error
+    assert "TEST.BEST_METRIC is 'segm/AP'" in error
+    assert "bbox/AP" in error
 
 
 def test_a_resume_with_a_shorter_period_keeps_as_many_checkpoints(shapes, tmp_path):

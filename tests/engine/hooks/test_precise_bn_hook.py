@@ -1,5 +1,6 @@
 import copy
 import itertools
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -51,7 +52,7 @@ def seeded_model(cfg):
 def one_pass(model, batches, hook=DistributedPreciseBN):
     seen = record_inputs(model)
     hook(0, model, batches, len(batches)).update_stats()
-    return statistics(model), dict(seen)
+    return Pass(statistics(model), dict(seen))
 
 
 def ordinary_inputs(model, batches):
@@ -63,10 +64,23 @@ def ordinary_inputs(model, batches):
     return dict(seen)
 
 
-def check(results):
-    """The check: identical on all ranks, and what one process would compute."""
-    stats, seen = zip(*results)
-    return all(identical(s, stats[0]) for s in stats), worst_error(stats[0], pooled(seen)) < 1e-5
+class Pass(NamedTuple):
+    """One rank's statistics, the inputs of its BN layers, and what a test has observed."""
+
+    statistics: dict
+    inputs: dict
+    observed: object = None
+
+
+def faults(passes):
+    """Good statistics are identical on all ranks, and are what one process would compute."""
+    first = passes[0].statistics
+    found = []
+    if not all(identical(own.statistics, first) for own in passes):
+        found.append("the ranks differ")
+    if not worst_error(first, pooled([own.inputs for own in passes])) < 1e-5:
+        found.append("the values are wrong")
+    return found
 
 
 def _both_hooks(rank, data):
@@ -79,8 +93,8 @@ def _both_hooks(rank, data):
 
 def test_detectron2s_hook_fails_the_check_that_ours_passes(shapes):
     stock, ours = zip(*run_ranks(2, _both_hooks, shapes))
-    assert check(stock) == (False, False)
-    assert check(ours) == (True, True)
+    assert faults(stock) == ["the ranks differ", "the values are wrong"]
+    assert not faults(ours)
 
 
 def _shortcut(rank, data, overrides):
@@ -89,32 +103,34 @@ def _shortcut(rank, data, overrides):
     seen = ordinary_inputs(copy.deepcopy(model), batches)
     for part in (model.backbone.fpn_output2, model.proposal_generator):
         part.register_forward_pre_hook(lambda module, _: later_calls.append(type(module).__name__))
-    return one_pass(model, batches)[0], seen, set(later_calls)
+    return Pass(one_pass(model, batches).statistics, seen, set(later_calls))
 
 
 @pytest.mark.parametrize("fpn_norm, reached", [("", set()), ("naiveSyncBN", {"Conv2d"})])
 def test_skipping_work_gives_the_statistics_of_the_full_pass(shapes, fpn_norm, reached):
     results = run_ranks(2, _shortcut, shapes, [*FPN_OPTIONS, "MODEL.FPN.NORM", fpn_norm])
-    assert check([result[:2] for result in results]) == (True, True)
-    assert results[0][2] == reached
+    assert not faults(results)
+    assert results[0].observed == reached
 
 
 def _c4_pass(rank, data):
     cfg = tiny_config(data, "", *STOCK_LAYERS)
     model, batches = seeded_model(cfg), batches_of(cfg)
     ordinary = copy.deepcopy(model)
-    layouts = []
-    model.backbone.res3.register_forward_pre_hook(lambda _, args: layouts.append(args[0].stride(1)))
-    stats = one_pass(model, batches)[0]  # which leaves the generator where it was
+    channel_strides = []
+    model.backbone.res3.register_forward_pre_hook(
+        lambda _, args: channel_strides.append(args[0].stride(1))
+    )
+    stats = one_pass(model, batches).statistics  # which leaves the generator where it was
     seen = ordinary_inputs(ordinary, batches)
     assert repr(model) == repr(ordinary)
-    return stats, seen, layouts
+    return Pass(stats, seen, channel_strides)
 
 
 def test_the_faster_cpu_kernels_give_the_statistics_of_the_ordinary_ones(shapes):
     results = run_ranks(2, _c4_pass, shapes)
-    assert check([result[:2] for result in results]) == (True, True)
-    assert results[0][2] == [1, 1]  # channels_last
+    assert not faults(results)
+    assert results[0].observed == [1, 1]  # channels_last
 
 
 def _no_foreground(rank, data):
@@ -135,8 +151,8 @@ def _no_foreground(rank, data):
 
 def test_an_ema_copy_of_mask_rcnn_with_no_foreground_on_one_rank(shapes):
     results = run_ranks(2, _no_foreground, shapes)
-    assert check(results) == (True, True)
-    assert results[1][1]["roi_heads.mask_head.mask_fcn1.norm"][0].numel() == 0
+    assert not faults(results)
+    assert results[1].inputs["roi_heads.mask_head.mask_fcn1.norm"][0].numel() == 0
 
 
 def _retinanet(rank, data):
@@ -153,7 +169,8 @@ def _retinanet(rank, data):
 
 def test_retinanet_with_a_bn_layer_for_each_level(shapes):
     results = run_ranks(2, _retinanet, shapes)
-    assert check(results) == (True, True) and "head.cls_subnet.1.2" in results[0][1]
+    assert not faults(results)
+    assert "head.cls_subnet.1.2" in results[0].inputs
 
 
 def test_an_error_leaves_a_cycle_at_its_start():
@@ -198,7 +215,8 @@ def test_turning_it_on_does_not_change_the_losses(shapes, tmp_path, sampler):
     on, off = (
         run_ranks(2, _training, shapes, tmp_path, *options, flag)[0] for flag in (True, False)
     )
-    assert on[0] == off[0] and not identical(on[1], off[1])
+    assert on[0] == off[0]
+    assert not identical(on[1], off[1])
 
 
 class Marker(HookBase):
@@ -251,7 +269,8 @@ def test_the_saved_checkpoint_has_the_precise_statistics(shapes, tmp_path, train
     register_roi_heads()
     model = build_stock_model(tiny_config(shapes, ""))
     model.load_state_dict(saved(tmp_path)["model"])
-    assert len(expected) == 24 and worst_error(statistics(model), expected) < 1e-5
+    assert len(expected) == 24
+    assert worst_error(statistics(model), expected) < 1e-5
 
 
 def _misplaced(rank):
@@ -294,7 +313,8 @@ def test_the_hook_alone_follows_the_trainers_loader(shapes, tmp_path, log, name)
     trainer, brightest = BrightTrainer(cfg), []
     trainer.model.backbone.register_forward_pre_hook(lambda _, x: brightest.append(x[0].max()))
     trainer.train()
-    assert len(brightest) == 4 and min(brightest) > 800
+    assert len(brightest) == 4
+    assert min(brightest) > 800
     assert ("bn_audit/differing_layers" in trainer.storage.latest()) == (
         name == "DistributedPreciseBN"
     )
@@ -311,9 +331,9 @@ def _sharded_retinanet(rank, data):
     model = parallelize(seeded_model(cfg), "FSDP")
     before = getattr(model, "loss_normalizer", None)
     DistributedPreciseBN(0, model, batches_of(cfg), 2).update_stats()
-    return getattr(model, "loss_normalizer", None) == before
+    assert getattr(model, "loss_normalizer", None) == before
 
 
 @needs_fsdp
 def test_the_attributes_of_a_sharded_module_are_put_back(shapes):
-    assert run_ranks(2, _sharded_retinanet, shapes) == [True, True]
+    run_ranks(2, _sharded_retinanet, shapes)

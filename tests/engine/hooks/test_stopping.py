@@ -61,8 +61,10 @@ def test_patience_survives_a_resume_and_can_be_raised(shapes, tmp_path, log):
         return scores, *files
 
     assert "on purpose" in error_of(run, 3, FailAt(3))
-    assert run(3) == (SCORES[:5], 1, 4) and "has not improved in 3 evaluations" in log.text
-    assert run(3) == (SCORES[:5], 1, 4) and "only if its patience is raised" in log.text
+    assert run(3) == (SCORES[:5], 1, 4)
+    assert "has not improved in 3 evaluations" in log.text
+    assert run(3) == (SCORES[:5], 1, 4)
+    assert "only if its patience is raised" in log.text
     assert run(4) == (SCORES, 5, 7)
 
 

@@ -117,7 +117,8 @@ def with_normaliser(cfg, group=None):
 
 def test_a_models_own_collectives_see_a_world_of_one(shapes):
     alone = _measured(0, shapes, with_normaliser)
-    assert not dist.is_initialized() and alone != _measured(0, shapes, QuietTrainer.build_model)
+    assert not dist.is_initialized()
+    assert alone != _measured(0, shapes, QuietTrainer.build_model)
     assert identical(run_ranks(2, _measured, shapes, with_normaliser), [alone] * 2)
 
 
@@ -136,7 +137,8 @@ def test_it_is_logged_once_across_a_failure_and_the_lowest_is_the_best(shapes, t
     assert "on purpose" in error_of(train_with, [FailAt(1)], b, MetricsTrainer)
     train(b, True, MetricsTrainer)
     logged = [row["val/total_loss"] for row in rows(tmp_path / "b") if "val/total_loss" in row]
-    assert logged == expected and len(set(expected)) == 3
+    assert logged == expected
+    assert len(set(expected)) == 3
     assert saved(tmp_path / "b", "model_best.pth")["iteration"] == expected.index(min(expected))
 
 
@@ -162,7 +164,9 @@ def test_a_test_set_without_labels_is_refused_before_training(shapes, tmp_path):
 def test_the_command_needs_the_key_for_that_metric_and_prints_only_true_values(shapes, tmp_path):
     options = ("TEST.BEST_METRIC", "val/total_loss", "TEST.EVAL_PERIOD", 1)
     refused = train_command(shapes, tmp_path, *options, ranks=1).finish(1)
-    assert "only with TEST.VAL_LOSS" in refused.last_line and not list(tmp_path.iterdir())
+    assert "only with TEST.VAL_LOSS" in refused.last_line
+    assert not list(tmp_path.iterdir())
     output = train_command(shapes, tmp_path, *options, *ON, ranks=1).finish().output
     logged = [f"{row['val/total_loss']:.4f}" for row in rows(tmp_path) if "val/total_loss" in row]
-    assert re.findall(r"val/total_loss: ([\d.]+)", output) == logged and len(logged) == 2
+    assert re.findall(r"val/total_loss: ([\d.]+)", output) == logged
+    assert len(logged) == 2

@@ -89,7 +89,8 @@ def test_a_rotated_model_is_scored_and_predicts(shapes, rotated, tmp_path):
 @pytest.mark.parametrize("options, kind", [(ROTATED, "rotated boxes"), (PROPOSALS, "proposals")])
 def test_an_output_that_cannot_be_scored_is_refused_at_once(shapes, tmp_path, options, kind):
     error = error_of(train, tiny_config(shapes, tmp_path, *options))
-    assert f"The model gives {kind}" in error and not (tmp_path / "steps.jsonl").exists()
+    assert f"The model gives {kind}" in error
+    assert not (tmp_path / "steps.jsonl").exists()
 
 
 @pytest.mark.parametrize(

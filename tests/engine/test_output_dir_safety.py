@@ -31,9 +31,8 @@ class NaNGradient(HookBase):
 def test_nan_weights_are_not_saved_and_the_good_checkpoint_stays(shapes, tmp_path):
     cfg = tiny_config(shapes, tmp_path, *EACH, 2, "SOLVER.MAX_CHECKPOINTS", 1)
     error = error_of(train_with, [NaNGradient()], cfg)
-    assert error.startswith("Diverged: backbone.stem.conv1.weight") and names(tmp_path) == [
-        "0000000"
-    ]
+    assert error.startswith("Diverged: backbone.stem.conv1.weight")
+    assert names(tmp_path) == ["0000000"]
     assert train_with([], cfg).start_iter == 1
 
 
@@ -45,7 +44,8 @@ def test_a_resume_skips_nan_weights_that_a_release_saved(shapes, tmp_path):
         checkpoint = saved(tmp_path, name)
         checkpoint["model"]["backbone.stem.conv1.weight"][0] = torch.nan
         torch.save(checkpoint, tmp_path / name)
-    assert train_with([], cfg).start_iter == 1 and identical(saved(tmp_path), good)
+    assert train_with([], cfg).start_iter == 1
+    assert identical(saved(tmp_path), good)
 
 
 def _resume_on_a_full_disk(rank, data, output):
@@ -81,14 +81,16 @@ def test_going_back_sets_the_abandoned_files_aside(shapes, tmp_path, way):
     (run / "last_checkpoint").unlink()
     assert train_with([], cfg).start_iter == 1
     aside = run / ("earlier_run_1" if way == "another folder" else "abandoned_1")
-    assert identical(saved(aside), old) and len(rows(aside, "steps.jsonl")) == 4
+    assert identical(saved(aside), old)
+    assert len(rows(aside, "steps.jsonl")) == 4
 
 
 def test_the_flag_resume_from(shapes, tmp_path):
     train_command(shapes, tmp_path, *EACH, 3, ranks=1).finish()
     flags = ["--resume-from", tmp_path / "model_0000000.pth"]
     output = train_command(shapes, tmp_path, *EACH, 2, flags=flags, ranks=1).finish().output
-    assert "from iteration 1" in output and saved(tmp_path)["iteration"] == 1
+    assert "from iteration 1" in output
+    assert saved(tmp_path)["iteration"] == 1
     refused = train_command(shapes, tmp_path, flags=["--resume-from", "typo.pth"], ranks=1)
     assert "--resume-from is 'typo.pth'" in refused.finish(1).last_line
 
@@ -144,7 +146,8 @@ def _scaled(rank, data, output, fail_at):
 def test_a_scaled_run_does_not_resume_on_another_scale(shapes, tmp_path):
     run_ranks(1, _scaled, shapes, tmp_path, 2)
     for error in run_ranks(2, _scaled, shapes, tmp_path, None):
-        assert "REFERENCE_WORLD_SIZE" in error and "SOLVER.VIRTUAL_RANKS 1" in error
+        assert "REFERENCE_WORLD_SIZE" in error
+        assert "SOLVER.VIRTUAL_RANKS 1" in error
 
 
 def detectron2s_loader(cfg):

@@ -52,7 +52,8 @@ def test_a_resume_has_what_the_later_hook_changed(shapes, tmp_path):
         cfg = tiny_config(shapes, tmp_path / name, *options)
         trainer = train_with([UsersValidationLoss(cfg)], cfg)
         shutil.copy(tmp_path / "a/model_0000001.pth", tmp_path / "b")
-    assert trainer.start_iter == 2 and identical(saved(tmp_path / "a"), saved(tmp_path / "b"))
+    assert trainer.start_iter == 2
+    assert identical(saved(tmp_path / "a"), saved(tmp_path / "b"))
 
 
 @BOTH
@@ -64,7 +65,8 @@ def test_a_later_hook_that_raises_loses_no_checkpoint(shapes, tmp_path, trainer_
     trainer.register_hooks([FailAt(1)])
     assert "failed on purpose" in error_of(trainer.train)
     periodic, best = (saved(tmp_path, f"model_{name}.pth") for name in ("0000001", "best"))
-    assert periodic["iteration"] == 1 and identical(periodic["model"], best["model"])
+    assert periodic["iteration"] == 1
+    assert identical(periodic["model"], best["model"])
 
 
 class Shrink(HookBase):
@@ -87,7 +89,8 @@ def test_a_file_from_among_the_hooks_is_not_resumed_from(shapes, tmp_path):
     a, b = (tiny_config(shapes, tmp_path / n, *PERIODS, "DATASETS.TEST", ()) for n in "ab")
     train_with([Shrink()], a)
     assert "on purpose" in error_of(train_with, [FailAt(1), Shrink()], b)
-    assert train_with([shrink := Shrink()], b).start_iter == 1 and shrink.steps == 4
+    assert train_with([shrink := Shrink()], b).start_iter == 1
+    assert shrink.steps == 4
     assert identical(saved(tmp_path / "a")["model"], saved(tmp_path / "b")["model"])
 
 
@@ -99,7 +102,8 @@ def _unequal_shares(rank, data, output, synchronises):
 
 def test_ranks_that_part_in_a_hook_are_told_where_they_are(shapes, tmp_path):
     for error in run_ranks(2, _unequal_shares, shapes, tmp_path, False, timeout=60):
-        assert "rank 0 is in the end of an iteration's hooks" in error and "equally many" in error
+        assert "rank 0 is in the end of an iteration's hooks" in error
+        assert "equally many" in error
         assert "'backbone.stem.conv1.norm', in the hook UsersValidationLoss" in error
 
 

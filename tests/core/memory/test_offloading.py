@@ -1,4 +1,4 @@
-"""Parking changes nothing of what autograd means, whatever a model does."""
+"""Offloading changes nothing of what autograd means, whatever a model does."""
 
 import random
 
@@ -10,8 +10,8 @@ from reference import identical
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from d2_syncbn.core.memory import parking as parking_module
-from d2_syncbn.core.memory.parking import Parking
+from d2_syncbn.core.memory import offloader as offloading_module
+from d2_syncbn.core.memory.offloader import ActivationOffloader
 from d2_syncbn.core.memory.saved_tensors import hook_unshared
 
 WIDTH = 8
@@ -120,10 +120,10 @@ def _gradients(seed, device, before_module=None):
     return [parameter.grad for parameter in model.parameters()]
 
 
-def park_all(parking):
+def offload_all(offloader):
     def before_module(x):
-        parking.note_root(x)
-        parking.park_saved(1e18, may_hook=True)
+        offloader.track_graph(x)
+        offloader.offload_saved(1e18, may_hook=True)
 
     return before_module
 
@@ -131,10 +131,10 @@ def park_all(parking):
 @pytest.mark.gpu
 @pytest.mark.simulated  # whose kernels repeat
 @pytest.mark.parametrize("seed", range(30))
-def test_any_mix_of_habits_gets_plain_autograds_bits_with_all_parked(seed):
-    parking = Parking(lambda: parking.park_saved(1e18, may_hook=True))
-    assert identical(gradients(seed, "cuda", park_all(parking)), gradients(seed, "cuda"))
-    assert parking.copied > 0
+def test_any_mix_of_habits_gets_plain_autograds_bits_with_all_offloaded(seed):
+    offloader = ActivationOffloader(lambda: offloader.offload_saved(1e18, may_hook=True))
+    assert identical(gradients(seed, "cuda", offload_all(offloader)), gradients(seed, "cuda"))
+    assert offloader.copied > 0
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -155,39 +155,39 @@ def test_only_tensors_that_nothing_else_holds_get_hooks(seed):
 
 
 @pytest.mark.gpu
-def test_nearly_all_that_a_resnet_saves_can_be_parked():
+def test_nearly_all_that_a_resnet_saves_can_be_offloaded():
     model = pytest.importorskip("torchvision.models").resnet18().cuda()
     x = torch.randn(2, 3, 128, 128).cuda()
     before = torch.cuda.memory_allocated()
     output = model(x)
     saved = torch.cuda.memory_allocated() - before
-    parking = Parking(lambda: None)
-    park_all(parking)(output)
-    assert parking.parked > 0.94 * saved
+    offloader = ActivationOffloader(lambda: None)
+    offload_all(offloader)(output)
+    assert offloader.offloaded > 0.94 * saved
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("is_before_parking", [True, False])
-def test_autograd_still_notices_a_write_to_a_saved_tensor(is_before_parking):
-    parking = Parking(lambda: None)
-    y = torch.ones(parking_module._SMALLEST, device="cuda", requires_grad=True).exp()
+@pytest.mark.parametrize("is_before_offloading", [True, False])
+def test_autograd_still_notices_a_write_to_a_saved_tensor(is_before_offloading):
+    offloader = ActivationOffloader(lambda: None)
+    y = torch.ones(offloading_module._SMALLEST, device="cuda", requires_grad=True).exp()
     loss = y.sum()
-    if not is_before_parking:
-        park_all(parking)(loss)
-        assert parking.saved > 0
+    if not is_before_offloading:
+        offload_all(offloader)(loss)
+        assert offloader.saved > 0
     y.detach().add_(1)
-    park_all(parking)(loss)
+    offload_all(offloader)(loss)
     assert "modified by an inplace operation" in error_of(loss.backward)
 
 
 @pytest.mark.gpu
 def test_a_dropped_graph_is_not_kept_alive():
-    parking = Parking(lambda: None)
+    offloader = ActivationOffloader(lambda: None)
     loss = torch.ones(9999, device="cuda", requires_grad=True).exp().sin().sum()
-    park_all(parking)(loss)
-    assert parking.parked > 0
+    offload_all(offloader)(loss)
+    assert offloader.offloaded > 0
     del loss
-    assert parking.parked == 0
+    assert offloader.offloaded == 0
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="its slots do not show their hooks")

@@ -8,14 +8,14 @@ from typing import Any
 from torch.distributed import ProcessGroup
 
 from ..comm import collectives as comm
-from ..errors import InputError, some
+from ..errors import InputError, format_list
 from .recorder import Recorder
 
 _NO_BATCH = object()
 
 
 @dataclass
-class Team:
+class PassCoordinator:
     """The ranks that share a pass."""
 
     group: ProcessGroup | None
@@ -33,7 +33,7 @@ class Team:
             names = sorted({name for name, _ in set(layouts[0]) ^ set(layouts[other])})
             raise InputError(
                 f"Ranks 0 and {other} do not have the same BN layers in training mode: "
-                f"{some(names)}. Pass the same model, in the same mode, on every rank."
+                f"{format_list(names)}. Pass the same model, in the same mode, on every rank."
             )
 
     def failing_together(self) -> AbstractContextManager[None]:
@@ -42,7 +42,9 @@ class Team:
     def _check_in(self, has_data: bool, error: Exception | None) -> list[int]:
         """Tell which ranks still have data, or raise on all if one of them failed."""
         if self.synced:
-            return comm.meet("a PreciseBN pass", flag=has_data, error=error, group=self.group)
+            return comm.checked_barrier(
+                "a PreciseBN pass", flag=has_data, error=error, group=self.group
+            )
         if error is not None:
             raise error
         return [has_data]

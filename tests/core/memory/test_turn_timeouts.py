@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from on_a_card import LARGE, counts, images, network, on_card, train
 
-from d2_syncbn.core.memory.sharing import current_card
+from d2_syncbn.core.memory.sharing import current_shared_gpu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 
@@ -25,7 +25,7 @@ def _meeting_elsewhere(rank, folder, way):
     model = network()
     dist.all_reduce(torch.ones(1).cuda())
     loss = model(images()).sum()
-    has_turn = current_card().has_turn
+    has_turn = current_shared_gpu().has_turn
     store = dist.distributed_c10d._get_default_store()
     if way == "store":
         store.set(f"here {rank}", "")
@@ -51,7 +51,7 @@ def _losing_the_holder(rank, folder):
     dist.all_reduce(torch.ones(1).cuda())
     if rank == 0:
         model(images())
-        assert current_card().has_turn
+        assert current_shared_gpu().has_turn
         (folder / "frozen").touch()
         if os.fork() == 0:  # the test needs this rank's result in the end
             while len(list(folder.iterdir())) < 4:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ...core.errors import check_version
+from ..core.errors import check_version
 
 VERSION = 5
 
@@ -43,7 +43,7 @@ def upgrade(state: Mapping[str, Any]) -> dict[str, Any]:
             name = re.sub(r"\b(AP|IoU|BoundaryIoU|ACC)\w*-.*", "", hooks["KeepBest"]["metric"])
             mode = "min" if "loss" in name.rpartition("/")[2] else "max"
             hooks["KeepBest"] = {**hooks["KeepBest"], "mode": mode}
-        if ours.get("data_loader") == {"version": 1}:  # detectron2's samplers saved no place
+        if ours.get("data_loader") == {"version": 1}:  # detectron2's samplers saved no position
             ours["data_loader"] = {"version": 1, "batches": iteration + 1}
     ours["holdout_by_name"] = holds_out_by_name(ours)
     # detectron2's lazy script keeps the optimizer at the top, and 0.6's DefaultTrainer drops it.
@@ -57,6 +57,6 @@ def holds_out_by_name(ours: Mapping[str, Any]) -> bool:
     return ours.get("holdout_by_name", "version" in ours)
 
 
-def our_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+def saved_setup(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """The part of a checkpoint that says how the run was set up, or nothing if it has none."""
     return dict(checkpoint.get("trainer", {}).get("d2_syncbn", {}))

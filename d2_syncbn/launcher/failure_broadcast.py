@@ -18,14 +18,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .cluster import Place
-from .failure import Evidence, Failure
+from .cluster import RankInfo
+from .failure import Failure, FailureSource
 
 POLL_SECONDS = 0.5
 _FOREVER = timedelta(days=3650)
 
 
-class FailureBoard:
+class FailureBroadcast:
     """Every rank of the job must make one.
 
     Args:
@@ -37,18 +37,18 @@ class FailureBoard:
     def __init__(
         self,
         store: dist.Store,
-        place: Place,
+        rank_info: RankInfo,
         timeout: timedelta,
         on_failure: Callable[[Failure], None],
     ) -> None:
         self._store = store
-        self._place = place
+        self._rank_info = rank_info
         self._on_failure = on_failure
         self._death: Failure | None = None
         self._closed = threading.Event()
         # torch does not register this group, so the main function cannot destroy it.
         self._ring: Any = dist.ProcessGroupGloo(
-            dist.PrefixStore("ring", store), place.rank, place.world_size, timeout
+            dist.PrefixStore("ring", store), rank_info.rank, rank_info.world_size, timeout
         )
         self._threads = [
             threading.Thread(target=watch, daemon=True)
@@ -61,7 +61,7 @@ class FailureBoard:
         """Offer this rank's failure, and return the job's first one."""
         self._closed.set()
         # Wait briefly, so that the root cause is reported before the errors that follow from it.
-        time.sleep(POLL_SECONDS * (2 if failure.evidence == Evidence.ECHO else 1))
+        time.sleep(POLL_SECONDS * (2 if failure.source == FailureSource.ECHO else 1))
         try:
             return self._offer(failure)
         except RuntimeError:  # the process that held the store is gone
@@ -71,14 +71,14 @@ class FailureBoard:
         """Return when every rank has finished. Each rank watches the next, so none may leave."""
         # A barrier would time out while rank 0 scores a large data set.
         self._store.add("finished", 1)
-        while self._store.add("finished", 0) < self._place.world_size:
+        while self._store.add("finished", 0) < self._rank_info.world_size:
             time.sleep(POLL_SECONDS / 5)
 
     def close(self) -> None:
         """End the threads, after `wait_for_all`."""
         self._closed.set()
         with suppress(RuntimeError):  # all work is done, so a lost connection no longer matters
-            previous = (self._place.rank - 1) % self._place.world_size
+            previous = (self._rank_info.rank - 1) % self._rank_info.world_size
             self._ring.send([torch.zeros(1)], previous, 0).wait()
             for thread in self._threads:
                 thread.join()
@@ -86,12 +86,12 @@ class FailureBoard:
         del self._ring
 
     def _watch_next_rank(self) -> None:
-        rank = (self._place.rank + 1) % self._place.world_size
+        rank = (self._rank_info.rank + 1) % self._rank_info.world_size
         try:
             self._ring.recv([torch.zeros(1)], rank, 0).wait(_FOREVER)
         except RuntimeError:
             text = f"Rank {rank} died, and its connection closed. See the log of its machine."
-            self._death = Failure(rank, text, evidence=Evidence.AGREED)
+            self._death = Failure(rank, text, source=FailureSource.AGREED)
             with suppress(RuntimeError):
                 self._offer(self._death)
 
@@ -105,10 +105,10 @@ class FailureBoard:
                 text = (
                     "Lost the connection to the job's first machine. See the log of that machine."
                 )
-                first = self._death or Failure(0, text, evidence=Evidence.AGREED)
+                first = self._death or Failure(0, text, source=FailureSource.AGREED)
             self._on_failure(first)
             return
 
     def _offer(self, failure: Failure) -> Failure:
-        encoded = json.dumps(asdict(replace(failure, evidence=Evidence.AGREED)))
+        encoded = json.dumps(asdict(replace(failure, source=FailureSource.AGREED)))
         return Failure(**json.loads(self._store.compare_set("first", "", encoded)))

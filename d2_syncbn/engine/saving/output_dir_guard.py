@@ -1,4 +1,4 @@
-"""How a run takes over its OUTPUT_DIR: it continues the run that is there, or sets it aside."""
+"""Preparing OUTPUT_DIR before training, so that no earlier run's files are overwritten."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -7,13 +7,13 @@ from typing import Any
 from ...compat import get_logger
 from ...recipe import Recipe
 from .folder import RunFolder, differences, software
-from .search import POINTER
-from .setup import Setup
+from .search import LAST_CHECKPOINT
+from .setup import RunSetup
 
 logger = get_logger(__name__)
 
 
-class Takeover:
+class OutputDirGuard:
     """Compares a run with the one in its folder, and records it there. Every rank must call it.
 
     Args:
@@ -27,7 +27,7 @@ class Takeover:
     def __init__(
         self,
         folder: RunFolder,
-        setup: Setup,
+        setup: RunSetup,
         *,
         given: Recipe,
         recipe: Recipe,
@@ -42,23 +42,23 @@ class Takeover:
         self._imports = list(imports)
         self._is_of_folder = True  # False after a resume from another folder's checkpoint
 
-    def note_resume(self, path: str, *, trust: bool) -> None:
+    def compare_with_saved_run(self, path: str, *, trust: bool) -> None:
         """Warn of what has changed since the folder's run, if the checkpoint is of that run."""
         self._is_of_folder = self._folder.holds(path)
         if self._is_of_folder:
             self._report_changes(self._folder.saved_record(trust=trust))
 
-    def carry_out(self, start_iter: int, written: Iterable[str]) -> None:
-        """Set an earlier run aside, unless this one continues it, and record this one.
+    def prepare_output_dir(self, start_iter: int, written: Iterable[str]) -> None:
+        """Move an earlier run's files away, unless this run resumes it, and write run.json.
 
         Args:
             written: the names of the checkpoints that this run has already saved.
         """
         weights = self._recipe.settings.weights
         if start_iter and self._is_of_folder:
-            self._folder.set_aside_later_files(start_iter - 1)
+            self._folder.archive_later_checkpoints(start_iter - 1)
         else:
-            weights = self._set_aside_earlier_run(written)
+            weights = self._archive_earlier_run(written)
         dumped = self._given.changed(weights=weights)
         self._folder.record(dumped, self._record(), replace_config=bool(self._run_files))
 
@@ -83,12 +83,12 @@ class Takeover:
             "data": self._setup.data,
         }
 
-    def _set_aside_earlier_run(self, written: Iterable[str]) -> str:
-        """Return where MODEL.WEIGHTS is afterwards, since it may have been that run's file."""
+    def _archive_earlier_run(self, written: Iterable[str]) -> str:
+        """Move the earlier run, and return MODEL.WEIGHTS's path, which may have moved with it."""
         own = [f"{name}.pth" for name in written]
         if own:
-            own.append(POINTER)
-        earlier = self._folder.set_aside_earlier_run(self._run_files, own)
+            own.append(LAST_CHECKPOINT)
+        earlier = self._folder.archive_earlier_run(self._run_files, own)
         weights = self._recipe.settings.weights
         if earlier is None or os.path.exists(weights):
             return weights

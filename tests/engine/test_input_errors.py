@@ -52,7 +52,9 @@ RESNET = ("MODEL.BACKBONE.NAME", "build_resnet_backbone")
 )
 def test_a_bad_value_is_named(shapes, tmp_path, words, cause):
     error = error_of(QuietTrainer, tiny_config(shapes, tmp_path, *words))
-    assert error.startswith("InputError") and cause in error and len(error.splitlines()) <= 2
+    assert error.startswith("InputError")
+    assert cause in error
+    assert len(error.splitlines()) <= 2
 
 
 @pytest.mark.parametrize("value", [False, True, "local"])
@@ -69,7 +71,8 @@ def test_a_folder_that_cannot_be_written_and_a_set_without_boxes(shapes, tmp_pat
     images = shutil.copytree(shapes / "JPEGImages", tmp_path / "images")
     cfg = tiny_config(images, "/proc/run", "DATASETS.TRAIN", ("all",), "DATASETS.TEST", ())
     error = error_of(QuietTrainer, cfg)
-    assert "nothing can be written in /proc" in error and "has no boxes" in error
+    assert "nothing can be written in /proc" in error
+    assert "has no boxes" in error
 
 
 @BACKBONE_REGISTRY.register()
@@ -139,7 +142,8 @@ def files(shapes, tmp_path_factory):
 def test_unusable_weights_get_one_line_with_their_path(shapes, tmp_path, files, name, cause):
     trainer = QuietTrainer(tiny_config(shapes, tmp_path, "MODEL.WEIGHTS", str(files / name)))
     [line] = error_of(trainer.resume_or_load).splitlines()
-    assert line.startswith(f"InputError: {files / name}") and cause in line
+    assert line.startswith(f"InputError: {files / name}")
+    assert cause in line
 
 
 @pytest.mark.parametrize(
@@ -154,7 +158,8 @@ def test_unusable_weights_get_one_line_with_their_path(shapes, tmp_path, files, 
 def test_eval_only_refuses_without_a_traceback(shapes, tmp_path, files, name, words, cause):
     options = ("MODEL.WEIGHTS", files / name, *words)
     command = train_command(shapes, tmp_path, *options, flags=["--eval-only"]).finish(1)
-    assert cause in command.last_line and "Traceback" not in command.output
+    assert cause in command.last_line
+    assert "Traceback" not in command.output
     assert not list(tmp_path.iterdir())
 
 
@@ -179,7 +184,8 @@ def _branching(rank, data, output):
 
 def test_ranks_in_different_layers_are_named_before_the_optimizer_steps(shapes, tmp_path):
     for rank, (error, stepped) in enumerate(run_ranks(2, _branching, shapes, tmp_path)):
-        assert f"rank {rank} is in the forward of 'branches.{'ab'[rank]}'" in error and not stepped
+        assert f"rank {rank} is in the forward of 'branches.{'ab'[rank]}'" in error
+        assert not stepped
 
 
 def test_a_subclasss_own_loader_and_evaluator_get_the_parts_of_a_held_out_set(shapes, tmp_path):
@@ -196,7 +202,8 @@ def test_a_subclasss_own_loader_and_evaluator_get_the_parts_of_a_held_out_set(sh
     trainer = Trainer(cfg)
     held_out = [batch[0]["image_id"] for batch in trainer.build_test_loader(cfg, "trainval")]
     trained = [record["image_id"] for record in trainer.data_loader]
-    assert held_out and sorted(trained + held_out) == [f"trainval_{n:04d}" for n in range(10)]
+    assert held_out
+    assert sorted(trained + held_out) == [f"trainval_{n:04d}" for n in range(10)]
     assert "against the entire split" in error_of(trainer.test, cfg, trainer.model)
 
 

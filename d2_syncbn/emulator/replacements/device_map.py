@@ -1,8 +1,8 @@
-"""Which real GPU stands for each of the command's, and the other way round.
+"""Mapping the virtual GPU indices that the command sees to the real GPUs, and back.
 
 The command's GPU n is the real GPU n modulo their number, or the CPU if there is none. In each
-process, a real GPU is the home of one number, which is nearly always the only one that the process
-uses. Storages that the command has put under any other number carry a tag.
+process, a real GPU has one main virtual index, which is nearly always the only one that the process
+uses. Storages that the command has put under any other index carry a tag.
 """
 
 import gc
@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .visible import Visible
+from .visible import VisibleDevices
 
 
-class Claim(IntEnum):
-    """How surely a use of a number shows that it is the process's own."""
+class UsageStrength(IntEnum):
+    """How strongly a use of a virtual index shows that it is this process's main GPU."""
 
     NONE = 0
     TENSOR = 1
@@ -33,7 +33,7 @@ class _Thread(threading.local):
 
 
 def storage_of(tensor: Tensor) -> Any:
-    """None for a tensor that has none, such as a sparse one."""
+    """The tensor's storage, or None if it has none, as a sparse one does not."""
     with suppress(RuntimeError):
         return tensor.untyped_storage()
     return None
@@ -48,21 +48,21 @@ def as_device(named: Any) -> torch.device | None:
     return named if isinstance(named, torch.device) and named.type == "cuda" else None
 
 
-class Numbers:
-    """One process's view.
+class DeviceMap:
+    """Translates between virtual and real devices in one process.
 
     Attributes:
-        tags: the number of each storage that is not at home.
-        on_move: called with a real GPU, the number that it was home to, and the new one.
+        tags: the virtual index of each storage that is not under its real GPU's main one.
+        on_move: called with a real GPU, its old main index, and the new one.
     """
 
-    def __init__(self, visible: Visible) -> None:
+    def __init__(self, visible: VisibleDevices) -> None:
         self.visible = visible
         self.thread = _Thread()
         self.tags: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.on_move: Callable[[int, int, int], None] = lambda real, old, new: None
-        self._homes: dict[int, int] = {}
-        self._claims: dict[int, Claim] = {}
+        self._main_indices: dict[int, int] = {}
+        self._claims: dict[int, UsageStrength] = {}
         self._real_current = torch.cuda.current_device
 
     def real(self, named: Any) -> Any:
@@ -85,24 +85,26 @@ class Numbers:
         real = torch.device("cuda", device.index % count)
         return str(real) if isinstance(named, str) else real
 
-    def home(self, real: int) -> int:
-        return self._homes.get(real, real)
+    def main_index(self, real: int) -> int:
+        """The virtual index that tensors on a real GPU report, unless they have a tag."""
+        return self._main_indices.get(real, real)
 
-    def is_home(self, number: int) -> bool:
+    def is_main_index(self, number: int) -> bool:
         count = self.visible.real_count
-        return count > 0 and self.home(number % count) == number
+        return count > 0 and self.main_index(number % count) == number
 
-    def shown(self, real: Any) -> Any:
+    def to_virtual(self, real: Any) -> Any:
         """A real device, a GPU's number or a list of those, as the command would name it."""
         if isinstance(real, list):
-            return list(map(self.shown, real))
+            return list(map(self.to_virtual, real))
         gpu = as_device(real)
         if gpu is None or gpu.index is None:
             return real
-        number = self.home(gpu.index)
+        number = self.main_index(gpu.index)
         return number if isinstance(real, int) else torch.device("cuda", number)
 
     def current(self) -> int:
+        """The virtual index of this thread's current device."""
         chosen = self.thread.current
         count = self.visible.real_count
         if not count:
@@ -110,46 +112,51 @@ class Numbers:
         real = self._real_current()
         in_backward = torch._C._current_graph_task_id() != -1  # whose threads torch has set up
         return (
-            self.home(real) if chosen is None or chosen % count != real or in_backward else chosen
+            self.main_index(real)
+            if chosen is None or chosen % count != real or in_backward
+            else chosen
         )
 
     def number(self, device: torch.device) -> int:
         return self.current() if device.index is None else device.index
 
     def number_of(self, tensor: Tensor) -> int | None:
-        """None if the command takes the tensor to be on the host."""
+        """The virtual index of the tensor's GPU, or None if the command sees it on the CPU."""
         tag = self.tag_of(tensor)
         if tag is not None or not tensor.is_cuda:
             return tag
-        return self.home(tensor.get_device())
+        return self.main_index(tensor.get_device())
 
     def tag_of(self, tensor: Tensor) -> int | None:
         storage = storage_of(tensor) if self.tags else None
         return None if storage is None else self.tags.get(storage)
 
     def tag(self, storage: Any, number: int | None) -> None:
+        """Record a storage's virtual index, unless it is its real GPU's main one."""
         if storage is None:
             return
-        if number is None or self.is_home(number):
+        if number is None or self.is_main_index(number):
             self.tags.pop(storage, None)
         else:
             self.tags[storage] = number
 
-    def claim(self, number: int, claim: Claim) -> None:
-        """Make ``number`` the one that its real GPU is home to, unless another has more right."""
+    def set_main_index(self, number: int, claim: UsageStrength) -> None:
+        """Make ``number`` its real GPU's main index, unless a stronger use has set another."""
         count = self.visible.real_count
         if not count:
             return
         real = number % count
-        if claim is not Claim.SET_DEVICE and claim <= self._claims.get(real, Claim.NONE):
+        if claim is not UsageStrength.SET_DEVICE and claim <= self._claims.get(
+            real, UsageStrength.NONE
+        ):
             return
         self._claims[real] = claim
-        old = self.home(real)
+        old = self.main_index(real)
         if old != number:
             torch.cuda.init()
-            numbers = self._numbers_on(real)
-            self._homes[real] = number
-            for storage, of_storage in numbers:
+            storages = self._numbers_on(real)
+            self._main_indices[real] = number
+            for storage, of_storage in storages:
                 self.tag(storage, of_storage)
             self.on_move(real, old, number)
 

@@ -93,9 +93,11 @@ def test_stray_bytes_in_unused_tags_and_a_stale_declaration(root, declaration):
 
 def test_classes_that_differ_in_case(root, log):
     add(root, "a", XML.replace("café", "K").replace("dog", "k"))
-    assert read(root, classes=["K", "k"]) == {"a": CLEAN} and not log.text
+    assert read(root, classes=["K", "k"]) == {"a": CLEAN}
+    assert not log.text
     assert [label for label, *_ in read(root, classes=None)["a"][2]] == [0, 0]
-    assert "merged" in log.text and "'K' = 'k'" in log.text
+    assert "merged" in log.text
+    assert "'K' = 'k'" in log.text
     add(root, "a", XML.replace("café", "CAT"))
     with pytest.raises(InputError, match="could be any of Cat, cat"):
         read(root, classes=["Cat", "cat", "dog"])
@@ -156,7 +158,8 @@ def test_oversized_split_files_get_a_quick_and_short_refusal(root, text, cause):
     start = time.process_time()
     with pytest.raises(InputError, match=cause) as caught:
         read(root)
-    assert time.process_time() - start < 3 and len(str(caught.value)) < 30_000
+    assert time.process_time() - start < 3
+    assert len(str(caught.value)) < 30_000
 
 
 def test_each_xml_file_is_opened_once_for_all_splits_and_loaders(root, tmp_path):
@@ -178,7 +181,8 @@ print(sum(path.endswith(".xml") for path in opened))
     result = subprocess.run(
         [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True
     )
-    assert result.stdout == "2\n" and "Traceback" not in result.stderr, result.stderr
+    assert result.stdout == "2\n", result.stderr
+    assert "Traceback" not in result.stderr
 
 
 def test_a_slow_read_logs_its_progress(shapes, tmp_path, log, monkeypatch):

@@ -10,19 +10,19 @@ import torch
 
 from ..errors import InputError
 from .host import gib
-from .sharing import current_card
+from .sharing import current_shared_gpu
 
 _CHANGES_BITS = (
     "When that happens, cuDNN or the script may go on in another way, which changes the bits. So a "
     "deterministic run ends here."
 )
-_failures_before: list[int] = []  # at the start of each open `refusing_swallowed_errors`
+_failures_before: list[int] = []  # at the start of each open `detect_caught_out_of_memory`
 
 
 def advice() -> str:
-    """The figures and the way out."""
-    card = current_card()
-    if card is not None and card.ledger.mates:
+    """Advice for an out-of-memory error, with the figures of a shared GPU."""
+    card = current_shared_gpu()
+    if card is not None and card.memory_table.peers:
         return card.advice()
     return (
         f"This process holds {gib(torch.cuda.memory_reserved())} of the GPU. Use a larger one, "
@@ -30,7 +30,7 @@ def advice() -> str:
     )
 
 
-def add_advice(error: BaseException) -> None:
+def add_out_of_memory_advice(error: BaseException) -> None:
     if isinstance(error, torch.cuda.OutOfMemoryError) and "recomputation." not in str(error):
         error.args = (f"{error}\n{advice()}",)
 
@@ -42,17 +42,18 @@ def _failures() -> int:
 
 
 @contextmanager
-def refusing_swallowed_errors() -> Iterator[None]:
-    """Inside this block and at its end, `check_swallowed` raises if an allocation has failed."""
+def detect_caught_out_of_memory() -> Iterator[None]:
+    """Make a failed GPU allocation in this block an error, also if cuDNN or a script catches it."""
     _failures_before.append(_failures())
     try:
         yield
-        check_swallowed()
+        check_caught_out_of_memory()
     finally:
         _failures_before.pop()
 
 
-def check_swallowed() -> None:
+def check_caught_out_of_memory() -> None:
+    """Raise if a GPU allocation has failed since `detect_caught_out_of_memory` began."""
     if _failures_before and _failures() > _failures_before[0]:
         raise InputError(f"The GPU has run out of memory. {_CHANGES_BITS} {advice()}")
 
