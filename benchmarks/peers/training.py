@@ -1,18 +1,23 @@
 """The trainer's own work in one process, beside ``DefaultTrainer`` on the same config."""
 
 import argparse
+import io
 import itertools
 import time
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
-from detectron2.engine import DefaultTrainer, HookBase
+from detectron2.data.detection_utils import read_image
+from detectron2.engine import DefaultPredictor, DefaultTrainer, HookBase
 from detectron2.utils.events import JSONWriter
+from detectron2.utils.visualizer import Visualizer
 
 from d2_syncbn import SyncBNTrainer, register_voc
+from d2_syncbn.cli import main as command
 
 from ..common import changed, data_folder, load_config, voc_recipe
 from ..report import Timing
@@ -120,6 +125,31 @@ def _start_and_checkpoints(cfg: CfgNode, folder: Path) -> list[list[str]]:
     return [start, compare("saving R50-C4", peer, *saves, rounds=5), resuming]
 
 
+def _predicting(cfg: CfgNode, folder: Path) -> list[str]:
+    """Both load the model, and find and draw the objects of 12 images."""
+    ours, stock = _pair(changed(cfg, "SOLVER.MAX_ITER", 1, "SOLVER.STEPS", ()), folder)
+    trainer = Ours(ours)
+    trainer.resume_or_load(False)
+    trainer.train()
+    stock.MODEL.WEIGHTS = f"{ours.OUTPUT_DIR}/model_final.pth"
+    images = sorted(map(str, Path(cfg.DATASETS.VOC.ROOT).glob("JPEGImages/*")))[:12]
+
+    def with_ours() -> None:
+        with redirect_stdout(io.StringIO()):
+            command(["predict", ours.OUTPUT_DIR, *images, "--output", str(folder / "drawn")])
+
+    def with_stock() -> None:
+        predictor = DefaultPredictor(stock)
+        for path in images:
+            image = read_image(path, "BGR")
+            found = predictor(image)["instances"]
+            canvas = Visualizer(image[..., ::-1])
+            canvas.draw_instance_predictions(found[found.scores >= 0.5]).save(folder / "drawn.jpg")
+
+    work = "`predict` on 12 images"
+    return compare(work, "`DefaultPredictor`, `Visualizer`", with_ours, with_stock)
+
+
 def rows(args: argparse.Namespace, folder: Path) -> list[list[str]]:
     voc = voc_recipe(args, (640,), rois=16)
     bccd = load_config("bccd_R_18_FPN.yaml")
@@ -129,4 +159,5 @@ def rows(args: argparse.Namespace, folder: Path) -> list[list[str]]:
         *_start_and_checkpoints(voc, folder / "full"),
         _steps("a step of a thin R50-C4", changed(voc, *_THIN), folder / "thin", 40),
         _steps("a step of `bccd_R_18_FPN.yaml`", bccd, folder / "bccd", 20),
+        _predicting(bccd, folder / "predict"),
     ]

@@ -67,10 +67,6 @@ class ResumableLoop(Loop):
         self.start_iter = self.iter + 1
         logger.info(f"Resuming from {path}.")
 
-    def save_checkpoint(self, name: str) -> None:
-        """Save the run now. Every rank must call this. It returns when the file is on disk."""
-        self.checkpoint_scheduler.save(name)
-
     def state_dict(self) -> dict[str, Any]:
         return self.run_state.state_dict()
 

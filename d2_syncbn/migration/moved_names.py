@@ -12,6 +12,7 @@ _MOVED = {
     "core.comm.context": "migration.pickled_layers",
     "core.comm.virtual": "migration.pickled_layers",
     "core.comm.virtual.context": "migration.pickled_layers",
+    "core.stored": "migration.pickled_layers",
     "core.convert": "core.batch_norm.convert",
     "core.debug": "core.batch_norm.debug",
     "core.gather": "core.comm.gather",

@@ -189,10 +189,11 @@ def _explain(error: Exception) -> str:
     advice = "Fix that and try again."
     if isinstance(error, yaml.reader.ReaderError):
         advice = "Save the file as UTF-8."
-    elif isinstance(error, yaml.YAMLError):
-        advice = (
-            "Fix the YAML there: use plain spaces, not tabs or no-break spaces, and put a path "
-            "that has backslashes in single quotes."
+    elif isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return (
+            f"line {error.problem_mark.line + 1} is not valid YAML ({error.problem}). Use plain "
+            "spaces, not tabs or no-break spaces, and put a path that has backslashes in single "
+            "quotes."
         )
     elif isinstance(error, RecursionError):
         return "it refers to itself. Check its _BASE_."

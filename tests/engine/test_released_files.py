@@ -250,3 +250,20 @@ def test_pickles_and_a_lazy_dump_of_version_5_open():
     check_targets(cfg, str(RELEASED / "version_5_lazy.yaml"), [])
     assert locate(cfg.stock._target_) is d2_syncbn.HOOK_REGISTRY.get("PreciseBN")
     assert locate(cfg.group._target_) is d2_syncbn.SYNC_GROUP_REGISTRY.get("Contiguous")
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "data.hosted.HostedBatch",
+        "data.train_loader.HostedBatch",
+        "core.virtual.state._note_loading",
+        "core.comm.virtual.context.VirtualGroup",
+        "modeling.deterministic.DeterministicROIAlign",
+        "modeling.deterministic._use_direct_crops",
+        "modeling.invariant.RankInvariantRPN",
+    ],
+)
+def test_a_name_that_a_released_pickle_holds_is_found(path):
+    module, _, name = path.rpartition(".")
+    assert callable(pickle.loads(f"cd2_syncbn.{module}\n{name}\n.".encode()))

@@ -112,8 +112,12 @@ _InertLoader.add_multi_constructor("tag:yaml.org,2002:python/", _InertLoader.con
 
 def _dumped_config(path: Path) -> dict[str, str]:
     try:
-        return flat_text(yaml.load(read_bytes(path, MAX_YAML_BYTES, "a config"), _InertLoader))
+        config = yaml.load(read_bytes(path, MAX_YAML_BYTES, "a config"), _InertLoader)
     except InputError:
         raise LeftOut(f"it has no {path.name} that can be read") from None
-    except (yaml.YAMLError, IndexError, RecursionError) as error:
-        raise LeftOut(f"its {path.name} is no config ({brief(describe(error), 150)})") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        cause = getattr(error, "problem", None) or describe(error)
+        raise LeftOut(f"its {path.name} is not valid YAML ({brief(cause, 150)})") from None
+    if not isinstance(config, dict):
+        raise LeftOut(f"its {path.name} holds no settings")
+    return flat_text(config)

@@ -14,7 +14,6 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
@@ -24,8 +23,8 @@ from ..devices import gpu_uuid
 from .host import gib
 from .memory_table import SharedMemoryTable
 from .offloader import ActivationOffloader
+from .workload import MARGIN, Workload
 
-_MARGIN = 1.1  # on what has been seen, since the next images may be larger
 # These are fractions of a rank's equal share of the card.
 _NEGLIGIBLE = 1 / 8  # no rank needs care for that much
 _FIRST_BUDGET = 3 / 4  # what ranks that sync in a step use until they have seen all their layers
@@ -33,30 +32,8 @@ _BUDGET = 1 / 1.15  # what they use from then on
 _WORTH_EMPTYING = 1 / 32
 _BATCH = 1 / 32  # the least that is offloaded at a time, since each batch waits for the GPU
 
-_SLICE_SECONDS = 0.5  # a rank that never has to wait hands over after that time
+_SLICE_SECONDS = 0.5  # a rank that never has to wait releases its turn after that time
 _WAIT_FOR_PEERS_SECONDS = 2.0  # for the others to make room
-
-
-@dataclass
-class _Workload:
-    """The measured memory use of training, PreciseBN or evaluation. Sizes are in bytes."""
-
-    peak_demand: float = 0  # the most that it has taken, with what was offloaded
-    peak_reserved: float = 0  # the most that it has taken of the card
-    max_memory_growth: float = 0  # the most that it has grown between two readings of the allocator
-    profiled_demand: float = 0  # the peak demand when profiling last ended
-    largest_input: int = 0  # in values
-    is_profiled: bool = False
-    is_profiling: bool = False
-    syncs_in_step: bool = False  # whether it waits for other ranks while it holds activations
-
-    def wanted(self) -> float:
-        """The bytes to keep free for a rank that runs this workload."""
-        if not self.syncs_in_step:
-            return _MARGIN * self.peak_demand
-        return _MARGIN * self.peak_reserved + (
-            self.max_memory_growth if self.is_profiling else 0
-        )  # more may be to come
 
 
 class SharedGPU:
@@ -80,8 +57,8 @@ class SharedGPU:
         self.has_room = False
         self.threads = {threading.main_thread().native_id or 0}
         self._lock = self.offloader.lock
-        self._workloads: dict[object, _Workload] = defaultdict(_Workload)
-        self._workload = _Workload()
+        self._workloads: dict[object, Workload] = defaultdict(Workload)
+        self._workload = Workload()
         self._optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
         self._first_module = 0  # the id of the module with which a pass of that work begins
         self._in_step = False  # from a forward with gradients to the optimizer's step
@@ -142,15 +119,13 @@ class SharedGPU:
         workload = self._workload
         if not workload.syncs_in_step:
             return (
-                self._usable_bytes
-                - self._reserved_by_peers()
-                - _MARGIN * workload.max_memory_growth
+                self._usable_bytes - self._reserved_by_peers() - MARGIN * workload.max_memory_growth
             )
         budget = _FIRST_BUDGET if workload.is_profiling and self.in_forward else _BUDGET
         return min(budget * self._equal_share(), self._idle_budget()) - workload.max_memory_growth
 
     def _needs_more_than_equal_share(self) -> bool:
-        return max(self._max_wanted(), _MARGIN * self._workload.peak_demand) > self._equal_share()
+        return max(self._max_wanted(), MARGIN * self._workload.peak_demand) > self._equal_share()
 
     def needs_turn(self) -> bool:
         """Whether the ranks must run one at a time, since they may not all fit at once."""
@@ -245,7 +220,7 @@ class SharedGPU:
         workload.is_profiling = False
         workload.is_profiled = True
         workload.profiled_demand = workload.peak_demand
-        self._has_exceeded_share |= _MARGIN * workload.peak_demand > self._equal_share()
+        self._has_exceeded_share |= MARGIN * workload.peak_demand > self._equal_share()
         self._read_allocator()
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -269,7 +244,7 @@ class SharedGPU:
         with self._lock:
             self._read_allocator()
             workload = self._workload
-            expected = max(_MARGIN * workload.profiled_demand, _NEGLIGIBLE * self._equal_share())
+            expected = max(MARGIN * workload.profiled_demand, _NEGLIGIBLE * self._equal_share())
             if (
                 workload.peak_demand > expected
                 and not workload.is_profiling

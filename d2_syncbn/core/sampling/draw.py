@@ -167,7 +167,10 @@ def draw_chunks(sampler: Any, *, seed: int, epoch: int, size: int) -> Iterator[l
     with _SeededCopy(sampler, seed, epoch).in_epoch() as drawn:
         items = iter(drawn)
         expected = len(drawn)
-        while count <= expected and (chunk := list(itertools.islice(items, size))):
+        while count <= expected:
+            chunk = list(itertools.islice(items, size))
+            if not chunk:
+                break
             count += len(chunk)
             yield chunk
     if count != expected:

@@ -65,7 +65,10 @@ def seed_held(generators: Sequence[Any], seed: int) -> None:
 @contextmanager
 def preserved(generators: Sequence[Any]) -> Iterator[None]:
     """Put their states back on exit, since other code may draw from them too."""
-    copies = copy.deepcopy(generators)
+    # A deep copy of Python's generator would visit each of its 625 numbers.
+    copies = [
+        copy.copy(g) if isinstance(g, random.Random) else copy.deepcopy(g) for g in generators
+    ]
     try:
         yield
     finally:

@@ -36,7 +36,8 @@ def cuda_stream():
 
 
 def events():
-    event, generic = cuda.Event(), torch.Event(DEVICE)
+    event = cuda.Event()
+    generic = torch.Event(DEVICE)
     event.record()
     generic.record(torch.Stream(DEVICE))
     return event.device, generic.device, cuda.current_stream().record_event().device
