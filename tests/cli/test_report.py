@@ -7,7 +7,9 @@ import statistics
 
 import pytest
 import yaml
-from detectors import MetricsTrainer, metrics, tiny_config, train
+from detectors import MetricsTrainer, StockTrainer, metrics, tiny_config, train, train_with
+from detectron2.engine import DefaultTrainer
+from detectron2.engine.hooks import CallbackHook
 
 from d2_syncbn.cli import main
 
@@ -102,3 +104,18 @@ def test_our_runs_share_a_row_only_on_the_same_data(shapes, tmp_path):
 def test_without_a_finished_run_nothing_is_written(tmp_path, capsys):
     assert main(["report", str(tmp_path), "--output", str(tmp_path / "out")]) == 1
     assert "no config.yaml" in capsys.readouterr().err
+
+
+def test_a_real_stock_run_and_one_that_stopped_early_count(shapes, tmp_path):
+    class Stock(StockTrainer):
+        build_writers = DefaultTrainer.build_writers
+
+    cfg = tiny_config(shapes, tmp_path / "stock", "TEST.PRECISE_BN.ENABLED", False)
+    (tmp_path / "stock").mkdir()
+    (tmp_path / "stock/config.yaml").write_text(cfg.dump())
+    train(cfg, False, Stock)
+    options = ("SOLVER.MAX_ITER", 9, "TEST.EVAL_PERIOD", 1)
+    stop = CallbackHook(after_step=lambda trainer: trainer.iter == 1 and trainer.request_stop())
+    train_with([stop], tiny_config(shapes, tmp_path / "stopped", *options), MetricsTrainer)
+    rows = report(tmp_path, tmp_path / "stock", tmp_path / "stopped")
+    assert [row["iterations"] for row in rows] == ["2", "2"]
