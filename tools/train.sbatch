@@ -15,7 +15,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# SLURM sends the signal to srun's tasks, and not to this shell. They save and exit with status 75.
+# Without B: in --signal, SLURM signals srun's tasks and not this shell. They save and exit with 75.
 # srun returns its tasks' highest status, so it must not kill the others when the first one exits.
 # --wait ends the step if a task dies before it has joined the others.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=120 \

@@ -98,7 +98,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("way, differing", [("stock", "43"), ("hook", "0"), ("run", "0")])
 def test_detectron2s_trainer_and_launcher_with_each_hook(shapes, tmp_path, way, differing):
     """The setting of the bug report, the README's hook alone, and the unchanged script."""
-    [hook] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    hook, _ = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (tmp_path / "train.py").write_text(STOCK_SCRIPT.format(hook=hook if way == "hook" else ""))
     options = (*tiny_options(shapes, tmp_path), *CUDA, "DATASETS.TEST", ())
     options += (

@@ -1,4 +1,7 @@
-"""Running a group's collectives in the order of their calls, while the callers go on."""
+"""Running a group's collectives in the order of their calls, while the callers go on.
+
+Over NCCL they are added to the caller's stream. Otherwise a thread for each group does them.
+"""
 
 import atexit
 import threading

@@ -1,4 +1,12 @@
-"""Population statistics for BN layers, over the data of all ranks."""
+"""Population statistics for BN layers, over the data of all ranks.
+
+Simpler fixes of fvcore's function make the ranks agree, but on a wrong value:
+
+- Syncing the batch size cannot undo that naiveSyncBN has averaged the ranks with equal weights, and
+  local BN still never sees the other ranks' data.
+- Broadcasting rank 0 keeps one rank's weights, and with local BN one rank's data.
+- Averaging the buffers ignores the ranks' counts and the variance between their means.
+"""
 
 import itertools
 import warnings
