@@ -18,7 +18,7 @@ from ..core.batch_norm.replay import replay_contexts
 from ..core.errors import InputError
 from ..core.origin import has_base, module_of
 from .lazy_rois import LazyROIs
-from .roi_heads import Res5ROIHeadsExtraNorm, pools_lazily
+from .roi_heads import Res5ROIHeadsExtraNorm, keep_gradient_strides, pools_lazily
 
 
 def recompute_blocks(model: nn.Module) -> None:
@@ -119,6 +119,8 @@ class _PoolAgain(_Mixin):
         roi_aligns = self.pooler.level_poolers
 
         is_lazy = pools_lazily(self, features[0].device)
+        if is_lazy:
+            keep_gradient_strides(self.res5)
 
         def start(*maps: Tensor) -> Tensor:
             if is_lazy:

@@ -10,6 +10,7 @@ from detectron2.modeling.poolers import ROIPooler, convert_boxes_to_pooler_forma
 from detectron2.modeling.roi_heads import ROI_HEADS_REGISTRY, Res5ROIHeads
 from detectron2.structures import Boxes
 from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
 
 from ..core.batch_norm.kinds import BatchNorm, has_known_forward
 from ..core.batch_norm.layer import SyncBatchNorm
@@ -98,8 +99,23 @@ def transform_lazily(head: Any, features: Tensor, boxes: list[Boxes]) -> Tensor:
         ]
         x = torch.cat([head.res5(part) for part in parts])
     else:
+        keep_gradient_strides(head.res5)
         x = head.res5(LazyROIs(features, rois, roi_align))
     return x.contiguous() if head.mask_on else x  # a user's mask head may need that layout
+
+
+@unserializable_hook
+def _with_usual_strides(gradient: Tensor) -> Tensor:
+    return gradient.flatten(1)[..., None, None]
+
+
+def keep_gradient_strides(blocks: nn.Module) -> None:
+    """In channels_last, a 1x1 kernel's gradient has strides of which DDP would warn."""
+    for weight in blocks.parameters() if torch.is_grad_enabled() else ():
+        is_pointwise = type(weight) is nn.Parameter and weight.shape[2:] == (1, 1)
+        has_hook = _with_usual_strides in (weight._backward_hooks or {}).values()
+        if is_pointwise and weight.requires_grad and not has_hook:
+            weight.register_hook(_with_usual_strides)
 
 
 def register_roi_heads() -> None:

@@ -9,6 +9,7 @@ from detectron2.modeling.roi_heads import Res5ROIHeads
 from detectron2.structures import Boxes
 
 from d2_syncbn.modeling.build import build_model
+from d2_syncbn.modeling.recompute import recompute_blocks
 from d2_syncbn.modeling.roi_heads import pools_lazily
 
 CPU = torch.device("cpu")
@@ -91,3 +92,15 @@ def test_a_subclass_runs_detectron2s_path(shapes, tmp_path, part):
 
 def test_a_gpu_runs_detectron2s_path(shapes, tmp_path):
     assert not pools_lazily(head_of(shapes, tmp_path), torch.device("cuda"))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_gradients_have_their_parameters_strides_as_ddp_expects(shapes, tmp_path, recompute):
+    head = head_of(shapes, tmp_path).float()
+    if recompute:
+        recompute_blocks(head)
+    features = features_of(head).detach().float()
+    output = head._shared_roi_transform([features], [Boxes(b.tensor) for b in boxes_of(30)])
+    output.mean((2, 3)).square().sum().backward()
+    named = head.res5.named_parameters()
+    assert [name for name, p in named if p.grad.stride() != p.stride()] == []
