@@ -104,15 +104,12 @@ class SharingHooks:
             return
         calls.modules.append(module)
         calls.count += 1
-        if gpu.has_room and calls.count >= _FIRST_CALLS and calls.count % _CALLS_PER_READING:
-            return
-        if not self.is_active():
+        if calls.count < _FIRST_CALLS and args and isinstance(args[0], Tensor):
+            with torch._C.DisableTorchFunction():
+                gpu.track_input_size(args[0].numel())
+        if (gpu.has_room and calls.count % _CALLS_PER_READING) or not self.is_active():
             return
         with torch._C.DisableTorchFunction():
-            if calls.count < _FIRST_CALLS and args and isinstance(args[0], Tensor):
-                gpu.track_input_size(args[0].numel())
-                if gpu.has_room and calls.count:
-                    return
             for value in args:
                 gpu.offloader.track_graph(value)
             gpu.before_allocation()
