@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 from detectron2.data import DatasetCatalog, MetadataCatalog
-from detectron2.engine import DefaultTrainer, HookBase
+from detectron2.engine import DefaultTrainer, HookBase, hooks
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, ResNet
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from detectron2.modeling.backbone.resnet import BasicStem, BottleneckBlock
 from detectron2.utils.events import JSONWriter
 
-from d2_syncbn import SyncBNTrainer, register_voc
+from d2_syncbn import SyncBNTrainer, build_precise_bn_hook, register_voc
 from d2_syncbn.compat import fully_shard
 from d2_syncbn.core.errors import problems_of
 from d2_syncbn.data.checks import DataCheck
@@ -171,6 +171,17 @@ class StockTrainer(DefaultTrainer):
 
     def build_writers(self):
         return []
+
+
+class TrainerWithOurHook(DefaultTrainer):
+    """The README's trainer."""
+
+    def build_writers(self):
+        return []
+
+    def build_hooks(self):
+        ours = build_precise_bn_hook(self.cfg, self.model)
+        return [ours if isinstance(h, hooks.PreciseBN) else h for h in super().build_hooks()]
 
 
 class MetricsTrainer(SyncBNTrainer):

@@ -9,7 +9,7 @@ from textwrap import dedent
 import numpy as np
 import pytest
 import torch
-from detectors import ROOT, QuietTrainer, losses, saved, tiny_config
+from detectors import ROOT, QuietTrainer, TrainerWithOurHook, losses, saved, tiny_config
 from detectron2.checkpoint import DetectionCheckpointer, PeriodicCheckpointer
 from detectron2.config import LazyCall as L
 from detectron2.config import instantiate
@@ -31,7 +31,7 @@ from ranks import error_of, run_ranks
 from reference import identical, pooled, record_inputs, statistics, worst_error
 from torch import nn
 
-from d2_syncbn import DistributedPreciseBN, add_syncbn_config, build_precise_bn_hook
+from d2_syncbn import DistributedPreciseBN, add_syncbn_config
 from d2_syncbn.compat import local_group_of
 
 CLASSES = ("disc", "square", "triangle")
@@ -57,15 +57,6 @@ class WithoutHook(DefaultTrainer):
         return [hook for hook in super().build_hooks() if not isinstance(hook, hooks.PreciseBN)]
 
 
-class WithHook(DefaultTrainer):
-    def build_writers(self):
-        return []
-
-    def build_hooks(self):
-        ours = build_precise_bn_hook(self.cfg, self.model)
-        return [ours if isinstance(h, hooks.PreciseBN) else h for h in super().build_hooks()]
-
-
 def _stock_training(rank, trainer_class, data, output):
     options = ("MODEL.DEVICE", "cuda", "SOLVER.MAX_ITER", 4, "TEST.EVAL_PERIOD", 2)
     output.mkdir(exist_ok=True)
@@ -87,7 +78,9 @@ def _stock_training(rank, trainer_class, data, output):
 @pytest.mark.simulated  # whose kernels repeat
 def test_a_default_trainer_on_two_ranks_differs_only_in_its_statistics(shapes, tmp_path):
     plain = run_ranks(2, _stock_training, WithoutHook, shapes, tmp_path / "a", device="cuda")
-    hooked = run_ranks(2, _stock_training, WithHook, shapes, tmp_path / "b", device="cuda")
+    hooked = run_ranks(
+        2, _stock_training, TrainerWithOurHook, shapes, tmp_path / "b", device="cuda"
+    )
     assert len(plain[0]["losses"]) == 4
     for without, with_hook in zip(plain, hooked):
         assert identical(with_hook["losses"], without["losses"])
@@ -99,7 +92,7 @@ def test_a_default_trainer_on_two_ranks_differs_only_in_its_statistics(shapes, t
 def _catalog_around_training(rank, data, output, num_iter):
     cfg = stock_config(data, output, "TEST.PRECISE_BN.NUM_ITER", num_iter)
     entry, metadata = DatasetCatalog["stock_voc"], MetadataCatalog.get("stock_voc").as_dict()
-    trainer, ids = WithHook(cfg), []
+    trainer, ids = TrainerWithOurHook(cfg), []
     trainer.train()
     trainer.model.register_forward_pre_hook(lambda _, x: ids.extend(s["image_id"] for s in x[0]))
     [hook] = [hook for hook in trainer._hooks if isinstance(hook, DistributedPreciseBN)]
@@ -128,7 +121,7 @@ class ByHand(nn.BatchNorm2d):
 
 
 def _refusal(rank, data, output):
-    trainer = WithHook(stock_config(data, output))
+    trainer = TrainerWithOurHook(stock_config(data, output))
     trainer.model.backbone.stem.conv1.norm = ByHand(8)
     return error_of(trainer.train), trainer.storage.histories().keys() & {"total_loss"}
 

@@ -9,6 +9,7 @@ from detectors import (
     MASK_OPTIONS,
     RETINANET_OPTIONS,
     QuietTrainer,
+    TrainerWithOurHook,
     losses,
     needs_fsdp,
     saved,
@@ -16,7 +17,7 @@ from detectors import (
     train,
 )
 from detectron2.data import DatasetMapper, build_detection_train_loader
-from detectron2.engine import DefaultTrainer, HookBase, hooks
+from detectron2.engine import HookBase, hooks
 from detectron2.layers import CycleBatchNormList
 from detectron2.modeling import build_model as build_stock_model
 from detectron2.utils.events import EventStorage
@@ -238,22 +239,13 @@ def test_a_users_hook_by_name_reaches_the_checkpoint_and_is_audited(shapes, tmp_
     assert trainer.storage.latest()["bn_audit/differing_layers"][0] == 0
 
 
-class UsersTrainer(DefaultTrainer):
-    def build_writers(self):
-        return []
-
-    def build_hooks(self):
-        ours = build_precise_bn_hook(self.cfg, self.model)
-        return [ours if isinstance(h, hooks.PreciseBN) else h for h in super().build_hooks()]
-
-
 def _checkpointed(rank, data, output, trainer_class):
     cfg = tiny_config(
         data, output, "DATASETS.TEST", (), "DATALOADER.SAMPLER_TRAIN", "TrainingSampler"
     )
     build_train_loader(cfg)  # registers the folder
     register_roi_heads()
-    if trainer_class is UsersTrainer:  # a config that never saw add_syncbn_config
+    if trainer_class is TrainerWithOurHook:  # a config that never saw add_syncbn_config
         del cfg.TEST.PRECISE_BN["NAME"], cfg.MODEL["SYNC_BN"], cfg.SOLVER["PARALLEL"]
     trainer = trainer_class(cfg)
     seen = record_inputs(trainer.model)
@@ -262,7 +254,7 @@ def _checkpointed(rank, data, output, trainer_class):
     return {name.removeprefix("module."): inputs[steps:] for name, inputs in seen.items()}
 
 
-@pytest.mark.parametrize("trainer_class, world", [(QuietTrainer, 2), (UsersTrainer, 1)])
+@pytest.mark.parametrize("trainer_class, world", [(QuietTrainer, 2), (TrainerWithOurHook, 1)])
 def test_the_saved_checkpoint_has_the_precise_statistics(shapes, tmp_path, trainer_class, world):
     """detectron2's DefaultTrainer cannot wrap a CPU model in DDP, so that case has one rank."""
     expected = pooled(run_ranks(world, _checkpointed, shapes, tmp_path, trainer_class))
@@ -292,7 +284,7 @@ def test_a_misplaced_hook_says_so_on_every_rank():
         assert all(cause in e and "Override build_hooks" in e for cause, e in zip(causes, errors))
 
 
-class BrightTrainer(UsersTrainer):
+class BrightTrainer(TrainerWithOurHook):
     """The README's lines, in a trainer whose loader has a mapper of its own."""
 
     @classmethod
