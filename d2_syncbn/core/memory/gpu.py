@@ -70,7 +70,6 @@ class SharedGPU:
         self._unfreeable_cache = 0  # what emptying the cache could not free
         self._usable_bytes = 0  # the card without the CUDA contexts and other programs
         self._has_exceeded_share = False
-        self._has_larger_input = False
         self._wants_entire_gpu = False
         self._turn_began = 0.0
 
@@ -187,7 +186,7 @@ class SharedGPU:
         """An input that is larger than any before has the rest of the pass watched closely."""
         if values > self._workload.largest_input:
             self._workload.largest_input = values
-            self._has_larger_input = True
+            self._workload.has_larger_input = True
             self.has_room = False
 
     def end_forward(self) -> None:
@@ -216,7 +215,7 @@ class SharedGPU:
     def _end_pass(self) -> None:
         """Mark the current workload as profiled, after one entire step or forward."""
         workload = self._workload
-        self._has_larger_input = False
+        workload.has_larger_input = False
         workload.is_profiling = False
         workload.is_profiled = True
         workload.profiled_demand = workload.peak_demand
@@ -256,10 +255,8 @@ class SharedGPU:
                 self.release_turn()
         if self.needs_turn() and not self.has_turn:
             self._take_turn()
-        is_unsure = workload.is_profiling or self._has_larger_input
-        self.has_room = not (
-            self.memory_table.peers and (is_unsure or self._needs_more_than_equal_share())
-        )
+        may_not_fit = workload.may_grow() or self._needs_more_than_equal_share()
+        self.has_room = not (self.memory_table.peers and may_not_fit)
         if not self.has_room:
             with self._lock:
                 self._offload_above(self._allocation_limit())

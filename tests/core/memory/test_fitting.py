@@ -54,6 +54,29 @@ def test_images_that_grow_after_all_had_fitted(kind, share):
     assert steps[2] == Counts(0, 0, 0) != steps[5]
 
 
+class Scratch(nn.Linear):
+    """Takes that much memory for a moment, and saves nothing for backward."""
+
+    def __init__(self, size):
+        super().__init__(1, 1)
+        self.size = size
+
+    def forward(self, x):
+        torch.empty(self.size, dtype=torch.uint8, device="cuda")
+        dist.barrier()
+        return x
+
+
+def _first_forward(rank, sizes):
+    return nn.Sequential(*map(Scratch, sizes)).cuda()(rank)
+
+
+def test_waiting_ranks_leave_room_for_a_layer_that_none_has_run_yet():
+    """After the first layer, the four caches leave 34 MiB to a rank that needs 40."""
+    results, _ = on_card(100 << 20, _first_forward, [22 << 20, 40 << 20])
+    assert results == [0, 1, 2, 3]
+
+
 class Checkpointed(nn.Module):
     def __init__(self, layers, is_reentrant, segments=17):
         super().__init__()
