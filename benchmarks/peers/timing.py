@@ -4,8 +4,13 @@ import gc
 from collections.abc import Callable
 
 from ..common import interleaved, peak_mib
+from ..report import Timing
 
 Work = Callable[[], object]
+
+
+def row(work: str, peer: str, ours: Timing, theirs: Timing, memory: str = "") -> list[str]:
+    return [work, peer, f"{ours.median:.3g} / {theirs.median:.3g}", theirs.over(ours), memory]
 
 
 def compare(
@@ -14,5 +19,4 @@ def compare(
     peaks = [f"{peak_mib(each, 'cpu'):.0f}" for each in (ours, theirs) if memory]
     gc.collect()
     times = interleaved({"ours": ours, "peer": theirs}, rounds, warm_up=not memory)
-    seconds = " / ".join(f"{timing.median:.3g}" for timing in times.values())
-    return [work, peer, seconds, times["peer"].over(times["ours"]), " / ".join(peaks)]
+    return row(work, peer, times["ours"], times["peer"], " / ".join(peaks))

@@ -21,7 +21,7 @@ from d2_syncbn.cli import main as command
 
 from ..common import changed, data_folder, load_config, voc_recipe
 from ..report import Timing
-from .timing import compare
+from .timing import compare, row
 
 _NO_EXTRAS = ("TEST.PRECISE_BN.ENABLED", False, "DATALOADER.NUM_WORKERS", 0)
 _THIN = (
@@ -29,6 +29,7 @@ _THIN = (
     *("MODEL.RESNETS.WIDTH_PER_GROUP", 2, "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 4),
     *("INPUT.MIN_SIZE_TRAIN", (32,), "MODEL.WEIGHTS", "", "SOLVER.BASE_LR", 1e-6),
 )
+_PLAIN = ("MODEL.RESNETS.NORM", "BN")
 
 
 class Ours(SyncBNTrainer):
@@ -84,17 +85,11 @@ def _pair(cfg: CfgNode, folder: Path) -> tuple[CfgNode, CfgNode]:
 def _steps(work: str, cfg: CfgNode, folder: Path, steps: int) -> list[str]:
     seconds: dict[type, list[float]] = {Ours: [], Stock: []}
     pairs = list(zip(seconds, _pair(cfg, folder)))
-    for _, (trainer_class, own) in itertools.product(range(3), pairs):
+    for _, (trainer_class, own) in itertools.product(range(7), pairs):
         _, times = _clocked(trainer_class, own, steps + 2)
         seconds[trainer_class].append((times[-1] - times[2]) / steps)
     ours, stock = map(Timing, seconds.values())
-    return [
-        work,
-        "`DefaultTrainer`",
-        f"{ours.median:.3g} / {stock.median:.3g}",
-        stock.over(ours),
-        "",
-    ]
+    return row(work, "`DefaultTrainer`", ours, stock)
 
 
 def _resume(trainer: Any) -> None:
@@ -102,7 +97,7 @@ def _resume(trainer: Any) -> None:
     trainer.resume_or_load(True)
 
 
-def _start_and_checkpoints(cfg: CfgNode, folder: Path) -> list[list[str]]:
+def _start_and_resume(cfg: CfgNode, folder: Path) -> list[list[str]]:
     ours, stock = _pair(cfg, folder)
     tested = changed(ours, "DATASETS.TEST", ("test",))  # on which ours tries the model first
     work = "from the config to the first step of R50-C4"
@@ -117,12 +112,32 @@ def _start_and_checkpoints(cfg: CfgNode, folder: Path) -> list[list[str]]:
     for trainer in trainers:
         trainer.resume_or_load(False)
         trainer.train()
-    numbers = itertools.count()
-    saves = [lambda t=t: t.checkpointer.save(f"copy{next(numbers)}", iteration=0) for t in trainers]
     resumes = [partial(_resume, t) for t in trainers]
-    peer = "`DetectionCheckpointer`"
-    resuming = compare("resuming R50-C4", peer, *resumes, rounds=5)  # while it has one checkpoint
-    return [start, compare("saving R50-C4", peer, *saves, rounds=5), resuming]
+    return [start, compare("resuming R50-C4", "`DetectionCheckpointer`", *resumes, rounds=5)]
+
+
+def _seconds_to_save(trainer_class: type, cfg: CfgNode) -> Timing:
+    """The time from the end of each step to the start of the next, with a checkpoint between."""
+    starts: list[float] = []
+    ends: list[float] = []
+
+    class Timed(trainer_class):  # type: ignore[misc, valid-type]
+        def run_step(self) -> None:
+            starts.append(time.perf_counter())
+            for path in Path(cfg.OUTPUT_DIR).glob("model_0*"):  # so that the page cache is reused
+                path.unlink()
+            super().run_step()
+            ends.append(time.perf_counter())
+
+    Timed(cfg).train()
+    return Timing([start - end for end, start in zip(ends[1:], starts[2:])])
+
+
+def _saving(cfg: CfgNode, folder: Path) -> list[str]:
+    options = ("SOLVER.CHECKPOINT_PERIOD", 1, "SOLVER.MAX_ITER", 13, "SOLVER.STEPS", ())
+    options += ("INPUT.MIN_SIZE_TRAIN", (64,), "SOLVER.BASE_LR", 1e-6)
+    ours, stock = map(_seconds_to_save, (Ours, Stock), _pair(changed(cfg, *options), folder))
+    return row("saving R50-C4 in training", "`DefaultTrainer`", ours, stock)
 
 
 def _predicting(cfg: CfgNode, folder: Path) -> list[str]:
@@ -156,8 +171,10 @@ def rows(args: argparse.Namespace, folder: Path) -> list[list[str]]:
     bccd.DATASETS.VOC.ROOT = data_folder(args, "bccd")
     bccd = changed(bccd, "MODEL.WEIGHTS", "", "MODEL.DEVICE", "cpu", "SOLVER.BASE_LR", 1e-6)
     return [
-        *_start_and_checkpoints(voc, folder / "full"),
+        *_start_and_resume(voc, folder / "full"),
+        _saving(voc, folder / "saving"),
         _steps("a step of a thin R50-C4", changed(voc, *_THIN), folder / "thin", 40),
+        _steps("the same with torch's BN", changed(voc, *_THIN, *_PLAIN), folder / "plain", 40),
         _steps("a step of `bccd_R_18_FPN.yaml`", bccd, folder / "bccd", 20),
         _predicting(bccd, folder / "predict"),
     ]

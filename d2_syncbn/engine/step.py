@@ -51,6 +51,8 @@ def _exchange(
     Each rank fills its own row of a table of zeros, so a sum gathers them. A row holds the data
     time, a checksum of the losses' names, and their values.
     """
+    if comm.get_world_size() == 1:
+        return [data_time], [losses]
     table = torch.zeros(comm.get_world_size(), 2 + _MAX_LOSSES, dtype=torch.float64)
     own = [data_time, comm.checksum(list(losses)), *list(losses.values())[:_MAX_LOSSES]]
     table[comm.get_rank(), : len(own)] = torch.tensor(own, dtype=table.dtype)

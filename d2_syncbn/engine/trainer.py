@@ -176,7 +176,7 @@ class SyncBNTrainer(ResumableLoop, DefaultTrainer):
             with self.recipe.applied():
                 self._iterate()
         finally:
-            self._folder.unlock()
+            self._folder.close()
         of_users_hook = getattr(self, "_last_eval_results", None)
         results = getattr(self, "_own_results", of_users_hook)
         if get_rank() == 0 and results is not None:

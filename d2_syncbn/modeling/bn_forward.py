@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..core.batch_norm.kinds import is_sharded, live_bn_layers, unwrap
 from ..core.origin import module_of, own_type
 from ..core.precise_bn.estimator import Forward
-from .roi_heads import pools_lazily
+from .roi_heads import may_pool_lazily
 
 # Each of these runs its backbone once, on ``preprocess_image(batch).tensor``. Types are compared
 # exactly, since a subclass may do otherwise.
@@ -59,7 +59,7 @@ def fast_cpu_kernels(detector: Any, trunk: nn.Module, *, stops_early: bool) -> I
                 stack.enter_context(trunk.register_forward_hook(_features_to_contiguous))
             heads: Any = getattr(detector, "roi_heads", None)
             is_c4 = isinstance(heads, Res5ROIHeads) and _is_plain(heads)
-            if is_c4 and not pools_lazily(heads, detector.device):
+            if is_c4 and not may_pool_lazily(heads, detector.device):
                 # Not at res5's entrance, where the caller would keep the other layout alive.
                 stack.enter_context(heads.pooler.register_forward_hook(_output_to_channels_last))
         yield

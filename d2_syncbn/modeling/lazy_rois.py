@@ -4,6 +4,8 @@ ROIAlign mixes pixels and a 1x1 convolution mixes channels, so the two commute. 
 far fewer pixels than its ROIs have bins, and a convolution of stride 2 reads a quarter of those.
 """
 
+import copy
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +30,8 @@ def _bags_of(images: Tensor, rows: Tensor, columns: Tensor) -> _Bags:
     count, bins_down, height = rows.shape
     _, bins_across, width = columns.shape
     # Each bin reads a rectangle of pixels, which is given by its first pixel and its size.
-    (top, tall), (left, wide) = _span(rows), _span(columns)
+    top, tall = _span(rows)
+    left, wide = _span(columns)
     sizes = (tall[:, :, None] * wide[:, None, :]).flatten()
     offsets = sizes.cumsum(0) - sizes
     bag = torch.repeat_interleave(sizes)
@@ -59,24 +62,25 @@ class LazyROIs:
 
     Args:
         rois: (R, 5), each with its image's number and its corners.
-        convolved: the convolutions of the feature map so far, which other ROIs can use again.
     """
 
-    def __init__(
-        self,
-        features: Tensor,
-        rois: Tensor,
-        roi_align: ROIAlign,
-        convolved: dict[Tensor, Tensor] | None = None,
-    ) -> None:
+    def __init__(self, features: Tensor, rois: Tensor, roi_align: ROIAlign) -> None:
         self._features = features
         self._rois = rois.detach().to(features.dtype)
         height, width = roi_align.output_size
         self._options = ROIAlignOptions(
             roi_align.spatial_scale, height, width, roi_align.sampling_ratio, roi_align.aligned
         )
-        self._convolved = convolved
+        self._convolved: dict[Tensor, Tensor] = {}  # the feature map, by the convolution's weight
         self._bags: dict[tuple[int, int], _Bags] = {}  # by stride
+
+    def split(self, size: int) -> Iterator["LazyROIs"]:
+        """Parts of at most ``size`` ROIs, which share their convolutions of the feature map."""
+        for rois in self._rois.split(size):
+            part = copy.copy(self)
+            part._rois = rois
+            part._bags = {}
+            yield part
 
     def numel(self) -> int:
         """detectron2's ``Conv2d`` asks for this."""
@@ -105,8 +109,7 @@ class LazyROIs:
 
     def _pixel_table(self, weight: Tensor) -> Tensor:
         """The convolution of the feature map, with a row for each pixel."""
-        known = {} if self._convolved is None else self._convolved
-        if weight not in known:
+        if weight not in self._convolved:
             pixels = self._features.permute(0, 2, 3, 1).flatten(0, 2)
-            known[weight] = F.linear(pixels, weight.flatten(1))
-        return known[weight]
+            self._convolved[weight] = F.linear(pixels, weight.flatten(1))
+        return self._convolved[weight]

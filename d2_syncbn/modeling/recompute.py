@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from detectron2.layers import CNNBlockBase, FrozenBatchNorm2d
-from detectron2.modeling.poolers import convert_boxes_to_pooler_format
 from detectron2.modeling.roi_heads import Res5ROIHeads
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -17,8 +16,7 @@ from ..core.batch_norm.layer import SyncBatchNorm
 from ..core.batch_norm.replay import replay_contexts
 from ..core.errors import InputError
 from ..core.origin import has_base, module_of
-from .lazy_rois import LazyROIs
-from .roi_heads import Res5ROIHeadsExtraNorm, keep_gradient_strides, pools_lazily
+from .roi_heads import Res5ROIHeadsExtraNorm, lazy_rois_of, pools_lazily, with_usual_layout
 
 
 def recompute_blocks(model: nn.Module) -> None:
@@ -116,22 +114,18 @@ class _PoolAgain(_Mixin):
         if not torch.is_grad_enabled():
             return self._block_class._shared_roi_transform(self, features, boxes)
         first, *others = self.res5
-        roi_aligns = self.pooler.level_poolers
-
-        is_lazy = pools_lazily(self, features[0].device)
-        if is_lazy:
-            keep_gradient_strides(self.res5)
+        is_lazy = pools_lazily(self, features[0], boxes)
 
         def start(*maps: Tensor) -> Tensor:
             if is_lazy:
-                return first(LazyROIs(maps[0], convert_boxes_to_pooler_format(boxes), *roi_aligns))
+                return first(lazy_rois_of(self, maps[0], boxes))
             with _Remade(partial(self.pooler, list(maps), boxes)) as pooled:
                 return first(pooled.value)
 
         x = _recomputed(first, start, *features)
         for block in others:
             x = block(x)
-        return x.contiguous() if is_lazy and self.mask_on else x
+        return with_usual_layout(self, x) if is_lazy else x
 
 
 class _Remade(TorchFunctionMode):

@@ -19,13 +19,16 @@ from .lazy_rois import LazyROIs
 
 _STOCK_PARTS = (ROIPooler, ROIAlign, nn.ModuleList, nn.Sequential, BottleneckBlock, Conv2d)
 _ROIS_AT_ONCE = 64  # in inference, so that the next ROIs can use the same memory
+# Measured: lazy pooling has a fixed cost, and convolves every pixel. These are in ROIs' savings.
+_FIXED_COST = 16
+_COST_OF_PIXEL = 1 / 128
 
 
 class Res5ROIHeadsExtraNorm(Res5ROIHeads):
     """C4 heads with one more norm layer after res5, stored as ``res5.norm``.
 
-    On the CPU they do less work than detectron2's for the same mathematics. A head that has been
-    subclassed, hooked or set up in another way runs detectron2's path.
+    On the CPU they do less work than detectron2's for the same mathematics. They run detectron2's
+    path for a few dozen ROIs, and if they have been subclassed, hooked or set up in another way.
 
     Args:
         norm: what ``get_norm`` takes. The other arguments are those of ``Res5ROIHeads``.
@@ -44,15 +47,23 @@ class Res5ROIHeadsExtraNorm(Res5ROIHeads):
 
     def _shared_roi_transform(self, features: list[Tensor], boxes: list[Boxes]) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript must not see the rest
-            if pools_lazily(self, features[0].device):
+            if pools_lazily(self, features[0], boxes):
                 return transform_lazily(self, features[0], boxes)
         return self.res5(self.pooler(features, boxes))
 
 
-def pools_lazily(head: Any, device: torch.device) -> bool:
-    """Whether `transform_lazily` is known to be the faster way, and nobody could tell it apart."""
-    is_traced = torch.jit.is_tracing() or torch.compiler.is_compiling()
-    if device.type != "cpu" or is_traced or torch.is_autocast_enabled("cpu"):
+def pools_lazily(head: Any, features: Tensor, boxes: list[Boxes]) -> bool:
+    """Whether `transform_lazily` is the faster way for these ROIs, and may be used."""
+    if torch.jit.is_tracing() or torch.compiler.is_compiling():
+        return False
+    pixels = len(features) * features.shape[2:].numel()
+    saves_work = sum(map(len, boxes)) >= _FIXED_COST + _COST_OF_PIXEL * pixels
+    return saves_work and may_pool_lazily(head, features.device)
+
+
+def may_pool_lazily(head: Any, device: torch.device) -> bool:
+    """Whether the head runs on the CPU without AMP, and no user's code can see the difference."""
+    if device.type != "cpu" or torch.is_autocast_enabled("cpu"):
         return False
     if _built_type(head) is not Res5ROIHeadsExtraNorm:
         return False
@@ -88,20 +99,26 @@ def _is_stock(module: nn.Module) -> bool:
 
 def transform_lazily(head: Any, features: Tensor, boxes: list[Boxes]) -> Tensor:
     """``head.res5(head.pooler([features], boxes))``, by way of `LazyROIs`."""
-    rois = convert_boxes_to_pooler_format(boxes)
-    [roi_align] = head.pooler.level_poolers
+    rois = lazy_rois_of(head, features, boxes)
     modules = list(head.res5.modules())
     is_inference = not torch.is_grad_enabled() and not any(m.training for m in modules)
     if is_inference and not any(has_base(module, "FSDPModule") for module in modules):
-        convolved: dict[Tensor, Tensor] = {}
-        parts = [
-            LazyROIs(features, part, roi_align, convolved) for part in rois.split(_ROIS_AT_ONCE)
-        ]
-        x = torch.cat([head.res5(part) for part in parts])
+        x = torch.cat([head.res5(part) for part in rois.split(_ROIS_AT_ONCE)])
     else:
-        keep_gradient_strides(head.res5)
-        x = head.res5(LazyROIs(features, rois, roi_align))
-    return x.contiguous() if head.mask_on else x  # a user's mask head may need that layout
+        x = head.res5(rois)
+    return with_usual_layout(head, x)
+
+
+def lazy_rois_of(head: Any, features: Tensor, boxes: list[Boxes]) -> LazyROIs:
+    """What stands for ``head.pooler([features], boxes)`` as the input of res5."""
+    _keep_gradient_strides(head.res5)
+    [roi_align] = head.pooler.level_poolers
+    return LazyROIs(features, convert_boxes_to_pooler_format(boxes), roi_align)
+
+
+def with_usual_layout(head: Any, output: Tensor) -> Tensor:
+    """res5's output for `LazyROIs` is in channels_last, which a user's mask head may not take."""
+    return output.contiguous() if head.mask_on else output
 
 
 @unserializable_hook
@@ -109,7 +126,7 @@ def _with_usual_strides(gradient: Tensor) -> Tensor:
     return gradient.flatten(1)[..., None, None]
 
 
-def keep_gradient_strides(blocks: nn.Module) -> None:
+def _keep_gradient_strides(blocks: nn.Module) -> None:
     """In channels_last, a 1x1 kernel's gradient has strides of which DDP would warn."""
     for weight in blocks.parameters() if torch.is_grad_enabled() else ():
         is_pointwise = type(weight) is nn.Parameter and weight.shape[2:] == (1, 1)

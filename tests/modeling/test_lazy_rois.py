@@ -10,7 +10,7 @@ from detectron2.structures import Boxes
 
 from d2_syncbn.modeling.build import build_model
 from d2_syncbn.modeling.recompute import recompute_blocks
-from d2_syncbn.modeling.roi_heads import pools_lazily
+from d2_syncbn.modeling.roi_heads import may_pool_lazily, pools_lazily
 
 CPU = torch.device("cpu")
 ODD = [
@@ -57,7 +57,7 @@ def test_outputs_and_gradients_are_detectron2s(shapes, tmp_path, stride_in_1x1, 
     options += ["MODEL.ROI_BOX_HEAD.POOLER_TYPE", pooler[0]]
     options += ["MODEL.ROI_BOX_HEAD.POOLER_SAMPLING_RATIO", pooler[1]]
     head = head_of(shapes, tmp_path, *options)
-    assert pools_lazily(head, CPU)
+    assert pools_lazily(head, features_of(head), boxes_of(20))
     expected = step(copy.deepcopy(head), Res5ROIHeads._shared_roi_transform)
     found = step(head, type(head)._shared_roi_transform)
     torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-10)
@@ -78,7 +78,7 @@ def test_a_hook_sees_what_it_would_in_detectron2(shapes, tmp_path, part):
     head = head_of(shapes, tmp_path)
     seen = []
     head.get_submodule(part).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    head._shared_roi_transform([features_of(head)], boxes_of(2))
+    head._shared_roi_transform([features_of(head)], boxes_of(20))
     assert [type(value) for value in seen] == [list if part == "pooler" else torch.Tensor]
 
 
@@ -87,11 +87,19 @@ def test_a_subclass_runs_detectron2s_path(shapes, tmp_path, part):
     head = head_of(shapes, tmp_path)
     module = head.get_submodule(part)
     module.__class__ = type("Users", (type(module),), {})
-    assert not pools_lazily(head, CPU)
+    assert not may_pool_lazily(head, CPU)
+
+
+@pytest.mark.parametrize(
+    "side, count, is_lazy", [(8, 2, False), (8, 20, True), (50, 20, False), (50, 200, True)]
+)
+def test_few_rois_for_their_map_run_detectron2s_path(shapes, tmp_path, side, count, is_lazy):
+    features = torch.empty(3, 1, side, side)
+    assert pools_lazily(head_of(shapes, tmp_path), features, boxes_of(count)) == is_lazy
 
 
 def test_a_gpu_runs_detectron2s_path(shapes, tmp_path):
-    assert not pools_lazily(head_of(shapes, tmp_path), torch.device("cuda"))
+    assert not may_pool_lazily(head_of(shapes, tmp_path), torch.device("cuda"))
 
 
 @pytest.mark.parametrize("recompute", [False, True])

@@ -16,8 +16,8 @@ from . import in_graph
 from .functions import GroupSum, Normalize, normalize_differentiably
 from .fused import Fused
 from .identity import Identity, check_meetings, next_identity, sum_marked
-from .moments import is_channels_last, stats_dtype, values_per_channel
-from .paths import agree_on_path, choose_path, is_transformed
+from .moments import cast, is_channels_last, stats_dtype, values_per_channel
+from .paths import agree_on_path, choose_path, is_eager_on_cpu, is_transformed
 from .portable import Portable, RunningStats, Statistics
 from .replay import is_recomputing, remembered
 
@@ -179,13 +179,13 @@ class SyncBatchNorm(AnyDimBatchNorm):
     def _forward_alone(self, x: Tensor, running: RunningStats | None) -> Tensor:
         """Run torch's own kernel. With a momentum of 1 it returns the batch's statistics."""
         dtype = stats_dtype(x)
-        weight = None if self.weight is None else self.weight.to(dtype)
-        bias = None if self.bias is None else self.bias.to(dtype)
+        weight = cast(self.weight, dtype)
+        bias = cast(self.bias, dtype)
         mean = x.new_zeros(self.num_features, dtype=dtype)
         var = x.new_zeros(self.num_features, dtype=dtype)
         output = F.batch_norm(x, mean, var, weight, bias, True, 1.0, self.eps)
         if running is not None:
-            running.update(mean, var, (mean + var).isfinite().all())
+            running.update_if_finite(mean, var, may_read=is_eager_on_cpu(x))
         return output
 
     def _pool(

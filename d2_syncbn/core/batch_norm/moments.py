@@ -34,8 +34,13 @@ def stats_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
+def cast(parameter: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return parameter if parameter is None or parameter.dtype == dtype else parameter.to(dtype)
+
+
 def is_channels_last(x: Tensor) -> bool:
-    return x.movedim(1, -1).is_contiguous()
+    has_adjacent_channels = x.stride(1) == 1 or x.shape[1] == 1  # which is much faster to ask
+    return has_adjacent_channels and x.movedim(1, -1).is_contiguous()
 
 
 def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -67,13 +67,24 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def _is_traced(x: Tensor) -> bool:
+    """Whether operators on ``x`` may be recorded or transformed, and not only run."""
+    return type(x) not in (Tensor, nn.Parameter) or is_transformed() or torch.jit.is_tracing()
+
+
+def is_eager_on_cpu(x: Tensor) -> bool:
+    """Whether the host can read what is computed from ``x``, with no sync and no trace to break."""
+    if not x.is_cpu or torch.compiler.is_compiling():
+        return False
+    return not (_is_traced(x) or torch._C._len_torch_dispatch_stack())
+
+
 def choose_path(x: Tensor, ranks: Ranks = None) -> Portable:
     """The path for ``x`` in the group of ``ranks``. First use on a device checks the kernels."""
     key = x.device, x.dtype
     if x.device.type not in _DEVICES:
         return chosen.get(key, PORTABLE)
-    traced = type(x) not in (Tensor, nn.Parameter) or is_transformed() or torch.jit.is_tracing()
-    if traced or _pins[-1] == "torch" or not _agreed.get((*key, ranks), True):
+    if _is_traced(x) or _pins[-1] == "torch" or not _agreed.get((*key, ranks), True):
         return FALLBACK
     if key not in chosen:
         chosen[key] = _load(*key)

@@ -1,12 +1,13 @@
 """The steps of synchronised BN in torch operators: for any device, and the kernels' reference."""
 
+import math
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .moments import Moments, channel_moments, merge, stats_dtype, values_per_channel
+from .moments import Moments, cast, channel_moments, merge, stats_dtype, values_per_channel
 
 
 class Local(NamedTuple):
@@ -45,6 +46,15 @@ class RunningStats(NamedTuple):
                 running.add_(step / self.batches.clamp(min=1))
             else:
                 running.add_(step, alpha=self.momentum)
+
+    def update_if_finite(self, mean: Tensor, var: Tensor, *, may_read: bool) -> None:
+        """If the host ``may_read`` the values, the usual case takes a fifth of the operators."""
+        is_usual = self.momentum is not None and self.mean.dtype == self.var.dtype == mean.dtype
+        if may_read and is_usual and math.isfinite(mean.dot(var).item()):
+            self.batches.add_(1)
+            torch._foreach_lerp_([self.mean, self.var], [mean, var], self.momentum)
+        else:
+            self.update(mean, var, (mean + var).isfinite().all())
 
 
 class Portable:
@@ -93,8 +103,8 @@ class Portable:
         self, x: Tensor, stats: Statistics, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Tensor:
         dtype = stats_dtype(x)
-        weight = None if weight is None else weight.to(dtype)
-        bias = None if bias is None else bias.to(dtype)
+        weight = cast(weight, dtype)
+        bias = cast(bias, dtype)
         return F.batch_norm(x, stats.mean, stats.var, weight, bias, False, 0.0, eps)
 
     def gradient_sums(

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 LARGE = 1 << 14  # values; smaller tensors are copied at once, since lazy copies cannot be resized
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by their size in bytes
 
 TensorPair = tuple[int, Tensor, Tensor]  # with its place among the pairs
 
@@ -83,11 +84,16 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return flat.view(torch.uint8)
 
 
+def _as_integers(tensor: Tensor) -> Tensor:
+    """The tensor's bits in integers of its elements' size, which compare faster than bytes."""
+    return as_bytes(tensor).view(_INTEGERS.get(tensor.element_size(), torch.int64))
+
+
 def _unequal_tensors(pairs: list[TensorPair]) -> list[int]:
     """Small tensors are compared all together, and each large one adds a single flag."""
     small = [pair for pair in pairs if pair[1].numel() < LARGE]
     large = [pair for pair in pairs if pair[1].numel() >= LARGE]
-    flags = [(as_bytes(a) != as_bytes(b)).any().view(1) for _, a, b in large]
+    flags = [(_as_integers(a) != _as_integers(b)).any().view(1) for _, a, b in large]
     if small:
         left = torch.cat([as_bytes(a) for _, a, _ in small])
         right = torch.cat([as_bytes(b) for _, _, b in small])

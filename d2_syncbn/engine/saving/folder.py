@@ -111,6 +111,7 @@ class RunFolder:
         self._is_local = is_local(folder)
         self._uri = "" if self._is_local else folder
         self._lock: IO[bytes] | None = None
+        self._steps: IO[bytes] | None = None
 
     def _on_rank_0(self, function: Callable[[], Any]) -> Any:
         """Run ``function`` on rank 0 and give all ranks its result. A remote folder is skipped."""
@@ -136,9 +137,11 @@ class RunFolder:
                 f"{self._path} cannot be locked ({error.strerror}). Start one run in it."
             )
 
-    def unlock(self) -> None:
-        if self._lock is not None:
-            self._lock.close()
+    def close(self) -> None:
+        """Close steps.jsonl, and release the lock."""
+        for file in filter(None, (self._steps, self._lock)):
+            file.close()
+        self._steps = None
 
     def holds(self, path: str) -> bool:
         """Whether a checkpoint is of this folder's own history, and not in a subfolder."""
@@ -249,8 +252,8 @@ class RunFolder:
     def add_step(self, **row: Any) -> None:
         """Append one line to steps.jsonl."""
         if self._is_local and get_rank() == 0:
-            with (self._path / STEPS).open("a") as file:
-                file.write(json.dumps(row) + "\n")
+            self._steps = self._steps or (self._path / STEPS).open("ab", buffering=0)
+            self._steps.write(f"{json.dumps(row)}\n".encode())
 
     def drop_rows(self, name: str, is_repeated: Callable[[dict[str, Any]], bool]) -> None:
         """Take the lines that a resumed run will write again off the end of a file."""
