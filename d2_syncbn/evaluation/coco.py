@@ -111,6 +111,7 @@ class CountOnceCOCOEvaluator(DatasetEvaluator):
             given in the results as "max_detections".
     """
 
+    takes = frozenset({"instances", "proposals", ROTATED})
     _is_lvis = False
     _results_file = "coco_instances_results.json"
 
@@ -130,10 +131,6 @@ class CountOnceCOCOEvaluator(DatasetEvaluator):
         self.output_dir = output_dir
         self._sigmas = kpt_oks_sigmas
         self._limit = limit
-        self.takes = {"instances", "proposals"}
-        has_crowds = any(obj["iscrowd"] for obj in self._truth["annotations"])
-        if not (has_crowds or self._is_lvis):
-            self.takes.add(ROTATED)  # detectron2's overlap of rotated boxes knows no crowds
         self.reset()
 
     def reset(self) -> None:
@@ -230,7 +227,7 @@ class CountOnceCOCOEvaluator(DatasetEvaluator):
             )
             results = {name: scores.average_precision(**over) for name, over in metrics.items()}
             logger.debug("\n".join([f"The summary of {task}:", *scores.summary()]))
-            if task == "bbox" and not scores.is_rotated:
+            if task == "bbox":
                 self._box_scores = scores
         by_class = {name[3:]: ap for name, ap in results.items() if name.startswith("AP-")}
         if by_class:

@@ -1,11 +1,12 @@
 """Scoring detections by the rules of COCO or LVIS, with hotcoco."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import hotcoco
 import numpy as np
-from detectron2.evaluation.rotated_coco_evaluation import RotatedCOCOeval
+from detectron2.structures import BoxMode
 from pycocotools.coco import COCO
 
 from ..core.errors import InputError
@@ -15,7 +16,7 @@ Entry = dict[str, Any]
 
 
 def indexed(truth: Entry) -> COCO:
-    """pycocotools' index, which detectron2's scores of proposals and of rotated boxes need."""
+    """pycocotools' index, which detectron2's recall of proposals needs."""
     index = COCO()
     index.dataset = truth
     index.createIndex()
@@ -43,12 +44,7 @@ class Scores:
     ) -> None:
         self._truth = truth
         self._detections = detections
-        self.is_rotated = any(len(e["bbox"]) == 5 for e in (*detections[:1], *truth["annotations"]))
-        if self.is_rotated:
-            index = indexed(truth)
-            self._scorer = RotatedCOCOeval(index, index.loadRes(detections), "bbox")
-        else:
-            self._scorer = _hotcoco_scorer(truth, detections, task, is_lvis)
+        self._scorer = _hotcoco_scorer(truth, detections, task, is_lvis)
         parameters = self._scorer.params
         if task == "keypoints":
             parameters.kpt_oks_sigmas = list(sigmas or parameters.kpt_oks_sigmas)
@@ -77,7 +73,7 @@ class Scores:
 
     def summary(self) -> list[str]:
         """COCO's own table, which has the recalls too."""
-        return [] if self.is_rotated else self._scorer.summary_lines()
+        return self._scorer.summary_lines()
 
     def matches(self, category_ids: Sequence[int], names: Sequence[str]) -> Matches:
         """Those at an IoU of 0.5. A detection on a crowd counts neither way."""
@@ -107,8 +103,23 @@ def _hotcoco_scorer(truth: Entry, detections: list[Entry], task: str, is_lvis: b
         detections = _renumbered(detections, "image_id", number_of)
     if task == "segm":  # as in detectron2, so that a detection's size is that of its mask
         detections = [{k: v for k, v in entry.items() if k != "bbox"} for entry in detections]
+    entries = (*detections[:1], *truth["annotations"])
+    if task == "bbox" and any(len(entry["bbox"]) == 5 for entry in entries):
+        task = "obb"
+        truth = truth | {"annotations": list(map(_with_oriented_box, truth["annotations"]))}
+        detections = list(map(_with_oriented_box, detections))
     expected = hotcoco.COCO(truth)
     return hotcoco.COCOeval(expected, expected.load_res(detections), task, lvis_style=is_lvis)
+
+
+def _with_oriented_box(entry: Entry) -> Entry:
+    """detectron2's angles are in degrees and anticlockwise, and hotcoco's radians go clockwise."""
+    box = entry["bbox"]
+    if len(box) == 4:
+        box = BoxMode.convert(box, BoxMode.XYWH_ABS, BoxMode.XYWHA_ABS)
+    x, y, width, height, degrees = box
+    unrotated = [x - width / 2, y - height / 2, width, height]
+    return entry | {"bbox": unrotated, "obb": [x, y, width, height, -math.radians(degrees)]}
 
 
 def _renumbered(entries: list[Entry], key: str, number_of: dict[Any, int]) -> list[Entry]:

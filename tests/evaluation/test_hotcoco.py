@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+from detectron2.evaluation.rotated_coco_evaluation import RotatedCOCOeval
 from pycocotools import mask as rle
 from pycocotools.cocoeval import COCOeval
 
@@ -75,4 +76,44 @@ def test_property_the_precision_is_pycocotools(seed, task, limit):
     expected = pycocotools_precision(truth, detections, task, limit)
     assert 0 < expected[expected > -1].mean() < 1
     scores = Scores(truth, detections, task, limit=limit, sigmas=SIGMAS)
+    np.testing.assert_allclose(scores._precision, expected, atol=1e-12)
+
+
+def turned(entries, degrees):
+    """The entries with only a rotated box each, about the centre of their upright one."""
+    dropped = ("segmentation", "keypoints")
+    result = []
+    for entry in entries:
+        x, y, wide, tall = entry["bbox"]
+        box = [x + wide / 2, y + tall / 2, wide, tall, degrees(entry)]
+        result.append({k: v for k, v in entry.items() if k not in dropped} | {"bbox": box})
+    return result
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_property_rotated_boxes_score_as_in_detectron2(seed):
+    truth, detections = drawn(seed)
+    rng = np.random.default_rng(seed)
+
+    def degrees(entry):
+        return 50 * entry["image_id"] + 20 + rng.normal(0, 4)
+
+    truth["annotations"] = [obj | {"iscrowd": 0} for obj in turned(truth["annotations"], degrees)]
+    detections = turned(detections, degrees)
+    index = indexed(copy.deepcopy(truth))
+    reference = RotatedCOCOeval(index, index.loadRes(copy.deepcopy(detections)), "bbox")
+    reference.evaluate()
+    reference.accumulate()
+    expected = reference.eval["precision"][..., -1]
+    assert 0 < expected[expected > -1].mean() < 1
+    scores = Scores(truth, detections, "bbox", limit=100)
+    np.testing.assert_allclose(scores._precision, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_property_boxes_at_no_angle_score_as_upright_ones_also_on_crowds(seed):
+    truth, detections = drawn(seed)
+    detections = [entry | {"bbox": [v + 0.013 for v in entry["bbox"]]} for entry in detections]
+    expected = pycocotools_precision(truth, detections, "bbox", 100)
+    scores = Scores(truth, turned(detections, lambda entry: 0.0), "bbox", limit=100)
     np.testing.assert_allclose(scores._precision, expected, atol=1e-12)

@@ -105,3 +105,35 @@ def test_only_the_last_crowd_of_a_class_excuses_a_detection_as_in_panopticapi(tm
     on_the_last = {"panoptic_seg": (torch.tensor([[1, 1, 0, 0, 3, 3]]), found[::2])}
     evaluator.process([{"image_id": 0}], [on_the_last])
     assert evaluator.evaluate()["panoptic_seg"]["PQ"] == 100
+
+
+def _scored_with_text_id(folder, ids):
+    """As in Cityscapes. The file also gives an area that its image does not have."""
+    write_set(folder)
+    segments = [{"id": 4, "category_id": 90, "area": 1000}]
+    entry = {"image_id": "bonn", "file_name": "2.png", "segments_info": segments}
+    truth = {"annotations": [entry], "categories": [{"id": 90, "isthing": 0}]}
+    (folder / "truth.json").write_text(json.dumps(truth))
+    DatasetCatalog.register(folder.name, lambda: [{"image_id": "bonn"}])
+    MetadataCatalog.get(folder.name).set(
+        evaluator_type="cityscapes_panoptic_seg",
+        panoptic_json=str(folder / "truth.json"),
+        panoptic_root=str(folder),
+        thing_dataset_id_to_contiguous_id={},
+        stuff_dataset_id_to_contiguous_id={90: 0},
+        label_divisor=1000,
+    )
+    evaluator = build_evaluator(folder.name)
+    evaluator.process([{"image_id": "bonn"}], [{"panoptic_seg": (torch.tensor([ids]), None)}])
+    return evaluator.evaluate()["panoptic_seg"]
+
+
+def test_a_segments_area_is_that_of_its_pixels(tmp_path):
+    scores = _scored_with_text_id(tmp_path, [0] * 6 + [-1] * 2)
+    assert scores["PQ_st"] == pytest.approx(75)
+    assert np.isnan(scores["PQ_th"])
+
+
+def test_panoptic_labels_of_another_size_are_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"do not fit .* or their images"):
+        _scored_with_text_id(tmp_path, [0] * 5)
