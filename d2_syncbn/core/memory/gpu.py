@@ -10,16 +10,14 @@ A turn is only advice: no result depends on it, and a rank that is idle loses it
 
 import threading
 import time
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 from weakref import WeakSet
 
 import torch
 
-from ..devices import gpu_uuid
+from .budget import MemoryBudget
 from .host import gib
 from .memory_table import SharedMemoryTable
 from .offloader import ActivationOffloader
@@ -27,9 +25,6 @@ from .workload import MARGIN, Workload
 
 # These are fractions of a rank's equal share of the card.
 _NEGLIGIBLE = 1 / 8  # no rank needs care for that much
-_FIRST_BUDGET = 3 / 4  # what ranks that sync in a step use until they have seen all their layers
-_BUDGET = 1 / 1.15  # what they use from then on
-_WORTH_EMPTYING = 1 / 32
 _BATCH = 1 / 32  # the least that is offloaded at a time, since each batch waits for the GPU
 
 _SLICE_SECONDS = 0.5  # a rank that never has to wait releases its turn after that time
@@ -48,8 +43,8 @@ class SharedGPU:
 
     def __init__(self, memory_table: SharedMemoryTable) -> None:
         self.memory_table = memory_table
+        self.budget = MemoryBudget(memory_table)
         self.offloader = ActivationOffloader(self.before_allocation)
-        self.device: torch.device | None = None
         self.has_turn = False
         self.turns = 0
         self.caches_emptied = 0
@@ -58,121 +53,47 @@ class SharedGPU:
         self.threads = {threading.main_thread().native_id or 0}
         self._lock = self.offloader.lock
         self._workloads: dict[object, Workload] = defaultdict(Workload)
-        self._workload = Workload()
         self._optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
         self._first_module = 0  # the id of the module with which a pass of that work begins
         self._in_step = False  # from a forward with gradients to the optimizer's step
-        self._allocations = 0
-        self._allocated = 0
-        self._most_allocated = 0
         self._searched_at = 0  # the bytes in use when the graph was last searched
-        self._reserved = 0
-        self._unfreeable_cache = 0  # what emptying the cache could not free
-        self._usable_bytes = 0  # the card without the CUDA contexts and other programs
         self._has_exceeded_share = False
-        self._wants_entire_gpu = False
         self._turn_began = 0.0
 
-    # The figures.
+    @property
+    def device(self) -> torch.device | None:
+        return self.budget.device
 
     def set_device(self, device: torch.device) -> None:
         """Say which GPU the rank works on."""
         if device != self.device:
-            self.device = device
-            self.memory_table.own.card = 1 + zlib.crc32(gpu_uuid(device.index).encode())
-            self._read_allocator_between_passes()
-            self._measure_usable_bytes()
+            self.budget.set_device(device)
+            self._measure_between_passes()
 
-    def _read_allocator_between_passes(self) -> None:
-        """Read the allocator without counting its growth as that of one layer."""
-        max_memory_growth = self._workload.max_memory_growth
-        self._read_allocator()
-        self._workload.max_memory_growth = max_memory_growth
+    def _measure_between_passes(self) -> None:
+        self.budget.read_allocator(self.offloader.offloaded, is_one_layer=False)
+        self.budget.measure_usable()
 
-    def _measure_usable_bytes(self) -> None:
-        """Find the GPU's size without the CUDA contexts and other programs."""
-        self.memory_table.find_peers()
-        free, _ = torch.cuda.mem_get_info(self.device)
-        self._usable_bytes = free + self._reserved + self._reserved_by_peers()
-
-    def _reserved_by_peers(self) -> int:
-        return sum(row.reserved for row in self.memory_table.peers)
-
-    def _equal_share(self) -> float:
-        return self._usable_bytes / (1 + len(self.memory_table.peers))
-
-    def _max_wanted(self) -> int:
-        """The bytes that the next rank to run may need, which is the most that any rank wants."""
-        return max(row.wanted for row in (self.memory_table.own, *self.memory_table.peers))
-
-    def _idle_budget(self) -> float:
-        """The bytes that a waiting rank may hold while another one runs."""
-        return (self._usable_bytes - self._max_wanted()) / max(len(self.memory_table.peers), 1)
-
-    def _bytes_over_idle_budget(self) -> float:
-        """The bytes that this rank must offload before it waits."""
-        return self._allocated + self._unfreeable_cache - self._idle_budget()
-
-    def _allocation_limit(self) -> float:
-        """The bytes that this rank may hold now, leaving room for its largest layer."""
-        workload = self._workload
-        if not workload.syncs_in_step:
-            return (
-                self._usable_bytes - self._reserved_by_peers() - MARGIN * workload.max_memory_growth
-            )
-        budget = _FIRST_BUDGET if workload.is_profiling and self.in_forward else _BUDGET
-        return min(budget * self._equal_share(), self._idle_budget()) - workload.max_memory_growth
-
-    def _needs_more_than_equal_share(self) -> bool:
-        return max(self._max_wanted(), MARGIN * self._workload.peak_demand) > self._equal_share()
+    def _read_allocator(self) -> None:
+        """A rank that has room reads it only after many layers."""
+        self.budget.read_allocator(self.offloader.offloaded, is_one_layer=not self.has_room)
 
     def needs_turn(self) -> bool:
         """Whether the ranks must run one at a time, since they may not all fit at once."""
-        is_over_share = self._max_wanted() > self._equal_share()
-        return bool(self.memory_table.peers) and (self._workload.is_profiling or is_over_share)
-
-    def _stats(self) -> Any:
-        assert self.device is not None
-        return torch._C._cuda_memoryStats(self.device.index)  # without the cost of its wrappers
-
-    def _read_allocator(self) -> None:
-        """Update the workload's figures from the allocator, and publish them to the other ranks."""
-        stats = self._stats()
-        reserved = stats["reserved_bytes"]["all"]["current"]
-        allocated = stats["allocated_bytes"]["all"]["current"]
-        most_allocated = stats["allocated_bytes"]["all"]["peak"]
-        allocations = stats["allocation"]["all"]["allocated"]
-        workload = self._workload
-        own = self.memory_table.own
-        if reserved > self._reserved:  # otherwise it may be the cache of other work
-            workload.peak_reserved = max(workload.peak_reserved, reserved)
-            workload.peak_demand = max(workload.peak_demand, reserved)
-        workload.peak_demand = max(workload.peak_demand, allocated + self.offloader.offloaded)
-        if not self.has_room:  # or many layers have run since the last look
-            highest = most_allocated if most_allocated > self._most_allocated else allocated
-            workload.max_memory_growth = max(
-                workload.max_memory_growth, reserved - self._reserved, highest - self._allocated
-            )
-        if allocations != self._allocations:
-            own.cache_released = False
-        self._allocations = allocations
-        self._allocated = allocated
-        self._most_allocated = most_allocated
-        self._reserved = reserved
-        own.reserved = reserved
-        own.wanted = self._usable_bytes if self._wants_entire_gpu else int(workload.wanted())
+        budget = self.budget
+        is_over_share = budget.max_wanted() > budget.equal_share()
+        return bool(self.memory_table.peers) and (budget.workload.is_profiling or is_over_share)
 
     def progress(self) -> object:
         """A value that changes when the rank allocates or gets the turn."""
-        return self._stats()["allocation"]["all"]["allocated"], self.turns
+        return self.budget.count_allocations(), self.turns
 
     # The rank's progress.
 
     def begin_forward(self, module: torch.nn.Module) -> None:
         """The forward of an outermost module begins."""
         with self._lock:
-            self._read_allocator_between_passes()
-            self._measure_usable_bytes()
+            self._measure_between_passes()
             is_again = id(module) == self._first_module
             if is_again and not self._is_in_mid_step():  # a gradient scaler may skip the step
                 self._in_step = False
@@ -184,9 +105,9 @@ class SharedGPU:
 
     def track_input_size(self, values: int) -> None:
         """An input that is larger than any before has the rest of the pass watched closely."""
-        if values > self._workload.largest_input:
-            self._workload.largest_input = values
-            self._workload.has_larger_input = True
+        if values > self.budget.workload.largest_input:
+            self.budget.workload.largest_input = values
+            self.budget.workload.has_larger_input = True
             self.has_room = False
 
     def end_forward(self) -> None:
@@ -198,10 +119,10 @@ class SharedGPU:
     def _select_workload(self, module: torch.nn.Module, is_again: bool) -> None:
         """Switch to the workload of this module's mode, and profile it if it is new."""
         workload = self._workloads[torch.is_grad_enabled(), module.training]
-        if is_again or workload is not self._workload:
+        if is_again or workload is not self.budget.workload:
             self._end_pass()
-        if workload is not self._workload:
-            self._workload = workload
+        if workload is not self.budget.workload:
+            self.budget.workload = workload
             self._first_module = 0
             if not workload.is_profiled:
                 self._begin_profiling(needs_room=self._has_exceeded_share)
@@ -209,17 +130,17 @@ class SharedGPU:
         self._in_step = torch.is_grad_enabled()
 
     def _begin_profiling(self, *, needs_room: bool) -> None:
-        self._workload.is_profiling = True
-        self._wants_entire_gpu = needs_room and not self.has_turn
+        self.budget.workload.is_profiling = True
+        self.budget.wants_entire_gpu = needs_room and not self.has_turn
 
     def _end_pass(self) -> None:
         """Mark the current workload as profiled, after one entire step or forward."""
-        workload = self._workload
+        workload = self.budget.workload
         workload.has_larger_input = False
         workload.is_profiling = False
         workload.is_profiled = True
         workload.profiled_demand = workload.peak_demand
-        self._has_exceeded_share |= MARGIN * workload.peak_demand > self._equal_share()
+        self._has_exceeded_share |= MARGIN * workload.peak_demand > self.budget.equal_share()
         self._read_allocator()
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -242,32 +163,28 @@ class SharedGPU:
         self.threads.add(threading.get_native_id())
         with self._lock:
             self._read_allocator()
-            workload = self._workload
-            expected = max(MARGIN * workload.profiled_demand, _NEGLIGIBLE * self._equal_share())
-            if (
-                workload.peak_demand > expected
-                and not workload.is_profiling
-                and self.memory_table.peers
-            ):
-                is_crowded = self._reserved + self._reserved_by_peers() > self._usable_bytes / 2
-                self._begin_profiling(needs_room=is_crowded)
+            workload = self.budget.workload
+            negligible = _NEGLIGIBLE * self.budget.equal_share()
+            has_grown = workload.peak_demand > max(MARGIN * workload.profiled_demand, negligible)
+            if has_grown and not workload.is_profiling and self.memory_table.peers:
+                self._begin_profiling(needs_room=self.budget.is_half_full())
             if self.has_turn and not self.needs_turn():
                 self.release_turn()
         if self.needs_turn() and not self.has_turn:
             self._take_turn()
-        may_not_fit = workload.may_grow() or self._needs_more_than_equal_share()
+        may_not_fit = workload.may_grow() or self.budget.exceeds_equal_share()
         self.has_room = not (self.memory_table.peers and may_not_fit)
         if not self.has_room:
             with self._lock:
-                self._offload_above(self._allocation_limit())
+                self._offload_above(self.budget.running_limit(in_forward=self.in_forward))
 
     def _offload_above(self, limit: float) -> None:
         """Move saved activations to the host until at most ``limit`` bytes are allocated."""
-        excess = self._allocated - limit
+        excess = self.budget.allocated - limit
         if excess <= 0:
             return
-        batch = _BATCH * self._equal_share()
-        in_use = self._allocated + self.offloader.offloaded
+        batch = _BATCH * self.budget.equal_share()
+        in_use = self.budget.allocated + self.offloader.offloaded
         has_changed = abs(in_use - self._searched_at) > batch / 4
         if has_changed:
             self._searched_at = in_use
@@ -282,33 +199,26 @@ class SharedGPU:
         try:
             self.memory_table.wait_for_turn()
             deadline = time.monotonic() + _WAIT_FOR_PEERS_SECONDS
-            while time.monotonic() < deadline and self._others_hold_more():
+            while time.monotonic() < deadline and self.budget.peers_have_memory_to_release():
                 time.sleep(0.002)
         finally:
             with self._lock:
                 self.has_turn = True
                 self.turns += 1
                 self._turn_began = time.monotonic()
-                self._wants_entire_gpu = False
+                self.budget.wants_entire_gpu = False
                 self._read_allocator()
-                self._measure_usable_bytes()
-
-    def _others_hold_more(self) -> bool:
-        keep = self._idle_budget()
-        return any(
-            row.reserved > keep and not row.cache_released for row in self.memory_table.peers
-        )
+                self.budget.measure_usable()
 
     def release_memory(self) -> None:
         """Offload activations and empty the cache, as far as another rank needs in order to run."""
         may_hook = threading.get_native_id() in self.threads
         with self._lock:
             self._read_allocator()
-            if self._reserved > self._idle_budget():
-                self.offloader.offload_saved(self._bytes_over_idle_budget(), may_hook=may_hook)
+            if self.budget.reserved > self.budget.idle_limit():
+                self.offloader.offload_saved(self.budget.bytes_over_idle_limit(), may_hook=may_hook)
                 self._read_allocator()
-                cache = self._reserved - self._allocated
-                if cache - self._unfreeable_cache > _WORTH_EMPTYING * self._equal_share():
+                if self.budget.is_cache_worth_emptying():
                     self._empty_cache()
                 self.memory_table.own.cache_released = True
 
@@ -317,7 +227,7 @@ class SharedGPU:
             torch.cuda.empty_cache()
         self.caches_emptied += 1
         self._read_allocator()
-        self._unfreeable_cache = self._reserved - self._allocated
+        self.budget.note_emptied_cache()
 
     def release_turn(self) -> None:
         """Free memory and let the next rank run, if this rank has the turn."""
@@ -330,7 +240,7 @@ class SharedGPU:
                     self.memory_table.end_turn()
 
     def _is_in_mid_step(self) -> bool:
-        return self.offloader.saved > _NEGLIGIBLE * self._equal_share()
+        return self.offloader.saved > _NEGLIGIBLE * self.budget.equal_share()
 
     def release_turn_between_steps(self) -> None:
         """Release the turn, unless this rank still holds a step's activations."""
@@ -343,14 +253,14 @@ class SharedGPU:
         with ExitStack() as stack:
             with self._lock:
                 self._read_allocator()
-                workload = self._workload
+                workload = self.budget.workload
                 is_running = self.has_turn or self.in_forward or self._in_step
                 if is_running and self.needs_turn():
                     if not workload.syncs_in_step:
                         self.offloader.hook_saved()  # which tells whether it is in mid-step
-                    self._measure_usable_bytes()
+                    self.budget.measure_usable()
                     self.release_memory()
-                    excess = self._bytes_over_idle_budget() if may_move_all else 0
+                    excess = self.budget.bytes_over_idle_limit() if may_move_all else 0
                     stack.enter_context(self.offloader.live_offloaded(excess))
                     self.release_memory()
                     stack.callback(self._take_turn)
@@ -358,14 +268,14 @@ class SharedGPU:
                 has_activations = self._is_in_mid_step() if self._in_step else self.in_forward
                 if has_activations and not workload.syncs_in_step:
                     workload.syncs_in_step = True
-                    workload.peak_reserved = self._reserved
+                    workload.peak_reserved = self.budget.reserved
             yield
 
     def advice(self) -> str:
         """The figures and the way out, for an out-of-memory error."""
         with self._lock:
             self._read_allocator()
-            self._measure_usable_bytes()
+            self.budget.measure_usable()
         reason = (
             "The weights, gradients and optimizer state of all ranks must fit beside what one "
             "cannot move to the host: its largest layer, and the tensors that the script or a "
@@ -376,10 +286,11 @@ class SharedGPU:
                 "Ranks take turns and move tensors to the host only when they call an nn.Module "
                 "that has parameters, and this one has called none, so all must fit at once."
             )
+        budget = self.budget
         return (
             f"{1 + len(self.memory_table.peers)} ranks share this GPU. Their CUDA contexts and "
-            f"other programs leave {gib(self._usable_bytes)} of it. This rank holds "
-            f"{gib(self._reserved)}, with {gib(self.offloader.offloaded)} more on the host, and "
-            f"the others {gib(self._reserved_by_peers())}. {reason} Use more GPUs, a larger one, "
+            f"other programs leave {gib(budget.usable)} of it. This rank holds "
+            f"{gib(budget.reserved)}, with {gib(self.offloader.offloaded)} more on the host, and "
+            f"the others {gib(budget.reserved_by_peers())}. {reason} Use more GPUs, a larger one, "
             "mixed precision or recomputation."
         )
