@@ -6,6 +6,7 @@ from detectron2.config import CfgNode
 from detectron2.utils.registry import Registry
 
 from .core.errors import InputError
+from .migration.configs import add_removed_keys
 from .modeling.roi_heads import register_roi_heads
 
 NORMS = ("BN", "SyncBN", "FrozenBN", "GN", "LN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
@@ -51,8 +52,6 @@ DEFAULTS: dict[str, Any] = {
     "INPUT.KEYPOINT_FLIP_PAIRS": None,
     # "DDP", or "FSDP" to shard parameters, gradients and optimizer state.
     "SOLVER.PARALLEL": "DDP",
-    # Training refuses True. The key is here so that the dumped configs which have it still open.
-    "SOLVER.RANK_INVARIANT": False,
     # The number of ranks that the run is defined on. It then gives the same result on any number of
     # GPUs up to that. 0 is off.
     "SOLVER.VIRTUAL_RANKS": 0,
@@ -92,8 +91,7 @@ def _add_keys(cfg: CfgNode) -> None:
                     "name. If the key is your project's own, rename it."
                 )
         node.setdefault(leaf, default)
-    # yacs then passes over the key in dumped configs. Its own method refuses a second call.
-    vars(cfg)[CfgNode.DEPRECATED_KEYS].add("SOLVER.VIRTUAL_RANKS_AS")
+    add_removed_keys(cfg)
 
 
 def editable_copy(cfg: CfgNode) -> CfgNode:

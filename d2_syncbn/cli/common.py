@@ -19,7 +19,7 @@ from ..data.classes import check_class_order
 from ..engine.saving.weights import load_weights
 from ..launcher.launch import DEFAULT_TIMEOUT, start
 from ..launcher.rank import Task
-from ..migration.checkpoints import holds_out_by_name, saved_setup
+from ..migration.checkpoints import saved_setup
 from ..recipe import Recipe
 from ..recipe.files import load_recipe
 from ..recipe.settings import device_type
@@ -127,12 +127,6 @@ def load_trained(
         trained_with = saved_setup(rest).get("class_names")
         check_class_order(trained_with, recipe.class_names("test"), "Cannot evaluate")
     return model, rest
-
-
-def follow_division(recipe: Recipe, checkpoint: dict[str, Any]) -> None:
-    """Hold out the images that the checkpoint's run has held out."""
-    if holds_out_by_name(saved_setup(checkpoint)):
-        recipe.datasets().divide_by_name()
 
 
 def check_other_file(source: str, output: str) -> None:

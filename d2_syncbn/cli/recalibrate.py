@@ -23,6 +23,7 @@ from ..engine.assembly import join_virtual_ranks, prepare_rank
 from ..engine.saving.folder import METRICS
 from ..engine.saving.weights import check_weights
 from ..engine.virtual_step import repeatably
+from ..migration.holdout import restore_holdout
 from ..precise_bn_hook import recalibrate
 from ..recipe import Recipe
 from ..recipe.files import config_of_run
@@ -33,7 +34,6 @@ from .common import (
     Job,
     check_other_file,
     check_replaceable,
-    follow_division,
     load_trained,
     note_written,
 )
@@ -118,7 +118,7 @@ def _recalibrate(recipe: Recipe, args: argparse.Namespace) -> None:
         for_test_sets=args.evaluate,
         needs_statistics=False,
     )
-    follow_division(recipe, rest)
+    restore_holdout(recipe.datasets(), rest)
     batches, budget = _data(recipe, args)
     if not live_bn_layers(model):
         raise InputError(

@@ -20,11 +20,12 @@ from ..engine.saving.folder import METRICS, new_subfolder
 from ..engine.saving.search import LAST_CHECKPOINT, list_checkpoints
 from ..engine.saving.weights import check_weights
 from ..engine.trainer import SyncBNTrainer
+from ..migration.holdout import restore_holdout
 from ..recipe import Recipe
 from ..recipe.preflight import check_run
 from ..recipe.scoring import evaluate
 from ..recipe.settings import is_local
-from .common import Job, follow_division, load_trained
+from .common import Job, load_trained
 from .logs import CommandLog
 from .summary import PLOT, log_overview, log_summary
 
@@ -87,7 +88,7 @@ def _evaluate(job: Job) -> None:
         model, rest = load_trained(
             recipe, weights, recipe.key("weights"), trust=args.trust, for_test_sets=True
         )
-        follow_division(recipe, rest)
+        restore_holdout(recipe.datasets(), rest)
         on_rank_0(partial(note_overlaps, recipe.datasets()))
         folder = evaluation_folder(settings.output_dir)
         recipe = recipe.changed(output_dir=folder)

@@ -182,13 +182,6 @@ class Datasets:
                 return tuple(map(str, self.classes() or ())) or None
         return None
 
-    def divide_by_name(self) -> None:
-        """Give a run that format versions 1 to 4 have started its own held-out images."""
-        for use in PARTS:
-            for name in self.names(use):
-                if name != without_part(name):
-                    DatasetCatalog.data[self.register(name, use)].divide_by_name()
-
     def register(self, name: str, use: str) -> str:
         """Make a name loadable, or say why it is not, and return its `part_name`."""
         name = self.part_name(name, use)

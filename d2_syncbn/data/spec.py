@@ -6,7 +6,6 @@ import pickle
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -68,18 +67,15 @@ class DatasetSpec:
 
     @collector_paused()
     def __call__(self) -> Records:
-        if self.part:
-            return _unpickled(self._once((self.part, self.share, self.is_by_name), self._read_part))
-        return _unpickled(self._whole()["records"])
+        return _unpickled(self._read_part() if self.part else self._whole()["records"])
 
-    @property
-    def is_by_name(self) -> bool:
-        """Whether the division pays no heed to copies, as in runs of format versions 1 to 4."""
-        return "by name" in self.contents
+    def image_names(self) -> list[str]:
+        """A name for each image of the entire set, which lasts when others are added."""
+        return [self._lasting_name(record) for record in _unpickled(self._whole()["records"])]
 
-    def divide_by_name(self) -> None:
-        """It lasts until the next run reads the set afresh."""
-        self.contents["by name"] = True
+    def divide_by(self, keys: list[str]) -> None:
+        """Hold out by these keys, one for each image, until the next run reads the set afresh."""
+        self.contents["positions"] = list(map(_position, keys))
 
     def notes(self) -> dict[str, list[str]]:
         """The files of each kind of thing that the reader has warned of."""
@@ -137,18 +133,16 @@ class DatasetSpec:
 
     def _read_part(self) -> list[bytes]:
         pickled = self._whole()["records"]
-        records = _unpickled(pickled)
+        if "positions" not in self.contents:  # all copies of a photo get one key
+            paths = [plain_path(record.get("file_name", "")) for record in _unpickled(pickled)]
+            self.divide_by(source_names(self.image_names(), paths))
         is_held_out = self.part == "test"
-        names = [self._lasting_name(record) for record in records]
-        if not self.is_by_name:
-            paths = [plain_path(record.get("file_name", "")) for record in records]
-            names = self._once("sources", partial(source_names, names, paths))
-        is_low = [_position(name) < self.share for name in names]
+        is_low = [position < self.share for position in self.contents["positions"]]
         part = [record for record, low in zip(pickled, is_low) if low == is_held_out]
         if not part:
             use, change = ("testing", "Raise") if is_held_out else ("training", "Lower")
             raise InputError(
-                f"A HOLDOUT of {self.share} leaves none of the {len(records)} images of "
+                f"A HOLDOUT of {self.share} leaves none of the {len(pickled)} images of "
                 f"{self.name!r} for {use}. {change} it, or add images."
             )
         return part

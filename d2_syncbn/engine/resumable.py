@@ -1,17 +1,16 @@
 """Starting a loop from weights or from a checkpoint."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from detectron2.engine import HookBase
 from detectron2.utils.file_io import PathManager
 
-from ..compat import get_logger, registered_hooks
-from ..core.comm.collectives import failing_together, on_rank_0
-from ..data.checks import DataCheck, note_overlaps
+from ..compat import get_logger
+from ..core.comm.collectives import failing_together
 from ..data.classes import check_class_order
 from ..migration.checkpoints import saved_setup, upgrade
+from ..migration.holdout import restore_trainers_holdout
 from ..recipe.pretraining import check_pretraining
 from .assembly import build_loader
 from .loop import Loop
@@ -72,9 +71,7 @@ class ResumableLoop(Loop):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         state = upgrade(unpack(state_dict, "The state", trust=self.checkpointer.trust))
-        is_redivided = state["d2_syncbn"]["holdout_by_name"] and self.recipe.datasets().holdout
-        if is_redivided:
-            self._divide_by_name()
+        is_redivided = restore_trainers_holdout(self, state)
         self.run_state.check(state)
         self.iter = state["iteration"]
         self._trainer.iter = self.iter
@@ -86,16 +83,3 @@ class ResumableLoop(Loop):
                 self._step.loader_seed = seed
         self.run_state.load_state_dict(state)
         self.seed = seed
-
-    def _divide_by_name(self) -> None:
-        datasets = self.recipe.datasets()
-        datasets.divide_by_name()
-        self.run_state.setup.holdout_by_name = True
-        self.run_state.setup.data = on_rank_0(DataCheck(datasets, {}, ("train", "test")).only_hash)
-        on_rank_0(partial(note_overlaps, datasets))
-        listed = registered_hooks(self)
-        if self._precise_bn in listed and self.recipe.builds_precise_bn_loader:
-            index = listed.index(self._precise_bn)
-            self._precise_bn = self._build_precise_bn_hook()
-            self.register_hooks([self._precise_bn])
-            listed[index] = listed.pop()

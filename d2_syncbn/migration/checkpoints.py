@@ -1,10 +1,10 @@
 """Turning the trainer's state of any released format, or of detectron2's, into today's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..core.errors import check_version
+from ..core.errors import InputError, check_version
 
 VERSION = 5
 
@@ -60,3 +60,29 @@ def holds_out_by_name(ours: Mapping[str, Any]) -> bool:
 def saved_setup(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """The part of a checkpoint that says how the run was set up, or nothing if it has none."""
     return dict(checkpoint.get("trainer", {}).get("d2_syncbn", {}))
+
+
+def is_first_write(state: Mapping[str, Any]) -> bool:
+    """Whether the upgraded state's file was to be written again. Versions 1 to 3 wrote it once."""
+    ours = state["d2_syncbn"]
+    return ours["phase"] == "hooks" and ours["saved_by"] >= 4
+
+
+def describe_optimizer(
+    saved: Mapping[str, Any], groups: Sequence[Mapping[str, Any]], names: list[str]
+) -> dict[str, Any]:
+    """Match an optimizer of version 1 or of detectron2's, which has no names, by position."""
+    sizes = [len(group["params"]) for group in groups]
+    saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
+    if sizes != saved_sizes:
+        raise InputError(
+            f"Cannot resume: the saved optimizer has parameter groups of the sizes {saved_sizes}, "
+            f"and the config gives {sizes}. Restore the saved run's options for biases, norms and "
+            "frozen layers."
+        )
+    return {"parameters": names, "options": saved["param_groups"]}
+
+
+def count_of_updates(average: Mapping[str, Any], iteration: int) -> int:
+    """`AverageWeights` saves it from version 4 on. A stock trainer does not call `upgrade`."""
+    return average.get("updates", iteration + 1)

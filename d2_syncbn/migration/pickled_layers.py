@@ -4,9 +4,17 @@ from typing import Any
 
 
 class VirtualGroup:
-    """The groups of all ranks, of which `GroupHandle` takes this rank's."""
+    """The groups of all ranks."""
 
     partition: tuple[tuple[int, ...], ...]
+
+
+def pickled_ranks(handle: dict[str, Any], rank: int) -> tuple[int, ...] | None:
+    """The ranks of ``rank``'s group, from the state of a pickled `GroupHandle`."""
+    stored: VirtualGroup | None = handle.get("_virtual")
+    if stored is None:
+        return handle["ranks"]
+    return next((ranks for ranks in stored.partition if rank in ranks), stored.partition[0])
 
 
 class HostedBatch(list[Any]):

@@ -1,7 +1,10 @@
 """Reading what earlier releases have recorded of a run's config."""
 
-from collections.abc import Callable, Mapping
+import ast
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+from ..data.classes import check_class_order
 
 
 def comparable_text(*records: Mapping[str, Any]) -> Callable[[object], str]:
@@ -15,6 +18,14 @@ def _without_parentheses(value: object) -> str:
     return str(value).replace(",)", ")").replace("(", "[").replace(")", "]")
 
 
-def upgrade_loader_config(node: Any) -> None:
-    """Format version 2 has dumped ``build_train_loader`` with an argument that is gone."""
-    node.pop("virtual_ranks", None)
+def check_recorded_classes(
+    old: Mapping[str, Any], new: Mapping[str, Any], classes: Sequence[str] | None
+) -> None:
+    """Refuse reordered classes by the run's config, as checkpoints of version 1 have no classes."""
+    key = "DATASETS.VOC.CLASS_NAMES"
+    saved = old.get("config", {}).get(key)
+    now = new["config"].get(key)
+    spelled = comparable_text(old, new)
+    if classes and saved and now and spelled(saved) != spelled(now):
+        found = sorted(classes, key=str.casefold)  # what an empty list stands for
+        check_class_order(ast.literal_eval(saved) or found, classes, "Cannot resume")

@@ -32,7 +32,7 @@ from ..data.needs import Needs
 from ..data.spec import without_part
 from ..data.train_loader import build_train_loader
 from ..evaluation.build import build_evaluator
-from ..migration.records import upgrade_loader_config
+from ..migration.configs import upgrade_loader_config
 from ..modeling.build import use_our_sync_bn
 from ..modeling.export import stock_lazy_model
 from ..precise_bn_hook import has_layers_to_update
@@ -46,6 +46,7 @@ _MAPPER = "dataloader.train.mapper"
 _EVALUATOR = "dataloader.evaluator"
 _EVALUATOR_KEYS = {"_target_", "dataset_name", "output_dir", "kpt_oks_sigmas", "max_dets_per_image"}
 _LOADERS = ("dataloader.train", "train.precise_bn.data_loader")
+_MAPPERS = tuple(f"{loader}.mapper" for loader in _LOADERS)
 
 
 def _target(node: Any) -> Any:
@@ -166,7 +167,8 @@ class LazyRecipe(Recipe):
             values[_FLIP_INDICES] = indices(dataset_names=list(datasets.names("train")))
         values |= self._evaluator_values()
         if "learned_pixels" in self.needs():  # detectron2's would read a palette's brightness
-            values[f"{_MAPPER}._target_"] = TrainMapper
+            stock = [key for key in _MAPPERS if _target(self.get(key)) is DatasetMapper]
+            values |= {f"{key}._target_": TrainMapper for key in stock}
         complete = self.with_values(values)
         for node in map(complete.get, _LOADERS):
             if _target(node) is build_train_loader:

@@ -8,6 +8,7 @@ from ..core.comm.collectives import all_gather_objects, failing_together, get_ra
 from ..core.errors import Check, InputError, problems_of
 from ..data.checks import DataCheck
 from ..data.spec import PARTS
+from ..migration.configs import check_removed_keys
 from .base import Recipe
 from .settings import check_writable
 
@@ -36,7 +37,9 @@ def check_run(
     data = DataCheck(datasets, recipe.needs(), uses)
     data.forget()
     writable = partial(check_writable, recipe.settings.output_dir, recipe.key("output_dir"))
-    of_settings = recipe.settings.checks(recipe.key) if training else []
+    of_settings: list[Check] = []
+    if training:
+        of_settings = [partial(check_removed_keys, recipe.get), *recipe.settings.checks(recipe.key)]
     of_data = _problems([*data.checks(), *recipe.input_checks(training)], ranks)
     others = _problems([writable, *of_settings, *recipe.checks(training), *more], ranks)
     if others or (of_data and not has_own_data()):

@@ -61,7 +61,6 @@ class Settings:
     sync_bn: bool = _option("MODEL.SYNC_BN.ENABLED", "sync_bn")
     sync_bn_debug: bool = _option("MODEL.SYNC_BN.DEBUG", "sync_bn_debug")
     kernels: str = _option("MODEL.SYNC_BN.KERNELS", "sync_bn_kernels")
-    rank_invariant: bool = _option("SOLVER.RANK_INVARIANT", "rank_invariant")
     virtual_ranks: int = _option("SOLVER.VIRTUAL_RANKS", "virtual_ranks")
     recompute: bool = _option("SOLVER.RECOMPUTE", "recompute")
     deterministic: bool = _option("SOLVER.DETERMINISTIC", "deterministic")
@@ -99,11 +98,6 @@ class Settings:
                 )
 
     def _check_together(self, key: Callable[[str], str]) -> None:
-        if self.rank_invariant:
-            raise InputError(
-                f"{key('rank_invariant')} has been removed, since its runs still drifted apart. "
-                f"Set it to False, and {key('virtual_ranks')} to the recipe's number of GPUs."
-            )
         if not isinstance(self.ema_decay, int | float) or not 0 <= self.ema_decay < 1:
             raise InputError(f"{key('ema_decay')} is {self.ema_decay!r}. Use 0 to below 1.")
         if self.best_metric and self.mode_of_best() is None:

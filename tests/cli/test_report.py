@@ -60,6 +60,11 @@ def test_unfinished_and_repeated_runs_are_named_and_left_out(tmp_path, capsys):
     assert printed.count("it is unfinished, at iteration 20 of 40") == 2
 
 
+def test_a_number_of_iterations_in_quotes_is_a_number(tmp_path, capsys):
+    report(tmp_path, stock_run(tmp_path / "run", 1, 10, MAX_ITER="40"))
+    assert "left out" not in capsys.readouterr().out
+
+
 def test_drawn_seeds_are_samples_unless_a_run_is_a_copy(tmp_path):
     runs = [stock_run(tmp_path / str(ap), -1, ap) for ap in (10.0, 20.0)]
     [row] = report(tmp_path, *runs, shutil.copytree(runs[0], tmp_path / "copy"))

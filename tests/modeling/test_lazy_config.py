@@ -1,3 +1,4 @@
+import copy
 import sys
 from importlib.resources import files
 
@@ -5,7 +6,9 @@ from coco_sets import clean, write
 from detectors import load_config
 from ranks import error_of, run_ranks
 
+from d2_syncbn.data.mappers import TrainMapper
 from d2_syncbn.evaluation.coco import CountOnceCOCOEvaluator
+from d2_syncbn.recipe import recipe_of
 from d2_syncbn.recipe.files import load_recipe
 from d2_syncbn.recipe.scoring import _Builders, check_scoring
 
@@ -42,3 +45,12 @@ def test_an_evaluator_that_cannot_be_built_is_refused_before_training(tmp_path):
     recipe = _zoo_recipe(write(tmp_path, clean()), tmp_path, "dataloader.evaluator.tasks=[bbox]")
     recipe.datasets().register(recipe.datasets().test[0], "test")
     assert "cannot be built" in error_of(check_scoring, recipe, None, _Builders(recipe))
+
+
+def test_a_copy_of_the_loader_for_precise_bn_gets_the_training_mapper_too():
+    cfg = load_config("pascal_voc_R_50_C4_24k.py")
+    cfg.model.sem_seg_head = {"ignore_value": 255}
+    cfg.train.precise_bn.data_loader = copy.deepcopy(cfg.dataloader.train)
+    complete = recipe_of(cfg).for_training().cfg
+    assert complete.train.precise_bn.data_loader.mapper._target_ is TrainMapper
+    assert complete.train.precise_bn.data_loader == complete.dataloader.train

@@ -75,7 +75,7 @@ def _planned_steps(folder: Path, config: dict[str, str], state: dict[str, Any] |
     is_scaled = config.get("SOLVER.REFERENCE_WORLD_SIZE", "0") != "0"
     if _has_stopped(state) or (is_scaled and (folder / "model_final.pth").exists()):
         return 0
-    steps = config.get("SOLVER.MAX_ITER", config.get("train.max_iter", ""))
+    steps = config.get("SOLVER.MAX_ITER", config.get("train.max_iter", "")).strip("'")
     if not steps.isdigit():
         raise LeftOut("its config does not give the number of iterations")
     return int(steps)

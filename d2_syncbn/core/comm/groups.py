@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from ...migration.pickled_layers import VirtualGroup
+from ...migration.pickled_layers import pickled_ranks
 from ..errors import InputError, VirtualRanksRequested, format_list
 from .collectives import (
     all_gather_objects,
@@ -193,9 +193,5 @@ class GroupHandle:
         return {"ranks": self.ranks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.ranks = state["ranks"]
+        self.ranks = pickled_ranks(state, get_rank())
         self._group = None
-        stored: VirtualGroup | None = state.get("_virtual")
-        if stored is not None:
-            own = (ranks for ranks in stored.partition if get_rank() in ranks)
-            self.ranks = next(own, stored.partition[0])

@@ -11,6 +11,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from ...compat import registered_hooks
 from ...core.batch_norm.kinds import unwrap
 from ...core.errors import InputError
+from ...migration.checkpoints import count_of_updates
 from ..parallel import shard_like
 from .schedule import checkpoint_is_due, hooks_of, long_pass_is_due, move_before, precise_bn_hooks
 
@@ -108,8 +109,7 @@ class AverageWeights(HookBase):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         parameters = self._parameters()
         self._is_applied = "trained" in state_dict
-        # Released states have no count. A stock trainer loads them too, without `upgrade`.
-        self._updates = state_dict.get("updates", self.trainer.iter + 1)
+        self._updates = count_of_updates(state_dict, self.trainer.iter)
         saved = state_dict["trained" if self._is_applied else "average"]
         self._others = {}
         for name, value in saved.items():

@@ -66,7 +66,7 @@ def read_record(folder: Path, *, trust: bool = False) -> dict[str, Any]:
     try:
         if record.exists():
             return json.loads(record.read_bytes())
-        if dumped.exists():  # runs of format version 1 have no other record
+        if dumped.exists():  # a run of another trainer has no other record
             return {"config": dumped_values(dumped, trust=trust)}
     except Untrusted:
         raise

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ...core.batch_norm.kinds import unwrap
-from ...core.errors import InputError
 from ...core.origin import module_of
+from ...migration.checkpoints import describe_optimizer
 from ..parallel import shard_like
 from .part import StatePart
 
@@ -81,10 +81,13 @@ class OptimizerState(StatePart):
             step.grad_scaler.load_state_dict(state["_trainer"]["grad_scaler"])
         scheduler = self._trainer.scheduler
         saved = state["_trainer"].get("optimizer")
-        description = state["d2_syncbn"].get("optimizer")  # format version 1 has none
+        description = state["d2_syncbn"].get("optimizer")
         rates_changed = True
         if saved is not None:
-            description = description or self._describe_by_position(saved)
+            names = list(self._parameters())
+            description = description or describe_optimizer(
+                saved, self._optimizer.param_groups, names
+            )
             rates_changed = self._load_optimizer(saved, description)
         groups = self._optimizer.param_groups
         if rates_changed and hasattr(scheduler, "base_lrs"):
@@ -108,19 +111,6 @@ class OptimizerState(StatePart):
     def _set_rates(self, rates: Sequence[float]) -> None:
         for group, rate in zip(self._optimizer.param_groups, rates):
             group["lr"] = rate
-
-    def _describe_by_position(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """Match a checkpoint without parameter names to our parameters, by their order."""
-        sizes = [len(group["params"]) for group in self._optimizer.param_groups]
-        saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
-        if sizes != saved_sizes:
-            raise InputError(
-                f"Cannot resume: the saved optimizer has parameter groups of the sizes "
-                f"{saved_sizes}, and the config gives {sizes}. Restore the saved run's options "
-                "for biases, norms and frozen layers."
-            )
-        options = [_configured(group) for group in saved["param_groups"]]
-        return {"parameters": list(self._parameters()), "options": options}
 
     def _load_optimizer(self, saved: Mapping[str, Any], description: Mapping[str, Any]) -> bool:
         """Load by parameter name, since the groups may differ. Return whether a base LR changed."""

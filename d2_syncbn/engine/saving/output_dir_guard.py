@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...compat import get_logger
+from ...migration.records import check_recorded_classes
 from ...recipe import Recipe
 from .folder import RunFolder, differences, software
 from .search import LAST_CHECKPOINT
@@ -68,9 +69,7 @@ class OutputDirGuard:
             lines = differences(saved, now, part)
             if lines:
                 logger.warning("\n  ".join([f"The {part} differs from the saved run's:", *lines]))
-        key = "DATASETS.VOC.CLASS_NAMES"
-        if any(line.startswith(f"{key}:") for line in differences(saved, now, "config")):
-            self._setup.check_classes_of_config(saved["config"][key])
+        check_recorded_classes(saved, now, self._recipe.class_names("train"))
 
     def _record(self) -> dict[str, Any]:
         with self._recipe.applied():

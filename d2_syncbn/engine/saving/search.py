@@ -13,7 +13,7 @@ import torch
 
 from ...compat import get_logger
 from ...core.errors import InputError, format_list
-from ...migration.checkpoints import upgrade
+from ...migration.checkpoints import is_first_write, upgrade
 from ...trust.pickles import peek
 from .plan import RunProgress
 
@@ -120,8 +120,7 @@ def newest_intact_checkpoint(
         progress = RunProgress.of(state)
         if path in named and progress.is_complete:
             return path
-        is_first_write = progress.phase == "hooks" and state["d2_syncbn"]["saved_by"] >= 4
-        if is_first_write and to_resume:
+        if is_first_write(state) and to_resume:
             has_first_writes = True
             continue
         is_final = path.stem == f"{prefix}_final"

@@ -1,6 +1,5 @@
 """The settings that a resumed run must share with the saved one."""
 
-import ast
 from collections.abc import Mapping
 from typing import Any
 
@@ -83,13 +82,6 @@ class RunSetup(StatePart):
             f"other steps than it would have. With {key} a run takes the same steps on any number "
             "of GPUs."
         )
-
-    def check_classes_of_config(self, saved_text: str) -> None:
-        """Check a saved DATASETS.VOC.CLASS_NAMES, as checkpoints of version 1 have no classes."""
-        classes = self._classes["thing"]
-        if classes:
-            found = sorted(classes, key=str.casefold)  # what an empty list stands for
-            check_class_order(ast.literal_eval(saved_text) or found, classes, "Cannot resume")
 
 
 class KernelChoice(StatePart):
