@@ -1,5 +1,6 @@
 import copy
 import io
+import math
 import pickle
 import time
 
@@ -10,6 +11,7 @@ from bn_steps import Operators, prepared, step, uneven
 from ranks import error_of, run_ranks
 from reference import columns, identical
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from d2_syncbn import SyncBatchNorm, convert_sync_batchnorm, debug_sync_batchnorm, new_sync_group
@@ -196,3 +198,15 @@ def test_a_layer_without_a_bias():
     ours.reset_parameters()
     assert "bias" not in ours.state_dict()
     assert ours.weight.eq(1).all()
+
+
+@pytest.mark.parametrize("value", [1.0, 1e18, float("inf"), float("nan")])
+def test_a_lone_layer_tracks_alike_whether_or_not_it_is_traced(value):
+    """Only an eager layer may read on the host whether its batch is finite."""
+    x = value * (1 + torch.rand(4, 3, 5, 5))
+    eager = SyncBatchNorm(3)
+    traced = SyncBatchNorm(3)
+    eager(x)
+    make_fx(traced)(x)
+    assert_close(eager.state_dict(), traced.state_dict())
+    assert eager.num_batches_tracked == math.isfinite(value)
