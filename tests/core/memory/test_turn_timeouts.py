@@ -96,14 +96,18 @@ def _long_evaluation(rank):
     model = network().eval()
     model[-1].register_forward_hook(lambda *args: _busy(0.1))
     dist.all_reduce(torch.ones(1).cuda())
+    ends = []
     with torch.no_grad():
         for _ in range(30):
             model(images(side=96))
-    return time.monotonic()
+            ends.append(time.monotonic())
+    return ends
 
 
 @pytest.mark.slow
 def test_ranks_that_never_meet_keep_pace_with_each_other():
     """So no wait of the command's own gets longer, whatever it waits with."""
-    ends, _ = on_card(7 << 20, _long_evaluation)
-    assert max(ends) - min(ends) < 3
+    ranks, _ = on_card(7 << 20, _long_evaluation)
+    first_to_finish = min(ends[-1] for ends in ranks)
+    batches_by_then = [sum(end <= first_to_finish for end in ends) for ends in ranks]
+    assert min(batches_by_then) >= 10
