@@ -60,9 +60,12 @@ def test_unfinished_and_repeated_runs_are_named_and_left_out(tmp_path, capsys):
     assert printed.count("it is unfinished, at iteration 20 of 40") == 2
 
 
-def test_a_number_of_iterations_in_quotes_is_a_number(tmp_path, capsys):
-    report(tmp_path, stock_run(tmp_path / "run", 1, 10, MAX_ITER="40"))
-    assert "left out" not in capsys.readouterr().out
+def test_a_number_in_quotes_is_a_number(tmp_path, capsys):
+    quoted = stock_run(tmp_path / "quoted", 1, 10, MAX_ITER="40")
+    config = quoted / "config.yaml"
+    config.write_text(config.read_text().replace("SEED: 1", "SEED: '1'"))
+    report(tmp_path, quoted, stock_run(tmp_path / "plain", 1, 20))
+    assert "plain is left out: it has the seed of" in capsys.readouterr().out
 
 
 def test_drawn_seeds_are_samples_unless_a_run_is_a_copy(tmp_path):

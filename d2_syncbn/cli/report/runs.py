@@ -22,6 +22,7 @@ _NO_SCORE = re.compile(
     r"(^|/)(lr|\w*time|eta_seconds|max_detections)$|"
     r"^(rpn|roi_head|fast_rcnn|mask_rcnn|stage\d|bn_audit|precise_bn|overlap)/"
 )
+_QUOTED_NUMBER = re.compile(r"^'(-?[\d.]+)'$")
 
 
 class LeftOut(Exception):
@@ -75,7 +76,7 @@ def _planned_steps(folder: Path, config: dict[str, str], state: dict[str, Any] |
     is_scaled = config.get("SOLVER.REFERENCE_WORLD_SIZE", "0") != "0"
     if _has_stopped(state) or (is_scaled and (folder / "model_final.pth").exists()):
         return 0
-    steps = config.get("SOLVER.MAX_ITER", config.get("train.max_iter", "")).strip("'")
+    steps = config.get("SOLVER.MAX_ITER", config.get("train.max_iter", ""))
     if not steps.isdigit():
         raise LeftOut("its config does not give the number of iterations")
     return int(steps)
@@ -120,4 +121,5 @@ def _dumped_config(path: Path) -> dict[str, str]:
         raise LeftOut(f"its {path.name} is not valid YAML ({brief(cause, 150)})") from None
     if not isinstance(config, dict):
         raise LeftOut(f"its {path.name} holds no settings")
-    return flat_text(config)
+    texts = flat_text(config)
+    return {key: _QUOTED_NUMBER.sub(r"\1", text) for key, text in texts.items()}
