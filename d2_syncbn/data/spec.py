@@ -69,13 +69,12 @@ class DatasetSpec:
     def __call__(self) -> Records:
         return _unpickled(self._read_part() if self.part else self._whole()["records"])
 
-    def image_names(self) -> list[str]:
-        """A name for each image of the entire set, which lasts when others are added."""
-        return [self._lasting_name(record) for record in _unpickled(self._whole()["records"])]
-
-    def divide_by(self, keys: list[str]) -> None:
-        """Hold out by these keys, one for each image, until the next run reads the set afresh."""
-        self.contents["positions"] = list(map(_position, keys))
+    def divide_by(self, keys_of: Callable[[list[str], list[str]], list[str]]) -> None:
+        """Hold out by ``keys_of(names, paths)``, until the next run reads the set afresh."""
+        records = _unpickled(self._whole()["records"])
+        names = [self._lasting_name(record) for record in records]
+        paths = [plain_path(record.get("file_name", "")) for record in records]
+        self.contents["positions"] = list(map(_position, keys_of(names, paths)))
 
     def notes(self) -> dict[str, list[str]]:
         """The files of each kind of thing that the reader has warned of."""
@@ -133,9 +132,8 @@ class DatasetSpec:
 
     def _read_part(self) -> list[bytes]:
         pickled = self._whole()["records"]
-        if "positions" not in self.contents:  # all copies of a photo get one key
-            paths = [plain_path(record.get("file_name", "")) for record in _unpickled(pickled)]
-            self.divide_by(source_names(self.image_names(), paths))
+        if "positions" not in self.contents:
+            self.divide_by(source_names)
         is_held_out = self.part == "test"
         is_low = [position < self.share for position in self.contents["positions"]]
         part = [record for record, low in zip(pickled, is_low) if low == is_held_out]

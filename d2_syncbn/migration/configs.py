@@ -7,7 +7,7 @@ from detectron2.config import CfgNode
 
 from ..core.errors import InputError
 
-# Only format version 1 acts on these switches. Each maps to the key that replaced it.
+# Format versions 1 to 3 act on these switches. Each maps to the key that replaced it.
 _RANK_INVARIANT = {
     "SOLVER.RANK_INVARIANT": "SOLVER.VIRTUAL_RANKS",
     "train.rank_invariant": "train.virtual_ranks",

@@ -19,7 +19,7 @@ def _divide_by_name(datasets: Datasets) -> None:
         for name in datasets.names(use):
             if name != without_part(name):
                 spec = DatasetCatalog.data[datasets.register(name, use)]
-                spec.divide_by(spec.image_names())
+                spec.divide_by(lambda names, paths: names)
 
 
 def restore_holdout(datasets: Datasets, checkpoint: Mapping[str, Any]) -> None:

@@ -19,13 +19,15 @@ def _without_parentheses(value: object) -> str:
 
 
 def check_recorded_classes(
-    old: Mapping[str, Any], new: Mapping[str, Any], classes: Sequence[str] | None
+    record: Mapping[str, Any], changes: Sequence[str], classes: Sequence[str] | None
 ) -> None:
-    """Refuse reordered classes by the run's config, as checkpoints of version 1 have no classes."""
+    """Refuse reordered classes by the run's config, as checkpoints of version 1 have no classes.
+
+    Args:
+        changes: the `differences` between the saved ``record``'s config and today's.
+    """
     key = "DATASETS.VOC.CLASS_NAMES"
-    saved = old.get("config", {}).get(key)
-    now = new["config"].get(key)
-    spelled = comparable_text(old, new)
-    if classes and saved and now and spelled(saved) != spelled(now):
+    if classes and any(line.startswith(f"{key}:") for line in changes):
+        saved = ast.literal_eval(record["config"][key])
         found = sorted(classes, key=str.casefold)  # what an empty list stands for
-        check_class_order(ast.literal_eval(saved) or found, classes, "Cannot resume")
+        check_class_order(saved or found, classes, "Cannot resume")

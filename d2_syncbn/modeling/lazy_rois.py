@@ -71,15 +71,17 @@ class LazyROIs:
         self._options = ROIAlignOptions(
             roi_align.spatial_scale, height, width, roi_align.sampling_ratio, roi_align.aligned
         )
-        self._convolved: dict[Tensor, Tensor] = {}  # the feature map, by the convolution's weight
+        self._convolved: dict[Tensor, Tensor] | None = None  # by weight; only parts keep them
         self._bags: dict[tuple[int, int], _Bags] = {}  # by stride
 
     def split(self, size: int) -> Iterator["LazyROIs"]:
         """Parts of at most ``size`` ROIs, which share their convolutions of the feature map."""
+        convolved: dict[Tensor, Tensor] = {}
         for rois in self._rois.split(size):
             part = copy.copy(self)
             part._rois = rois
             part._bags = {}
+            part._convolved = convolved
             yield part
 
     def numel(self) -> int:
@@ -109,7 +111,8 @@ class LazyROIs:
 
     def _pixel_table(self, weight: Tensor) -> Tensor:
         """The convolution of the feature map, with a row for each pixel."""
-        if weight not in self._convolved:
+        known = {} if self._convolved is None else self._convolved
+        if weight not in known:
             pixels = self._features.permute(0, 2, 3, 1).flatten(0, 2)
-            self._convolved[weight] = F.linear(pixels, weight.flatten(1))
-        return self._convolved[weight]
+            known[weight] = F.linear(pixels, weight.flatten(1))
+        return known[weight]

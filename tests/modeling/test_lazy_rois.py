@@ -10,7 +10,7 @@ from detectron2.structures import Boxes
 
 from d2_syncbn.modeling.build import build_model
 from d2_syncbn.modeling.recompute import recompute_blocks
-from d2_syncbn.modeling.roi_heads import may_pool_lazily, pools_lazily
+from d2_syncbn.modeling.roi_heads import may_pool_lazily, pools_lazily, transform_lazily
 
 CPU = torch.device("cpu")
 ODD = [
@@ -69,7 +69,7 @@ def test_inference_is_detectron2s(shapes, tmp_path, boxes):
     head = head_of(shapes, tmp_path).eval()
     features = [features_of(head)]
     expected = Res5ROIHeads._shared_roi_transform(head, features, boxes)
-    found = head._shared_roi_transform(features, boxes)
+    found = transform_lazily(head, features[0], boxes)
     torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-10)
 
 

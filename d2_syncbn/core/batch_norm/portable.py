@@ -48,7 +48,7 @@ class RunningStats(NamedTuple):
                 running.add_(step, alpha=self.momentum)
 
     def update_if_finite(self, mean: Tensor, var: Tensor, *, may_read: bool) -> None:
-        """If the host ``may_read`` the values, the usual case takes a fifth of the operators."""
+        """If the host ``may_read`` the values, the usual case needs no masks."""
         is_usual = self.momentum is not None and self.mean.dtype == self.var.dtype == mean.dtype
         if may_read and is_usual and math.isfinite(mean.dot(var).item()):
             self.batches.add_(1)

@@ -65,11 +65,11 @@ class OutputDirGuard:
 
     def _report_changes(self, saved: dict[str, Any]) -> None:
         now = self._record()
-        for part in ("config", "software"):
-            lines = differences(saved, now, part)
+        changes = {part: differences(saved, now, part) for part in ("config", "software")}
+        for part, lines in changes.items():
             if lines:
                 logger.warning("\n  ".join([f"The {part} differs from the saved run's:", *lines]))
-        check_recorded_classes(saved, now, self._recipe.class_names("train"))
+        check_recorded_classes(saved, changes["config"], self._recipe.class_names("train"))
 
     def _record(self) -> dict[str, Any]:
         with self._recipe.applied():

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from datetime import timedelta
+from itertools import pairwise
 
 import pytest
 import torch
@@ -109,5 +110,8 @@ def test_ranks_that_never_meet_keep_pace_with_each_other():
     """So no wait of the command's own gets longer, whatever it waits with."""
     ranks, _ = on_card(7 << 20, _long_evaluation)
     first_to_finish = min(ends[-1] for ends in ranks)
-    batches_by_then = [sum(end <= first_to_finish for end in ends) for ends in ranks]
-    assert min(batches_by_then) >= 10
+    all_ends = [end for ends in ranks for end in ends]
+    assert sum(end > first_to_finish for end in all_ends) < 30  # 3 s of batches of 0.1 s
+    waits = [pair for ends in ranks for pair in pairwise(ends)]
+    passing = [sum(start < end < stop for end in all_ends) for start, stop in waits]
+    assert max(passing) <= 15  # one turn of five batches for each other rank
