@@ -28,7 +28,7 @@ class Res5ROIHeadsExtraNorm(Res5ROIHeads):
     """C4 heads with one more norm layer after res5, stored as ``res5.norm``.
 
     On the CPU they do less work than detectron2's for the same mathematics. They run detectron2's
-    path for a few dozen ROIs, and if they have been subclassed, hooked or set up in another way.
+    path for few ROIs, and if they have been subclassed, hooked or set up in another way.
 
     Args:
         norm: what ``get_norm`` takes. The other arguments are those of ``Res5ROIHeads``.
@@ -56,8 +56,11 @@ def pools_lazily(head: Any, features: Tensor, boxes: list[Boxes]) -> bool:
     """Whether `transform_lazily` is the faster way for these ROIs, and may be used."""
     if torch.jit.is_tracing() or torch.compiler.is_compiling():
         return False
-    pixels = len(features) * features.shape[2:].numel()
-    saves_work = sum(map(len, boxes)) >= _FIXED_COST + _COST_OF_PIXEL * pixels
+    if torch.is_grad_enabled():  # FSDP's backward hangs unless all ranks take the same path
+        saves_work = head.batch_size_per_image >= _FIXED_COST
+    else:
+        pixels = len(features) * features.shape[2:].numel()
+        saves_work = sum(map(len, boxes)) >= _FIXED_COST + _COST_OF_PIXEL * pixels
     return saves_work and may_pool_lazily(head, features.device)
 
 

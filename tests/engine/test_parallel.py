@@ -53,6 +53,15 @@ def test_fsdp_equals_ddp_and_each_resumes_the_other(shapes, ddp, tmp_path):
         assert identical(checkpoint, expected[1])
 
 
+@needs_fsdp
+def test_fsdp_equals_ddp_when_the_ranks_images_differ_much_in_size(shapes, tmp_path):
+    """The head's two paths order FSDP's collectives differently, so all ranks must take one."""
+    options = ("SOLVER.MAX_ITER", 6, "SOLVER.IMS_PER_BATCH", 2, "INPUT.MAX_SIZE_TRAIN", 400)
+    options += ("INPUT.MIN_SIZE_TRAIN", (96, 256), "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 17)
+    expected = run(2, shapes, tmp_path / "ddp", *options)
+    assert identical(run(2, shapes, tmp_path / "fsdp", *options, *FSDP), expected)
+
+
 class SummingTrainer(QuietTrainer):
     """FSDP with a typical fault: the ranks' gradients are added, not averaged."""
 

@@ -93,9 +93,17 @@ def test_a_subclass_runs_detectron2s_path(shapes, tmp_path, part):
 @pytest.mark.parametrize(
     "side, count, is_lazy", [(8, 2, False), (8, 20, True), (50, 20, False), (50, 200, True)]
 )
+@torch.no_grad()
 def test_few_rois_for_their_map_run_detectron2s_path(shapes, tmp_path, side, count, is_lazy):
     features = torch.empty(3, 1, side, side)
     assert pools_lazily(head_of(shapes, tmp_path), features, boxes_of(count)) == is_lazy
+
+
+@pytest.mark.parametrize("per_image, is_lazy", [(4, False), (16, True)])
+@pytest.mark.parametrize("count", [2, 200])
+def test_with_gradients_the_config_alone_chooses(shapes, tmp_path, per_image, is_lazy, count):
+    head = head_of(shapes, tmp_path, "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", per_image)
+    assert pools_lazily(head, features_of(head), boxes_of(count)) == is_lazy
 
 
 def test_a_gpu_runs_detectron2s_path(shapes, tmp_path):
